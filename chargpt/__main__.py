@@ -1,0 +1,42 @@
+"""The `chargpt` command: hands over to one of the commands below."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from chargpt import __version__
+from chargpt.cli import launch
+from chargpt.errors import UserError
+
+COMMANDS = {
+    "train": ("train", "train a model"),
+    "sample": ("sample", "write or translate text with one"),
+    "eval": ("experiments.evaluate", "score its validation split, or any file"),
+    "compare": ("experiments.compare", "compare settings over several seeds"),
+    "report": ("experiments.report", "show runs in one HTML file"),
+    "check": ("experiments.check", "check the architectures' symmetries"),
+    "export": ("storage.exporting", "write a model for Hugging Face or miniLLM"),
+    "import": ("storage.importing", "read a nanoGPT or miniLLM model"),
+}
+
+
+def dispatch(argv: Sequence[str]) -> int | None:
+    if not argv or argv[0] in ("-h", "--help"):
+        print("usage: chargpt COMMAND [options]    (chargpt COMMAND --help lists them)\n")
+        print(*(f"  {name:9}{purpose}" for name, (_, purpose) in COMMANDS.items()), sep="\n")
+    elif argv[0] == "--version":
+        print(f"chargpt {__version__}")
+    elif argv[0] in COMMANDS:
+        sys.argv[0] = f"chargpt {argv[0]}"  # for the command's --help
+        return import_module(f"chargpt.{COMMANDS[argv[0]][0]}").main(argv[1:])
+    else:
+        raise UserError(f"There is no command {argv[0]!r}. The commands: {', '.join(COMMANDS)}.")
+    return None
+
+
+def main() -> None:
+    launch(dispatch)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The other Transformers, built from the layers in model.py."""

@@ -1,0 +1,99 @@
+"""What every command shares: flag spelling, safe output streams and exit statuses."""
+
+import argparse
+import gc
+import io
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TextIO
+
+from tqdm import tqdm
+
+from chargpt.errors import ChargptError, UserError
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes --n_layer for --n-layer, and turns mistakes into a one-line UserError."""
+
+    def __init__(self, description: str | None, verbatim: Sequence[str] = ()) -> None:
+        super().__init__(
+            description=description,
+            usage="%(prog)s [options]",
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        self.verbatim = verbatim  # flags whose value may be any text, even "--x"
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words, respelled = iter(sys.argv[1:] if args is None else args), []
+        for word in words:
+            if word.startswith("--"):
+                flag, equals, value = word.partition("=")
+                word = flag.replace("_", "-") + equals + value
+                if flag in self.verbatim:
+                    if not equals and (value := next(words, None)) is None:
+                        self.error(f"{flag} needs a value")
+                    word = f"{flag}=\0{value}"  # the mark hides a lone "--" from argparse
+            respelled.append(word)
+        return super().parse_known_args(respelled, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See --help.")
+
+
+def verbatim_text(argument: str) -> str:
+    """The value of a verbatim flag as it was typed, even where the locale can't express it."""
+    return argument.removeprefix("\0").encode(errors="surrogateescape").decode(errors="replace")
+
+
+class _NoticeHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if os.environ.get("RANK", "0") == "0":
+            say(record.getMessage(), sys.stderr)
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    """Print above any progress bar. A closed pipe or terminal must not end a run."""
+    stream = stream or sys.stdout
+    try:
+        tqdm.write(text, stream)
+        stream.flush()
+    except OSError:
+        _discard(stream)
+
+
+def _discard(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def run_command(main: Callable[[Sequence[str]], int | None], argv: Sequence[str]) -> int:
+    """Run a command and return its exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    logger, handler = logging.getLogger("chargpt"), _NoticeHandler()
+    logger.addHandler(handler)
+    try:
+        status = main(argv) or 0
+        sys.stdout.flush()
+        return status
+    except ChargptError as error:
+        say(f"{'Error: ' if error.exit_status < 128 else ''}{error}", sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        say("Interrupted.", sys.stderr)
+        return 130
+    except BrokenPipeError:  # the reader has had enough, as in `sample.py | head`
+        _discard(sys.stdout)
+        return 0
+    finally:
+        logger.removeHandler(handler)
+
+
+def launch(main: Callable[[Sequence[str]], int | None]) -> NoReturn:
+    gc.freeze()  # torch's many objects need not be scanned again, in the run or at exit
+    status = run_command(main, sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)

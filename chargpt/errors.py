@@ -1,0 +1,27 @@
+"""The failures that reach the user as one message and an exit status, with no traceback."""
+
+
+class ChargptError(Exception):
+    exit_status = 1
+
+
+class UserError(ChargptError, ValueError):
+    """The input is at fault. The message names the cause and the cure."""
+
+    exit_status = 2
+
+
+class RunError(ChargptError):
+    """The input was fine but the work failed, as on a full disk."""
+
+
+class DivergedError(RunError):
+    """A loss, gradient or weight stopped being finite."""
+
+
+class Interrupted(ChargptError):
+    """A signal stopped the run, after it had saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + signal_number

@@ -1,0 +1,63 @@
+"""Translating with an encoder-decoder: beam search, of which greedy search is the width-1 case."""
+
+import math
+from collections.abc import Sequence
+from itertools import takewhile
+
+import torch
+from torch import Tensor
+
+from chargpt.architectures.encoder_decoder import EncoderDecoder
+from chargpt.corpus.batches import END, source_batch
+from chargpt.errors import UserError
+from chargpt.model import KVCache
+
+WIDEST_BEAM = 256
+HYPOTHESES_AT_ONCE = 256
+
+
+def translate_ids(
+    model: EncoderDecoder, sources: Sequence[list[int]], beam_size: int = 1, most: int | None = None
+) -> list[list[int]]:
+    """The likeliest target found for each source, of at most `most` tokens."""
+    if not 1 <= beam_size <= WIDEST_BEAM or (most or 0) < 0:
+        raise UserError(f"beam_size must be from 1 to {WIDEST_BEAM}; max_new_tokens 0 or more.")
+    limit = model.config.block_size if most is None else min(most, model.config.block_size)
+    order = sorted(range(len(sources)), key=lambda index: len(sources[index]))
+    targets, size = {}, HYPOTHESES_AT_ONCE // beam_size
+    for start in range(0, len(order), size):
+        chunk = order[start : start + size]
+        found = beam_search(model, *source_batch([sources[i] for i in chunk]), beam_size, limit)
+        targets.update(zip(chunk, found, strict=True))
+    return [targets[index] for index in range(len(sources))]
+
+
+@torch.inference_mode()
+def beam_search(
+    model: EncoderDecoder, source: Tensor, valid: Tensor, width: int, limit: int
+) -> list[list[int]]:
+    device, batch = next(model.parameters()).device, len(source)
+    source, valid = source.to(device), valid.to(device)
+    memory = model.encode(source, valid).repeat_interleave(width, 0)  # a row for each hypothesis
+    valid = valid.repeat_interleave(width, 0)
+    cache = KVCache(limit)
+    tokens = torch.full((batch * width, 1), END, device=device)
+    ended = torch.zeros(batch * width, dtype=torch.bool, device=device)
+    scores = torch.full((batch, width), -math.inf, device=device)
+    scores[:, 0] = 0  # the hypotheses start out equal, so only one counts
+    first_rows = torch.arange(batch, device=device)[:, None] * width
+
+    for _ in range(limit):
+        logits = model.decode(tokens[:, -1:], memory, valid, cache)[:, -1]
+        gains = logits.float().log_softmax(-1)
+        gains[ended] = -math.inf
+        gains[ended, END] = 0  # an ended hypothesis keeps its place and its score
+        scores, choice = (scores.view(-1, 1) + gains).view(batch, -1).topk(width)
+        parents = (first_rows + choice // gains.size(1)).flatten()
+        tokens = torch.cat((tokens[parents], (choice % gains.size(1)).view(-1, 1)), dim=1)
+        ended = tokens[:, -1] == END
+        if ended[::width].all():  # scores only fall, so nothing can overtake an ended leader
+            break
+        if width > 1:
+            cache.select(parents)
+    return [list(takewhile(END.__ne__, row)) for row in tokens[::width, 1:].tolist()]

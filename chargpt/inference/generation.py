@@ -1,0 +1,87 @@
+"""Sampling from a GPT with a KV cache, for any length."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from chargpt.corpus.reading import normalise
+from chargpt.corpus.tokenizers import Tokenizer
+from chargpt.errors import UserError
+from chargpt.inference.filters import Sampling, draw
+from chargpt.inference.stops import StopFilter
+from chargpt.model import GPT, KVCache
+
+MOST_SAMPLES = 10_000
+
+
+class Decoder:
+    """Feeds ids to a GPT and gives the logits for the next one.
+
+    When the context is full, the cache is refilled from its newer half. The model then always
+    sees between half and all of block_size, at a cost of one prefill every half context.
+    """
+
+    def __init__(self, model: GPT, most_tokens: int | None = None) -> None:
+        self.model, self.block_size = model, model.config.block_size
+        self.device = next(model.parameters()).device
+        self.cache = KVCache(min(self.block_size, most_tokens or self.block_size))
+        self.context: list[Tensor] = []
+
+    @torch.inference_mode()
+    def feed(self, ids: Tensor) -> Tensor:
+        """[B, T] -> [B, V]"""
+        self.context.append(ids)
+        if self.cache.length + ids.size(1) > self.block_size:
+            keep = min(self.block_size, max(ids.size(1), self.block_size // 2))
+            ids = torch.cat(self.context, dim=1)[:, -keep:]
+            self.context, self.cache = [ids], KVCache(self.block_size)
+        return self.model(ids.to(self.device), self.cache)[:, -1]
+
+
+def start_ids(tokenizer: Tokenizer) -> list[int]:
+    """What to begin from when there is no prompt: a line break if the vocabulary has one."""
+    return tokenizer.encode("\n ", skip_unknown=True)[:1] or [0]
+
+
+def stream_text(
+    model: GPT,
+    tokenizer: Tokenizer,
+    prompt: str,
+    max_new_tokens: int,
+    sampling: Sampling,
+    *,
+    num_samples: int = 1,
+    stop: Sequence[str] = (),
+    seed: int | None = None,
+) -> Iterator[list[str]]:
+    """At each step, the next piece of every sample. Bad arguments are refused at the call."""
+    if max_new_tokens < 0 or not 1 <= num_samples <= MOST_SAMPLES:
+        raise UserError(
+            f"max_new_tokens must be 0 or more, and num_samples from 1 to {MOST_SAMPLES:,}."
+        )
+    context = tokenizer.encode(prompt) or start_ids(tokenizer)
+    filters = [StopFilter([normalise(text) for text in stop]) for _ in range(num_samples)]
+    rows = [(tokenizer.stream_decoder(), stop_filter) for stop_filter in filters]
+    generator = torch.Generator()
+    generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
+
+    def pieces() -> Iterator[list[str]]:
+        decoder, stop_id = Decoder(model, len(context) + max_new_tokens), tokenizer.stop_id
+        ids = torch.tensor([context]).expand(num_samples, -1)
+        for _ in range(max_new_tokens):
+            ids = draw(decoder.feed(ids), sampling, generator)
+            yield [
+                stops.finish() if token == stop_id else stops.feed(decode(token))
+                for (token,), (decode, stops) in zip(ids.tolist(), rows, strict=True)
+            ]
+            if all(stops.stopped for stops in filters):
+                break
+        yield [stops.finish() for stops in filters]
+
+    return pieces()
+
+
+def joined(steps: Iterator[list[str]]) -> list[str]:
+    """Each sample's whole text."""
+    return ["".join(pieces) for pieces in zip(*steps, strict=True)]

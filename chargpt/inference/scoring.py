@@ -1,0 +1,64 @@
+"""What an evaluation reports, and the error rates of translations."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float  # mean cross-entropy in nats
+    tokens: int  # how many were scored
+    unknown: dict[str, int] = field(default_factory=dict)  # tokens left out, and how often
+    extra: dict[str, float] = field(default_factory=dict)  # such as exact_match
+
+    def __float__(self) -> float:
+        return self.loss
+
+    @property
+    def bits_per_char(self) -> float:
+        return self.loss / math.log(2)
+
+    @property
+    def perplexity(self) -> float:
+        return perplexity(self.loss)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "loss": self.loss,
+            "bits_per_char": self.bits_per_char,
+            "perplexity": self.perplexity,
+            "tokens": self.tokens,
+            "unknown": sum(self.unknown.values()),
+            "unknown_tokens": self.unknown,
+            **self.extra,
+        }
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))  # a float overflows soon after
+
+
+def edit_distance(a: Sequence[str], b: Sequence[str]) -> int:
+    row = list(range(len(b) + 1))
+    for i, left in enumerate(a, 1):
+        above, row = row, [i]
+        for j, right in enumerate(b):
+            row.append(min(above[j] + (left != right), above[j + 1] + 1, row[j] + 1))
+    return row[-1]
+
+
+def error_rates(
+    outputs: Sequence[Sequence[str]], references: Sequence[Sequence[Sequence[str]]]
+) -> dict[str, float]:
+    """Each output is judged against the closest of its references."""
+    closest = [
+        min((edit_distance(output, reference), len(reference)) for reference in accepted)
+        for output, accepted in zip(outputs, references, strict=True)
+    ]
+    return {
+        "exact_match": sum(edits == 0 for edits, _ in closest) / len(closest),
+        "token_error_rate": sum(edits for edits, _ in closest) / sum(size for _, size in closest),
+        "sources": len(closest),
+    }

@@ -1,0 +1,195 @@
+"""Trained models, ready to use from Python: what `chargpt.load` returns."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from chargpt.corpus.batches import Batch, in_groups, next_token_batch, scoring_windows
+from chargpt.corpus.pairs import Pair
+from chargpt.corpus.reading import normalise
+from chargpt.corpus.sources import find_files, joined_chunks
+from chargpt.corpus.tokenizers import Tokenizer, name_tokens
+from chargpt.errors import UserError
+from chargpt.inference.beam import translate_ids
+from chargpt.inference.filters import Sampling
+from chargpt.inference.generation import stream_text
+from chargpt.inference.scoring import Score
+from chargpt.storage.checkpoint import Checkpoint, load_checkpoint
+from chargpt.storage.runs import find_checkpoint
+from chargpt.tasks import TASKS, load_task
+from chargpt.tasks.base import SCORING_TOKENS, Task
+from chargpt.tasks.lines import item_hashes, split_items
+from chargpt.tasks.pairs import (
+    PairsTask,
+    fitting_pairs,
+    read_pairs,
+    scoring_batches,
+    translation_errors,
+)
+from chargpt.training.evaluation import mean_loss
+from chargpt.training.hardware import choose_device
+
+
+class LoadedModel:
+    def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
+        self.path, self.checkpoint, self.settings = path, checkpoint, checkpoint.settings
+        self.model = checkpoint.build_model()
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.checkpoint.vocabulary["target"]
+
+    def training_task(self) -> Task:
+        """The data that the model was trained on, if it is still there and unchanged."""
+        cure = "Pass --data to score another file."
+        if "fingerprint" not in self.checkpoint.state:
+            raise UserError(f"{self.path} was imported, so it has no validation split. {cure}")
+        try:
+            task = load_task(self.settings, self.checkpoint.vocabulary)
+        except UserError as error:
+            raise UserError(f"The model's own corpus can't be read: {error}") from None
+        if task.fingerprint != self.checkpoint.state["fingerprint"]:
+            raise UserError(f"{', '.join(self.settings.data)} has changed since training. {cure}")
+        return task
+
+    def score_validation(self) -> Score:
+        return self._score(self.training_task().validation())
+
+    def score_files(self, paths: Sequence[str], encoding: str = "auto") -> Score:
+        raise UserError("This model works on generated points. Leave out --data.")
+
+    def _score(self, batches: Iterable[Batch], unknown: Iterable[str] = ()) -> Score:
+        loss, tokens = mean_loss(self.model, TASKS[self.settings.task].loss, batches)
+        return Score(loss, tokens, dict(Counter(unknown).most_common()))
+
+
+class LanguageModel(LoadedModel):
+    """Options for sampling: `temperature`, `top_k`, `top_p`, `min_p`, `stop` and `seed`."""
+
+    def generate(self, prompt: str = "", max_new_tokens: int = 500, **options: Any) -> str:
+        """The text that follows the prompt."""
+        return "".join(self.stream(prompt, max_new_tokens, **options))
+
+    def stream(self, prompt: str = "", max_new_tokens: int = 500, **options: Any) -> Iterator[str]:
+        steps = self.stream_batch(prompt, 1, max_new_tokens, **options)
+        return (piece for (piece,) in steps if piece)
+
+    def stream_batch(
+        self,
+        prompt: str,
+        num_samples: int,
+        max_new_tokens: int = 500,
+        *,
+        stop: str | Sequence[str] = (),
+        seed: int | None = None,
+        **sampling: Any,
+    ) -> Iterator[list[str]]:
+        """At each step, a list of the next piece of every sample."""
+        stops = [stop] if isinstance(stop, str) else list(stop)
+        if self.settings.task == "lines":
+            prompt, stops = f"\n{prompt}", [*stops, "\n"]
+        return stream_text(
+            *(self.model, self.tokenizer, prompt, max_new_tokens, Sampling(**sampling)),
+            num_samples=num_samples,
+            stop=stops,
+            seed=seed,
+        )
+
+    def is_new(self, items: Sequence[str]) -> list[bool]:
+        """For a model of a list: which of these items its file did not have."""
+        hashes = item_hashes(normalise(item).strip() for item in items)
+        return (~torch.isin(hashes, self.checkpoint.data["item_hashes"])).tolist()
+
+    def score(self, text: str) -> Score:
+        """The loss on a text, measured as on a validation split. Unknown characters are left out."""
+        unknown, block_size = self.tokenizer.unknown(text), self.settings.block_size
+        passages = [text]
+        if self.settings.task == "lines":
+            passages = [f"\n{item}\n" for item in split_items(normalise(text))]
+        encoded = (np.array(self.tokenizer.encode(part, skip_unknown=True)) for part in passages)
+        windows = [window for ids in encoded for window in scoring_windows(ids, block_size)]
+        if not windows:
+            left_out = f" It has no {name_tokens(unknown)}." if unknown else ""
+            raise UserError(f"Scoring needs 2 characters that the model knows.{left_out}")
+        groups = in_groups(windows, max(1, SCORING_TOKENS // block_size))
+        return self._score(map(next_token_batch, groups), unknown)
+
+    def score_files(self, paths: Sequence[str], encoding: str = "auto") -> Score:
+        return self.score("".join(joined_chunks(find_files(paths, encoding))))
+
+
+class Translator(LoadedModel):
+    @property
+    def source_tokenizer(self) -> Tokenizer:
+        return self.checkpoint.vocabulary["source"]
+
+    def generate(self, prompt: str, max_new_tokens: int | None = None, beam_size: int = 1) -> str:
+        return self.translate([prompt], beam_size, max_new_tokens)[0]
+
+    def translate(
+        self, sources: Sequence[str], beam_size: int = 1, max_new_tokens: int | None = None
+    ) -> list[str]:
+        """One output for each source; a blank source gives a blank one."""
+        encoded = [self._encode_source(text, line) for line, text in enumerate(sources, 1)]
+        outputs = iter(
+            translate_ids(self.model, list(filter(None, encoded)), beam_size, max_new_tokens)
+        )
+        return [self.tokenizer.decode(next(outputs)) if ids else "" for ids in encoded]
+
+    def score(self, pairs: Iterable[tuple[str, str]], beam_size: int = 1) -> Score:
+        """The loss on the targets, with `exact_match` and `token_error_rate` in `.extra`."""
+        vocabulary, given = self.checkpoint.vocabulary, [Pair(*map(normalise, p)) for p in pairs]
+        kept = fitting_pairs(given, vocabulary, self.settings.block_size)
+        unknown = [
+            token
+            for source, target in kept
+            for token in self.source_tokenizer.unknown(source) + self.tokenizer.unknown(target)
+        ]
+        errors = translation_errors(self.model, kept, vocabulary, beam_size)
+        return replace(self._score(scoring_batches(kept, vocabulary), unknown), extra=errors)
+
+    def score_validation(self, beam_size: int = 1) -> Score:
+        task = self.training_task()
+        assert isinstance(task, PairsTask)
+        return self.score(task.val_pairs, beam_size)
+
+    def score_files(
+        self, paths: Sequence[str], encoding: str = "auto", beam_size: int = 1
+    ) -> Score:
+        settings = replace(self.settings, header="auto")
+        return self.score(read_pairs(find_files(paths, encoding), settings), beam_size)
+
+    def _encode_source(self, text: str, line: int) -> list[int]:
+        try:
+            ids = self.source_tokenizer.encode(text.strip())
+        except UserError as error:
+            raise UserError(f"Source on line {line}: {error}") from None
+        if len(ids) >= self.settings.block_size:
+            raise UserError(
+                f"The source on line {line} has {len(ids)} tokens, and this model takes at most "
+                f"{self.settings.block_size - 1}. Shorten or split it."
+            )
+        return ids
+
+
+def load(
+    checkpoint: str | os.PathLike[str] | None = None,
+    device: str = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> Any:
+    """Open a checkpoint file, a run folder's best checkpoint, or by default the newest run's.
+
+    Gives a `LanguageModel`, a `Translator` for pairs, or a plain `LoadedModel` for points.
+    """
+    path = find_checkpoint(checkpoint)
+    stored = load_checkpoint(path)
+    kind = {"pairs": Translator, "points": LoadedModel}.get(stored.settings.task, LanguageModel)
+    loaded = kind(path, stored)
+    loaded.model.to(choose_device(str(device)), dtype)
+    return loaded

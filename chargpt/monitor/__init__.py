@@ -1,0 +1,1 @@
+"""Watching a run: progress, the metrics log, activation statistics and plots."""

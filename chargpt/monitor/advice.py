@@ -1,0 +1,41 @@
+"""Plain words for what the numbers of an evaluation show."""
+
+from chargpt.monitor.metrics import Record, series
+
+MANY_DEAD = 0.2
+OVERFIT_RISE = 0.01  # as a share of the best validation loss
+
+
+def new_warnings(records: list[Record]) -> list[str]:
+    """What holds at the latest evaluation and did not at the one before."""
+    evaluations = [record for record in records if "val_loss" in record]
+    return [
+        warning
+        for check in (_overfitting, _dying_units)
+        if (warning := check(evaluations)) and not check(evaluations[:-1])
+    ]
+
+
+def _overfitting(evaluations: list[Record]) -> str | None:
+    trained = [record for record in evaluations if "train_loss" in record]
+    losses = [loss for _, loss in series(trained, "val_loss")]
+    if not losses:
+        return None
+    best, latest = trained[losses.index(min(losses))], trained[-1]
+    if losses[-1] > min(losses) * (1 + OVERFIT_RISE) and latest["train_loss"] < best["train_loss"]:
+        return (
+            f"Warning: the model is beginning to overfit. Since step {best['step']} the training "
+            "loss has fallen but the validation loss has risen. The best checkpoint is kept. More "
+            "text or --dropout helps, and --patience 3 stops such a run early."
+        )
+    return None
+
+
+def _dying_units(evaluations: list[Record]) -> str | None:
+    dead = evaluations[-1].get("dead_units") if evaluations else None
+    if dead and (share := max(dead.values())) > MANY_DEAD:
+        return (
+            f"Warning: {share:.0%} of the feed-forward units in {max(dead, key=dead.get)} are dead "
+            "(they never fire on the validation sample). A lower --learning-rate may help."
+        )
+    return None

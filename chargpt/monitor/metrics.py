@@ -1,0 +1,99 @@
+"""metrics.jsonl and samples.txt: what a run has done so far."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from chargpt.errors import UserError
+from chargpt.files import reporting_write_errors, write_atomically
+
+Record = dict[str, Any]
+
+
+def read_records(path: Path) -> list[Record]:
+    """Every whole line. A run that was killed may have left half of one at the end."""
+    records = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            record = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(record, dict) and "step" in record:
+            records.append(record)
+    return records
+
+
+def series(records: list[Record], key: str, against: str = "step") -> list[tuple[float, Any]]:
+    """(step, value) points. The validation curve stays on one subset, its last point too."""
+    steady = "subset_val_loss" if key == "val_loss" else key
+    return [(r[against], r.get(steady, r[key])) for r in records if r.get(key) is not None]
+
+
+class MetricsLog:
+    def __init__(self, metrics: Path, samples: Path, last_step: int, tensorboard: bool) -> None:
+        """Records past `last_step` are dropped: the run is about to take those steps again."""
+        self.metrics, self.samples = metrics, samples
+        self.records = [record for record in read_records(metrics) if record["step"] <= last_step]
+        self._rewrite()
+        self._board = (
+            tensorboard_writer()(metrics.parent, purge_step=last_step + 1) if tensorboard else None
+        )
+
+    def append(self, record: Record) -> None:
+        self.records.append(record)
+        # An evaluation is followed by a save, which must not reach the disk before its record.
+        _append(self.metrics, _line(record), sync="val_loss" in record)
+        _append(self.samples, _sample_entry(record), sync=False)
+        if self._board:
+            for name, value in record.items():
+                for layer, number in value.items() if isinstance(value, dict) else [("", value)]:
+                    if isinstance(number, float):
+                        self._board.add_scalar(
+                            f"{name}/{layer}".rstrip("/"), number, record["step"]
+                        )
+
+    def amend_last(self, values: Record) -> None:
+        self.records[-1] |= values
+        self._rewrite()
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+
+    def _rewrite(self) -> None:
+        write_atomically(self.metrics, "".join(map(_line, self.records)))
+        write_atomically(self.samples, "".join(map(_sample_entry, self.records)))
+
+
+def tensorboard_writer() -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise UserError("--tensorboard needs its package: pip install tensorboard") from None
+    return SummaryWriter
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, and float16's skipped steps have no gradient norm."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _line(record: Record) -> str:
+    return json.dumps(_finite(record)) + "\n"
+
+
+def _sample_entry(record: Record) -> str:
+    return f"--- step {record['step']} ---\n{record['sample']}\n\n" if "sample" in record else ""
+
+
+def _append(path: Path, text: str, sync: bool) -> None:
+    if text:
+        with reporting_write_errors(path), open(path, "ab") as file:
+            file.write(text.encode())
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())

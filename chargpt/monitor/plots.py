@@ -1,0 +1,60 @@
+"""Loss curves, as a picture and as text."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from chargpt.files import write_atomically
+from chargpt.monitor.metrics import Record, series
+
+
+@contextmanager
+def figure(path: Path, width: float, height: float) -> Iterator[Any]:
+    """A figure that is saved when the block ends. Its labels are plain text, `$` and all."""
+    import matplotlib  # here, because it takes a second to import
+    from matplotlib.figure import Figure
+
+    style = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        canvas, image = Figure(figsize=(width, height), dpi=110), io.BytesIO()
+        canvas.subplots_adjust(left=0.75 / width, right=0.98, bottom=0.13, top=0.92)
+        yield canvas
+        canvas.savefig(image, format="png")
+    write_atomically(path, image.getvalue())
+
+
+def plot_losses(path: Path, title: str, records: list[Record], baseline: tuple[str, float]) -> None:
+    with figure(path, 7, 4) as canvas:
+        axes = canvas.subplots()
+        axes.axhline(baseline[1], color="gray", ls="--", label=f"{baseline[0]} = {baseline[1]:.3f}")
+        for key, label, marker in (("train_loss", "train", ""), ("val_loss", "validation", "o")):
+            if points := series(records, key):
+                axes.plot(*zip(*points, strict=True), marker=marker, ms=4, lw=1.2, label=label)
+        axes.set(title=title, xlabel="step", ylabel="loss")
+        axes.legend(frameon=False, loc="upper right", bbox_to_anchor=(1, 0.92))
+
+
+def text_curve(records: list[Record], width: int = 56, height: int = 8) -> str:
+    """The losses in ASCII, which any terminal can show."""
+    train, validation = series(records, "train_loss"), series(records, "val_loss")
+    if not train:
+        return ""
+    last_step = max(step for step, _ in train + validation)
+    low, high = min(v for _, v in train + validation), max(v for _, v in train + validation)
+    columns = np.linspace(train[0][0], last_step, width)
+    line = zip(columns, np.interp(columns, *zip(*train, strict=True)), strict=True)
+    grid = [[" "] * width for _ in range(height)]
+    for points, mark in ((line, "."), (validation, "o")):
+        for step, loss in points:
+            row = round((high - loss) / (high - low or 1) * (height - 1))
+            grid[row][round(step / last_step * (width - 1))] = mark
+    labels = [f"{high:.3g}", *[""] * (height - 2), f"{low:.3g}"]
+    rows = [f"{label:>8} |{''.join(row).rstrip()}" for label, row in zip(labels, grid, strict=True)]
+    legend = ". train   o validation".center(width - 12)
+    return "\n".join([*rows, f"{'':8} +{'-' * width}", f"{'':10}0{legend}step {last_step}"])

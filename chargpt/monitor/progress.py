@@ -1,0 +1,96 @@
+"""What the user sees of a run: a bar on a terminal, and plain lines anywhere else."""
+
+import re
+import sys
+import textwrap
+import time
+from collections.abc import Iterable, Iterator
+
+from tqdm import tqdm
+
+from chargpt.cli import say
+from chargpt.corpus.batches import Batch
+from chargpt.monitor.metrics import Record
+
+SECONDS_BETWEEN_LINES = 5
+
+
+class ProgressBar:
+    def __init__(self) -> None:
+        self._bar: tqdm | None = None
+        self._first: tuple[float, float] | None = None  # the first update's time and progress
+        self._printed = time.monotonic()
+
+    def update(self, progress: float, status: str) -> None:
+        now = time.monotonic()
+        self._first = self._first or (now, progress)
+        if progress > self._first[1]:
+            left = (now - self._first[0]) / (progress - self._first[1]) * (1 - progress)
+            status += f", {tqdm.format_interval(left)} left"
+        if sys.stderr.isatty():
+            if self._bar is None:
+                layout = "{percentage:3.0f}%|{bar}| {desc}"
+                self._bar = tqdm(total=1, bar_format=layout, leave=False, dynamic_ncols=True)
+            self._bar.n = progress
+            self._bar.set_description_str(status)
+        elif now - self._printed > SECONDS_BETWEEN_LINES:
+            self._printed = now
+            say(f"{progress:4.0%} {status}")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+class Display:
+    """Shows nothing. Processes other than the leader use it as it is."""
+
+    def say(self, text: str) -> None:
+        pass
+
+    def show(self, record: Record, progress: float, unit: str) -> None:
+        pass
+
+    def scoring(self, batches: Iterable[Batch], targets: int) -> Iterable[Batch]:
+        return batches
+
+    def __enter__(self) -> "Display":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+class Terminal(Display):
+    def __init__(self) -> None:
+        self.bar = ProgressBar()
+
+    def say(self, text: str) -> None:
+        say(text)
+
+    def show(self, record: Record, progress: float, unit: str) -> None:
+        if "train_loss" in record:
+            self.bar.update(
+                progress,
+                f"step {record['step']}, loss {record['train_loss']:.4f}, "
+                f"{record['chars_per_second']:,.0f} {unit}/s",
+            )
+        if "val_loss" in record:
+            scope = " (on a fixed subset)" if record["val_scope"] == "subset" else ""
+            say(f"\nstep {record['step']}: val loss {record['val_loss']:.4f}{scope}")
+        if sample := record.get("sample"):
+            # An untrained model emits any character of the corpus, terminal controls included.
+            printable = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", sample.strip("\n"))
+            say(textwrap.indent(printable, "    | ", lambda _: True))
+
+    def scoring(self, batches: Iterable[Batch], targets: int) -> Iterator[Batch]:
+        self.bar.close()
+        self.bar, scored = ProgressBar(), 0
+        for batch in batches:
+            yield batch
+            scored += batch[1].numel()
+            self.bar.update(min(1, scored / targets), "saved; scoring the whole validation split")
+
+    def __exit__(self, *_: object) -> None:
+        self.bar.close()

@@ -1,0 +1,131 @@
+"""Settings as people write them: TOML presets and command-line flags."""
+
+import argparse
+import json
+import os
+import tomllib
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from chargpt.architectures.encoder_decoder import StackConfig
+from chargpt.corpus.reading import TextFile
+from chargpt.corpus.sources import BUILTIN
+from chargpt.errors import UserError
+from chargpt.files import BUNDLE
+from chargpt.settings import (
+    FIELDS,
+    DataSettings,
+    RunSettings,
+    Settings,
+    TrainingSettings,
+    choices,
+    suggestion,
+)
+
+PRESETS = BUNDLE / "configs"
+DEFAULT_PRESET = "shakespeare"
+GROUPS = {
+    "data": DataSettings,
+    "model": StackConfig,
+    "training": TrainingSettings,
+    "run": RunSettings,
+}
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.toml"))
+
+
+def read_config(config: str) -> dict[str, Any]:
+    """The unchecked values in a preset or a TOML file."""
+    path = PRESETS / f"{config}.toml" if config in preset_names() else Path(config)
+    if not path.is_file():
+        raise UserError(
+            f"There is no preset or file {config!r}.{suggestion(config, preset_names())} "
+            f"The presets are {', '.join(preset_names())}."
+        )
+    try:
+        # Not composed: a path must keep the spelling that it has on disk.
+        values = tomllib.loads("".join(TextFile(path).decoded_chunks()))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}.") from None
+    return {"name": path.stem} | {key.replace("-", "_"): value for key, value in values.items()}
+
+
+def load_settings(config: str = DEFAULT_PRESET, **overrides: Any) -> Settings:
+    return Settings.from_values(read_config(config) | overrides)
+
+
+def to_toml(settings: Settings) -> str:
+    """Every setting but the folder, so that using the file as --config starts a new run."""
+    values, lines = asdict(settings), []
+    for title, group in GROUPS.items():
+        lines.append(f"\n# {title.capitalize()}")
+        for name in (field.name for field in fields(group) if field.name != "out_dir"):
+            # JSON's numbers, strings and lists are TOML's too, but for the DEL character.
+            value = json.dumps(values[name], ensure_ascii=False).replace("\x7f", "\\u007f")
+            lines.append(f"{name} = {value}")
+    return "\n".join(lines).lstrip() + "\n"
+
+
+def absolute_paths(paths: Sequence[str]) -> tuple[str, ...]:
+    """Paths that still work when the run is resumed from another folder."""
+    return tuple(
+        path if path.startswith(BUILTIN) else os.path.abspath(os.path.expanduser(path))
+        for path in paths
+    )
+
+
+def parse_value(name: str, text: str) -> Any:
+    """A flag's text as its setting's type. Text that doesn't fit is left for Settings to report."""
+    kind = FIELDS[name].type if name in FIELDS else str
+    if kind is bool:
+        return BOOLEANS.get(text.lower(), text)
+    for number in (int, float) if kind in (int, float) else ():
+        try:
+            return number(text)
+        except ValueError:
+            continue
+    return text
+
+
+def add_setting_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config",
+        metavar="NAME|FILE",
+        help=f"A TOML file or a preset: {', '.join(preset_names())}. (default: {DEFAULT_PRESET})",
+    )
+    for title, group in GROUPS.items():
+        section = parser.add_argument_group(
+            f"{title} settings (defaults: where a config is silent)"
+        )
+        for field in fields(group):
+            shape: dict[str, Any] = {"metavar": "|".join(choices(field.name)) or "VALUE"}
+            if field.type is bool:
+                shape = {"nargs": "?", "const": "true", "metavar": "true|false"}
+            elif field.name == "data":
+                shape = {"nargs": "+", "action": "extend", "metavar": "PATH"}
+            default = field.default[0] if isinstance(field.default, tuple) else field.default
+            section.add_argument(
+                f"--{field.name.replace('_', '-')}",
+                help=field.metadata["help"] + (f" (default: {default})" if default != "" else ""),
+                **shape,
+            )
+
+
+def flag_values(arguments: argparse.Namespace, unknown: Sequence[str] = ()) -> dict[str, Any]:
+    """The settings given as flags. Unknown flags are kept, to be reported with other problems."""
+    if unknown and not unknown[0].startswith("--"):
+        raise UserError(f"Unexpected argument {unknown[0]!r}. Files go after --data; see --help.")
+    given = {name: getattr(arguments, name) for name in FIELDS}
+    values = {
+        name: text if name == "data" else parse_value(name, text)
+        for name, text in given.items()
+        if text is not None
+    }
+    strays = (word[2:].split("=")[0].replace("-", "_") for word in unknown if word[:2] == "--")
+    return values | dict.fromkeys(strays)

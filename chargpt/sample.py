@@ -1,0 +1,1 @@
+from sample import *  # noqa: F403  (the wheel holds the root file itself in this place)

@@ -1,0 +1,198 @@
+"""Every setting of a run, declared once with its type, range and help. The model's are inherited."""
+
+import difflib
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from chargpt.architectures.encoder_decoder import StackConfig
+from chargpt.corpus.encodings import parse_encoding
+from chargpt.errors import UserError
+from chargpt.model import LayerConfig, setting
+
+Config = TypeVar("Config", bound=LayerConfig)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings:
+    task: Literal["text", "lines", "pairs", "points"] = setting(
+        "text", "Running text, one item a line, source-target pairs, or toy sets of points."
+    )
+    data: tuple[str, ...] = setting(
+        ("builtin:shakespeare",), "Text files or folders to learn from."
+    )
+    encoding: str = setting("auto", "The files' encoding, such as cp1252 or utf-8:replace.")
+    tokenizer: Literal["char", "byte", "whitespace"] = setting(
+        "char", "How text, or a pair's source, is cut. byte is for text; whitespace for pairs."
+    )
+    target_tokenizer: Literal["char", "whitespace"] = setting("char", "How a pair's target is cut.")
+    header: Literal["auto", "yes", "no"] = setting("auto", "Whether a table of pairs has a header.")
+    strip_stress: bool = setting(False, "Drop the digit that ends a target's phoneme (AH0 -> AH).")
+    val_fraction: float = setting(0.1, "Share held out for validation.", low=1e-6, high=0.9)
+    val_items: int = setting(0, "Lines and pairs: hold out at most this many; 0 is no limit.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings:
+    max_iters: int = setting(1000, "Optimizer steps.")
+    max_minutes: float = setting(0.0, "Train for this long instead of max_iters; 0 is off.")
+    batch_size: int = setting(8, "Examples in a forward pass, over all processes.", low=1)
+    gradient_accumulation_steps: int = setting(1, "Batches added up into one step.", low=1)
+    short_context_fraction: float = setting(
+        0.0, "Text: share of the run, at its start, on windows a quarter as long.", high=1
+    )
+    optimizer: Literal["muon", "adamw"] = setting(
+        "muon", "muon: Muon for the blocks' matrices and AdamW for the rest."
+    )
+    learning_rate: float = setting(0.004, "Peak learning rate.", high=1e30)
+    muon_lr_scale: float = setting(5.0, "Muon's rate as a multiple of learning_rate.")
+    embedding_lr_scale: float = setting(1.0, "The embeddings' rate as a multiple of learning_rate.")
+    warmup_iters: int = setting(0, "Steps over which the rate rises to its peak.")
+    schedule: Literal["linear", "cosine"] = setting("linear", "Shape of the rate's decay.")
+    decay_fraction: float = setting(1.0, "Share of the run, at its end, spent decaying.", high=1)
+    min_lr_ratio: float = setting(0.0, "Final rate as a share of the peak.", high=1)
+    weight_decay: float = setting(0.1, "Decoupled weight decay on matrices.", high=100)
+    beta1: float = setting(0.9, "Momentum, of both AdamW and Muon.", high=0.9999)
+    beta2: float = setting(0.95, "AdamW's memory of squared gradients.", high=0.999999)
+    grad_clip: float = setting(1.0, "Largest gradient norm; 0 is off.")
+    seed: int = setting(1337, "Decides initial weights, batch order and dropout.", high=2**63 - 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    name: str = setting("run", "Names the run's folder; by default the config's name.")
+    out_dir: str = setting("", "The run's folder; by default a new one under checkpoints/.")
+    init_from: str = setting("", "A checkpoint or run folder to fine-tune.")
+    eval_interval: int = setting(250, "Steps between evaluations; 0 is first and last only.")
+    eval_tokens: int = setting(
+        131072, "A larger validation split is scored on this many until the end; 0 is all."
+    )
+    log_interval: int = setting(10, "Steps between lines of metrics.jsonl.", low=1)
+    checkpoint_interval: int = setting(0, "Steps between extra saves; evaluations always save.")
+    sample_tokens: int = setting(160, "Length of each evaluation's sample; 0 is off.", high=10**6)
+    patience: int = setting(0, "Stop after this many evaluations with no new best; 0 is off.")
+    tensorboard: bool = setting(False, "Also log for TensorBoard (needs the tensorboard extra).")
+    device: str = setting("auto", "auto, cpu, mps, cuda or cuda:N.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
+        "auto", "Precision of activations; weights are always float32."
+    )
+    compile: bool = setting(False, "Use torch.compile: slow to start, faster per step.")
+    fast_kernels: bool = setting(True, "On a CPU, swap slow PyTorch operations for equivalents.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(RunSettings, TrainingSettings, StackConfig, DataSettings):
+    """Constructing one checks it, and reports all its problems at once."""
+
+    def __post_init__(self) -> None:
+        checked, problems = _check(asdict(self))
+        _refuse(problems)
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any]) -> "Settings":
+        checked, problems = _check(values)
+        _refuse(problems)
+        return cls(**checked)
+
+    @property
+    def examples_per_step(self) -> int:
+        return self.batch_size * self.gradient_accumulation_steps
+
+    def model_config(self, kind: type[Config], **sizes: int) -> Config:
+        names = {field.name for field in fields(kind)} - sizes.keys()
+        return kind(**{name: getattr(self, name) for name in names}, **sizes)
+
+
+FIELDS = {field.name: field for field in fields(Settings)}
+# What a checkpoint's weights depend on, so neither resuming nor fine-tuning can change it.
+ARCHITECTURE = (
+    *(field.name for field in fields(StackConfig) if field.name not in ("dropout", "init")),
+    *("tokenizer", "target_tokenizer"),
+)
+
+
+def choices(name: str) -> tuple[str, ...]:
+    kind = FIELDS[name].type
+    return get_args(kind) if get_origin(kind) is Literal else ()
+
+
+def suggestion(word: str, known: Any) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def _refuse(problems: list[str]) -> None:
+    if len(problems) > 1:
+        raise UserError("\n  - ".join([f"{len(problems)} problems with the settings:", *problems]))
+    if problems:
+        raise UserError(problems[0])
+
+
+def _check(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    checked: dict[str, Any] = {}
+    problems = []
+    for name, value in values.items():
+        if name not in FIELDS:
+            problems.append(f"There is no setting {name!r}.{suggestion(name, FIELDS)}")
+            continue
+        try:
+            checked[name] = _check_value(name, value)
+        except ValueError as error:
+            problems.append(f"{name} must be {error}, not {value!r}.")
+    defaults = {name: field.default for name, field in FIELDS.items() if name not in values}
+    return checked, [*problems, *_conflicts(defaults | checked)]
+
+
+def _check_value(name: str, value: Any) -> Any:
+    kind, limits = FIELDS[name].type, FIELDS[name].metadata
+    if choices(name):
+        if value not in choices(name):
+            raise ValueError(f"one of {', '.join(choices(name))}")
+    elif kind in (int, float):
+        wanted = f"{'a whole number' if kind is int else 'a number'} from {limits['low']:g}"
+        wanted += f" to {limits['high']:,}" if kind is int else f" to {limits['high']:g}"
+        numeric = isinstance(value, int | float) and not isinstance(value, bool)
+        if not numeric or not limits["low"] <= value <= limits["high"]:
+            raise ValueError(wanted)
+        if kind is int and value != math.floor(value):
+            raise ValueError(wanted)
+        return int(value) if kind is int else float(value)
+    elif kind is bool:
+        if not isinstance(value, bool):
+            raise ValueError("true or false")
+    elif kind is str:
+        if not isinstance(value, str) or "\0" in value:
+            raise ValueError("text")
+    else:
+        paths = [value] if isinstance(value, str) else value
+        if not isinstance(paths, list | tuple) or not all(p and isinstance(p, str) for p in paths):
+            raise ValueError("a path or a list of paths")
+        return tuple(paths)
+    return value
+
+
+def _conflicts(values: dict[str, Any]) -> Iterator[str]:
+    """Problems beyond one value's range. Values that failed on their own are absent."""
+    get = values.get
+    if (width := get("n_embd")) and (heads := get("n_head")):
+        if width % heads:
+            yield f"n_head ({heads}) must divide n_embd ({width})."
+        elif get("position") == "rotary" and width // heads % 2:
+            yield f"Rotary positions need an even n_embd / n_head, not {width} / {heads}."
+    if (task := get("task")) and get("tokenizer") == "byte" and task != "text":
+        yield "tokenizer byte is only for task text."
+    if task and get("tokenizer") == "whitespace" and task != "pairs":
+        yield "tokenizer whitespace is only for task pairs."
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", get("device", "auto")):
+        yield f"device must be auto, cpu, mps, cuda or cuda:N, not {get('device')!r}."
+    if not re.fullmatch(r"[^/\\]*[^/\\.][^/\\]*", get("name", "run")):
+        yield f"name must be usable as a folder's name, not {get('name')!r}."
+    if get("encoding", "auto") != "auto":
+        try:
+            parse_encoding(values["encoding"])
+        except UserError as error:
+            yield str(error)

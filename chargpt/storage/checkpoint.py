@@ -1,0 +1,168 @@
+"""The checkpoint format: one safetensors file. docs/checkpoints.md describes it."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from chargpt.corpus.tokenizers import tokenizer_from_json
+from chargpt.errors import DivergedError, UserError
+from chargpt.files import write_atomically
+from chargpt.settings import Settings
+from chargpt.tasks import TASKS
+from chargpt.tasks.base import Vocabulary, vocab_size
+from chargpt.training.memory import least_parameters
+
+FORMAT, VERSION = "chargpt", 1
+LARGEST_HEADER = 100_000_000  # safetensors' own limit
+SECTIONS = ("model", "optimizer", "data")
+
+
+@dataclass
+class Checkpoint:
+    settings: Settings
+    vocabulary: Vocabulary
+    model: dict[str, Tensor]
+    optimizer: dict[str, Tensor] = field(default_factory=dict)  # only in last.safetensors
+    data: dict[str, Tensor] = field(default_factory=dict)  # see Task.keepsakes
+    state: dict[str, Any] = field(default_factory=dict)  # see RunState
+
+    def build_model(self) -> Any:
+        """The trained model, in eval mode. Torch's global random state is left as it was."""
+        with torch.random.fork_rng(devices=[]):
+            model: nn.Module = TASKS[self.settings.task].build_model(self.settings, self.vocabulary)
+        try:
+            model.load_state_dict(self.model)
+        except RuntimeError as error:
+            raise UserError(f"The model's weights don't fit its settings. {error}") from None
+        return model.eval()
+
+
+def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    tensors = {
+        f"{section}/{name}": tensor.detach().cpu().contiguous()
+        for section in SECTIONS
+        for name, tensor in getattr(checkpoint, section).items()
+    }
+    if spoiled := _first_not_finite(tensors):
+        raise DivergedError(f"{spoiled} is not finite, so {path} was not written.")
+    metadata = {
+        "format": FORMAT,
+        "format_version": str(VERSION),
+        "settings": json.dumps(asdict(checkpoint.settings)),
+        "vocabulary": json.dumps({side: t.to_json() for side, t in checkpoint.vocabulary.items()}),
+        "state": json.dumps(checkpoint.state),
+    }
+    metadata["checksum"] = checksum(metadata, tensors)
+    write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+
+def load_checkpoint(path: Path) -> Checkpoint:
+    try:
+        metadata = _read_metadata(path)
+        tensors = safetensors.torch.load(path.read_bytes())
+        if checksum(metadata, tensors) != metadata["checksum"]:
+            raise _damaged(path, "its checksum does not match")
+        sections: dict[str, dict[str, Tensor]] = {section: {} for section in SECTIONS}
+        for key, tensor in tensors.items():
+            section, name = key.split("/", 1)
+            sections[section][name] = tensor
+        stored = json.loads(metadata["vocabulary"])
+        checkpoint = Checkpoint(
+            settings=Settings.from_values(json.loads(metadata["settings"])),
+            vocabulary={side: tokenizer_from_json(tokens) for side, tokens in stored.items()},
+            state=dict(json.loads(metadata["state"])),
+            **sections,
+        )
+        check_sizes(checkpoint, path)
+    except OSError as error:
+        raise UserError(f"Could not read {path}: {error.strerror}.") from None
+    except UserError:
+        raise
+    except (
+        safetensors.SafetensorError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+    ) as error:
+        raise _damaged(path, f"its header makes no sense: {error}") from None
+    return checkpoint
+
+
+def check_sizes(checkpoint: Checkpoint, origin: Path) -> None:
+    """Refuse settings that would build a larger model than the file can fill."""
+    claimed = least_parameters(checkpoint.settings, vocab_size(checkpoint.vocabulary))
+    held = sum(tensor.numel() for tensor in checkpoint.model.values())
+    if claimed > held:
+        raise _damaged(origin, f"it claims {claimed:,} parameters but holds {held:,}")
+
+
+def checksum(metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
+    covered = {key: value for key, value in metadata.items() if key != "checksum"}
+    digest = hashlib.sha256(json.dumps(covered, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _first_not_finite(tensors: dict[str, Tensor]) -> str | None:
+    floats = ((name, tensor) for name, tensor in tensors.items() if tensor.is_floating_point())
+    return next((name for name, tensor in floats if not tensor.abs().max().isfinite()), None)
+
+
+def _read_metadata(path: Path) -> dict[str, str]:
+    """Read the header by hand, to say what is wrong with a file before loading any tensor."""
+    size = path.stat().st_size
+    with open(path, "rb") as file:
+        start = file.read(9)
+        header_size = int.from_bytes(start[:8], "little")
+        if start.startswith((b"PK\x03\x04", b"MLLM")):
+            raise _foreign(
+                path, "If it is nanoGPT's or an MLLM file, `chargpt import` converts it."
+            )
+        if size < 9:
+            raise _truncated(path, size, "a header")
+        if start[8:] != b"{":
+            raise _foreign(path, "If it once was, its first bytes are damaged.")
+        if header_size > LARGEST_HEADER:
+            raise _damaged(path, f"its header claims an absurd size of {header_size:,} bytes")
+        if 8 + header_size > size:
+            raise _truncated(path, size, f"a header of {header_size:,}")
+        header = json.loads(b"{" + file.read(max(0, header_size - 1)))
+
+    metadata = header.pop("__metadata__", None) or {}
+    if metadata.get("format") != FORMAT:
+        if {"vocabulary", "checksum"} <= metadata.keys():
+            raise _damaged(path, f"its format is named {metadata.get('format')!r}")
+        raise _foreign(path, "It is a safetensors file from another program.")
+    if (version := int(metadata["format_version"])) > VERSION:
+        raise UserError(
+            f"{path} is from a newer chargpt: it has format version {version}, and this one reads "
+            f"up to {VERSION}. Upgrade chargpt."
+        )
+    expected = 8 + header_size + max((t["data_offsets"][1] for t in header.values()), default=0)
+    if size < expected:
+        raise _truncated(path, size, f"the {expected:,} that its header claims")
+    return metadata
+
+
+_CURE = "Use another copy, or the run's other checkpoint (best or last)."
+
+
+def _damaged(path: Path, how: str) -> UserError:
+    return UserError(f"{path} is damaged (corrupt): {how}. {_CURE}")
+
+
+def _truncated(path: Path, size: int, wanted: str) -> UserError:
+    return UserError(f"{path} is truncated: {size:,} bytes are too few for {wanted}. {_CURE}")
+
+
+def _foreign(path: Path, hint: str) -> UserError:
+    return UserError(f"{path} is not a chargpt checkpoint. {hint}")

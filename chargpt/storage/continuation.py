@@ -1,0 +1,135 @@
+"""Starting from earlier work: resuming a run, or fine-tuning a checkpoint."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from chargpt.errors import UserError
+from chargpt.options import DEFAULT_PRESET, absolute_paths, preset_names, read_config
+from chargpt.settings import ARCHITECTURE, Settings
+from chargpt.storage.checkpoint import Checkpoint, load_checkpoint
+from chargpt.storage.runs import BEST, CONFIG, LAST, RunState, find_checkpoint, newest_run
+from chargpt.tasks.base import Task
+from chargpt.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+FIXED_ON_RESUME = (*ARCHITECTURE, "task", "optimizer", "val_fraction", "val_items", "eval_tokens")
+FIXED_ON_FINE_TUNING = tuple(name for name in ARCHITECTURE if name != "block_size")
+
+
+def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = False) -> Settings:
+    """Flags win over the config, and the config over the run or checkpoint that is continued."""
+    values = read_config(config) if config else {}
+    if resume:
+        folder = flags.get("out_dir") or values.get("out_dir") or newest_run(values.get("name"))
+        saved = _saved_settings(Path(folder).expanduser())
+        if config in preset_names() and saved.get("name") == config:
+            values = {}  # the run knows its preset, and the flags that it was started with
+        values = saved | values | {"out_dir": str(folder)}
+    elif parent := flags.get("init_from", values.get("init_from")):
+        inherited = asdict(load_checkpoint(find_checkpoint(str(parent))).settings)
+        inherited |= {"name": f"{inherited['name']}-tuned", "out_dir": ""}
+        values = (values or inherited) | {name: inherited[name] for name in FIXED_ON_FINE_TUNING}
+        values["block_size"] = inherited["block_size"]
+    elif not config:
+        values = read_config(DEFAULT_PRESET)
+    if "max_iters" in flags:
+        values["max_minutes"] = 0.0  # steps asked for by flag outrank a stored time budget
+    settings = Settings.from_values(values | flags)
+    paths = {"data": absolute_paths(settings.data)}
+    return Settings.from_values(asdict(settings) | paths)
+
+
+def _saved_settings(folder: Path) -> dict[str, Any]:
+    if (folder / LAST).exists():
+        return asdict(load_checkpoint(folder / LAST).settings)
+    if (folder / CONFIG).exists():  # killed before its first save
+        return read_config(os.path.abspath(folder / CONFIG))
+    raise UserError(f"{folder} holds no run to resume. Check --out-dir, or drop --resume.")
+
+
+def checkpoint_to_resume(settings: Settings, folder: Path) -> Checkpoint | None:
+    if not (folder / LAST).exists():
+        if (folder / BEST).exists() and load_checkpoint(folder / BEST).state.get("step"):
+            raise UserError(f"{folder} has no {LAST} to resume from. Use --init-from {folder}.")
+        return None
+    checkpoint = load_checkpoint(folder / LAST)
+    if not checkpoint.optimizer:
+        raise UserError(f"{folder / LAST} holds no optimizer state. Use --init-from {folder}.")
+    _refuse_changes(checkpoint.settings, settings, FIXED_ON_RESUME, "resume")
+    return checkpoint
+
+
+def checkpoint_to_fine_tune(settings: Settings, folder: Path) -> Checkpoint | None:
+    if not settings.init_from:
+        return None
+    path = find_checkpoint(settings.init_from)
+    if path.parent.resolve() == folder.resolve() and path.name in (BEST, LAST):
+        raise UserError(f"Fine-tuning into {folder} would destroy {path}. Pass another --out-dir.")
+    checkpoint = load_checkpoint(path)
+    both_gpts = {checkpoint.settings.task, settings.task} == {"text", "lines"}
+    fixed = FIXED_ON_FINE_TUNING if both_gpts else (*FIXED_ON_FINE_TUNING, "task")
+    _refuse_changes(checkpoint.settings, settings, fixed, "fine-tune")
+    return checkpoint
+
+
+def _refuse_changes(old: Settings, new: Settings, names: Sequence[str], action: str) -> None:
+    changes = [
+        f"{name} is {getattr(old, name)} in the checkpoint, but {getattr(new, name)} now"
+        for name in names
+        if getattr(old, name) != getattr(new, name)
+    ]
+    if changes:
+        raise UserError(f"Can't {action}: {'; '.join(changes)}. Undo that, or start a new run.")
+
+
+@torch.no_grad()
+def inherit_weights(model: nn.Module, parent: Checkpoint) -> None:
+    """Tables may have more rows now, for new tokens or a longer context. Those start fresh."""
+    for name, parameter in model.named_parameters():
+        rows = min(len(parameter), len(parent.model[name]))
+        parameter[:rows] = parent.model[name][:rows]
+
+
+def restore_trainer(trainer: Trainer, saved: Checkpoint) -> None:
+    for name, tensor in trainer.optimizer.state_dict().items():
+        tensor.copy_(saved.optimizer[name])
+    if saved.state["loss_scaler"]:
+        trainer.scaler.load_state_dict(saved.state["loss_scaler"])
+    trainer.steps_taken = saved.state["step"]
+
+
+def resumed_state(saved: Checkpoint, task: Task) -> RunState:
+    """Where the run stood. A finished run with a larger budget starts a new schedule."""
+    state, old, settings = RunState(**saved.state), saved.settings, task.settings
+    if task.fingerprint != state.fingerprint:
+        raise UserError(
+            f"Can't resume: the corpus has changed. The run was trained on {', '.join(old.data)} "
+            f"with sha256 {state.fingerprint[:12]}; the data now has {task.fingerprint[:12]}, "
+            f"{task.summary}. Pass --data with the original, or fine-tune with --init-from."
+        )
+    if (settings.max_iters, settings.max_minutes) != (old.max_iters, old.max_minutes):
+        timed = settings.max_minutes > 0
+        if (
+            60 * settings.max_minutes - state.elapsed if timed else settings.max_iters - state.step
+        ) <= 0:
+            raise UserError(
+                f"The run has already taken {state.step} steps in {state.elapsed / 60:.2f} "
+                "minutes. --max-iters and --max-minutes are totals: pass a larger one."
+            )
+        if state.finished:
+            log.warning("The run had finished, so it goes on with a new warm-up and decay.")
+            state.first_step, state.first_second = state.step, state.elapsed
+            state.finished, state.progress, state.stale_evaluations = False, 0.0, 0
+    elif settings.patience != old.patience and state.progress < 1:
+        state.finished = False
+    elif state.finished:
+        log.warning("This run has finished. A larger --max-iters or --max-minutes extends it.")
+    return state

@@ -1,0 +1,73 @@
+"""What a run says about itself when it starts and when it ends."""
+
+from pathlib import Path
+
+from chargpt.files import command_line
+from chargpt.inference.scoring import Score
+from chargpt.monitor.metrics import Record
+from chargpt.monitor.plots import text_curve
+from chargpt.settings import Settings
+from chargpt.tasks.base import Task
+from chargpt.training.schedule import Schedule
+from chargpt.training.trainer import Trainer
+
+
+def opening(folder: Path, task: Task, trainer: Trainer, schedule: Schedule) -> str:
+    settings, (baseline, loss) = task.settings, task.baseline
+    parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
+    vocabulary = f"vocabulary {task.vocab_size:,}, " if task.vocabulary else ""
+    processes = f", {trainer.group.size} processes" if trainer.group.size > 1 else ""
+    budget = (
+        f"{settings.max_minutes:g} minutes"
+        if settings.max_minutes
+        else f"{settings.max_iters:,} steps"
+    )
+    if schedule.warmup < settings.warmup_iters:
+        budget += f" (warm-up cut to {schedule.warmup} to fit)"
+    if trainer.steps_taken:
+        budget += f", resuming at step {trainer.steps_taken:,}"
+    return (
+        f"Data    {task.summary}\n"
+        f"Model   {parameters:,} parameters, {vocabulary}{baseline} = {loss:.4f}\n"
+        f"Device  {trainer.hardware}{processes}\n"
+        f"Run     {folder}, {budget}"
+    )
+
+
+def closing(folder: Path, task: Task, records: list[Record]) -> str:
+    last = records[-1]
+    score, (baseline, baseline_loss) = Score(last["best_val_loss"], 0), task.baseline
+    if task.vocabulary:
+        detail = (
+            f"{score.loss:.4f} nats, {score.bits_per_char:.3f} bits per "
+            f"{task.vocabulary['target'].unit}, perplexity {score.perplexity:.2f}"
+        )
+    else:
+        detail = f"{score.loss:.3g}, {score.loss / baseline_loss:.2%} of the {baseline}"
+    lines = [
+        "",
+        text_curve(records),
+        f"Best val loss {detail} (step {last['best_step']}, whole split)",
+    ]
+    if "exact_match" in last:
+        lines.append(
+            f"Exact match {last['exact_match']:.2%} on {last['sources']:,} held-out sources"
+        )
+    lines.append(f"Saved in {folder} after {last['step']:,} steps")
+    if task.vocabulary:
+        needs_source = ["--interactive"] if "source" in task.vocabulary else []
+        lines.append(f"Sample:  {command_line('sample', '--checkpoint', folder, *needs_source)}")
+    return "\n".join([*lines, f"Report:  {command_line('report', folder)}"])
+
+
+def interrupted(folder: Path, step: int) -> str:
+    resume = command_line("train", "--resume", "--out-dir", folder)
+    return f"Interrupted, and saved at step {step}. To continue:\n  {resume}"
+
+
+def diverged(folder: Path, settings: Settings, step: int) -> str:
+    return (
+        f"Training diverged by step {step}: a loss or gradient is not finite. The checkpoints in "
+        f"{folder} are from before that. Try --learning-rate {settings.learning_rate / 10:g}, "
+        "a longer --warmup-iters, --grad-clip 1 or --dtype float32."
+    )

@@ -1,0 +1,75 @@
+"""Everything that a run writes to its folder."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+from chargpt.files import write_atomically
+from chargpt.monitor.metrics import MetricsLog, Record, tensorboard_writer
+from chargpt.monitor.plots import plot_losses
+from chargpt.options import to_toml
+from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from chargpt.storage.runs import BEST, CONFIG, LAST, METRICS, PLOT, SAMPLES, RunState, clear_run
+from chargpt.tasks.base import Task
+from chargpt.training.trainer import Trainer
+
+
+class Recorder:
+    """In any process but the leader, it writes nothing."""
+
+    def __init__(self, folder: Path, task: Task, trainer: Trainer, resumed_at: int | None) -> None:
+        self.folder, self.task, self.trainer = folder, task, trainer
+        self.metrics: MetricsLog | None = None
+        if trainer.group.leads:
+            if task.settings.tensorboard:
+                tensorboard_writer()  # its absence must be found before an old run is cleared
+            if resumed_at is None:
+                clear_run(folder)
+            write_atomically(folder / CONFIG, to_toml(task.settings))
+            self.metrics = MetricsLog(
+                folder / METRICS, folder / SAMPLES, resumed_at or 0, task.settings.tensorboard
+            )
+
+    @property
+    def records(self) -> list[Record]:
+        return self.metrics.records if self.metrics else []
+
+    def log(self, record: Record) -> None:
+        if self.metrics:
+            self.metrics.append(record)
+
+    def save_best(self, state: RunState) -> None:
+        self._write(lambda: save_checkpoint(self._checkpoint(state), self.folder / BEST))
+
+    def save_last(self, state: RunState) -> None:
+        state.loss_scaler = self.trainer.scaler.state_dict()
+        checkpoint = self._checkpoint(state)
+        checkpoint.optimizer = self.trainer.optimizer.state_dict()
+        self._write(lambda: save_checkpoint(checkpoint, self.folder / LAST))
+
+    def load_best(self) -> Checkpoint:
+        return self.trainer.group.on_leader(lambda: load_checkpoint(self.folder / BEST))
+
+    def conclude(self, best: Checkpoint, results: Record) -> None:
+        """Note the final figures, in the last record and in the best checkpoint."""
+        if self.metrics:
+            best.state["val_loss"] = results["best_val_loss"]
+            save_checkpoint(best, self.folder / BEST)
+            self.metrics.amend_last(results)
+
+    def __enter__(self) -> "Recorder":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.metrics:
+            self.metrics.close()
+            plot_losses(self.folder / PLOT, self.folder.name, self.records, self.task.baseline)
+
+    def _checkpoint(self, state: RunState) -> Checkpoint:
+        task, weights = self.task, self.trainer.model.state_dict()
+        return Checkpoint(
+            task.settings, task.vocabulary, weights, data=task.keepsakes(), state=asdict(state)
+        )
+
+    def _write(self, save: Callable[[], None]) -> None:
+        self.trainer.group.on_leader(save)  # so that a full disk stops every process

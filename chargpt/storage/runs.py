@@ -1,0 +1,153 @@
+"""Run folders: finding one, and claiming one so that no other run can write to it."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from chargpt.errors import UserError
+from chargpt.files import RUNS, command_line
+from chargpt.training.processes import Group
+
+CONFIG, METRICS, SAMPLES, PLOT = "config.toml", "metrics.jsonl", "samples.txt", "loss.png"
+BEST, LAST, REPORT = "best.safetensors", "last.safetensors", "report.html"
+RUN_FILES = (LAST, BEST, METRICS, SAMPLES, PLOT, CONFIG)
+
+
+@dataclass
+class RunState:
+    """Where a run stands. With the weights and the optimizer, it is all that resuming needs."""
+
+    fingerprint: str  # of the data
+    step: int = 0
+    elapsed: float = 0.0
+    train_seconds: float = 0.0  # the part of `elapsed` spent in steps
+    first_step: int = 0  # of the present warm-up and decay
+    first_second: float = 0.0
+    progress: float = 0.0
+    finished: bool = False
+    val_loss: float | None = None  # at the latest evaluation
+    best_loss: float | None = None  # on what each evaluation scores, which may be a subset
+    best_step: int = 0
+    stale_evaluations: int = 0  # since the best one
+    unlogged_losses: list[float] = field(default_factory=list)
+    loss_scaler: dict[str, Any] = field(default_factory=dict)
+
+    def note_evaluation(self, loss: float) -> bool:
+        """Returns whether the loss is a new best."""
+        self.val_loss = loss
+        self.stale_evaluations += 1
+        if self.best_loss is None or loss < self.best_loss:
+            self.best_loss, self.best_step, self.stale_evaluations = loss, self.step, 0
+        return self.stale_evaluations == 0
+
+
+def holds_run(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in RUN_FILES)
+
+
+def newest_run(name: str | None = None) -> Path:
+    """The run under checkpoints/ that was saved last; with a name, the last one so named."""
+    saves = [path for file in (LAST, BEST) for path in RUNS.glob(f"*/{file}")]
+    if name:
+        saves = [path for path in saves if name in (path.parent.name, _unnumbered(path.parent))]
+    if not saves:
+        raise UserError(
+            f"There is no {name + ' ' if name else ''}run in {RUNS.resolve()}. Train one with "
+            f"`{command_line('train', '--config', name or 'quick')}`, or say where yours is."
+        )
+    return max(saves, key=lambda path: path.stat().st_mtime_ns).parent
+
+
+def find_checkpoint(given: str | os.PathLike[str] | None) -> Path:
+    """A checkpoint file, a run folder's best one, or the newest run's."""
+    path = Path(given).expanduser() if given else newest_run()
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Name a checkpoint file or a run folder.")
+    if not path.is_dir():
+        return path
+    for name in (BEST, LAST):
+        if (path / name).is_file():
+            return path / name
+    raise UserError(f"{path} holds no {BEST}. Name a checkpoint file or a run folder.")
+
+
+def numbered(name: str) -> Iterator[Path]:
+    yield RUNS / name
+    yield from (RUNS / f"{name}-{number}" for number in itertools.count(2))
+
+
+def _unnumbered(folder: Path) -> str | None:
+    name, _, number = folder.name.rpartition("-")
+    return name if number.isdigit() else None
+
+
+@contextmanager
+def claim_folder(out_dir: str, name: str, reuse: bool, group: Group) -> Iterator[Path]:
+    """Lock the run's folder. `reuse` allows one that already holds a run."""
+
+    def claim() -> Path:
+        folder = Path(out_dir).expanduser() if out_dir else _new_folder(name)
+        stack.enter_context(locked(folder))
+        if holds_run(folder) and not reuse:
+            raise UserError(
+                f"{folder} already holds a run. Pass --resume to continue it, --overwrite to "
+                "replace it, or another --out-dir."
+            )
+        for leftover in (path for file in RUN_FILES for path in folder.glob(f".{file}.*.tmp")):
+            leftover.unlink()  # from a run that was killed as it saved
+        return folder
+
+    with ExitStack() as stack:
+        yield group.on_leader(claim)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system drops the lock when its process dies, so none is ever stale."""
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+        (folder / ".probe").write_bytes(b"writable")
+        (folder / ".probe").unlink()
+    except Timeout:
+        raise UserError(f"{folder} is in use by another run. Wait, or change --out-dir.") from None
+    except OSError as error:
+        lock.release()
+        raise _unwritable(folder, error) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if os.listdir(folder) == [".lock"]:  # refused before it began: leave nothing behind
+                (folder / ".lock").unlink()
+                folder.rmdir()
+        lock.release()
+
+
+def clear_run(folder: Path) -> None:
+    """Delete a run's own files, and nothing else that the user keeps beside them."""
+    for path in [*(folder / name for name in (*RUN_FILES, REPORT)), *folder.glob("events.out.*")]:
+        path.unlink(missing_ok=True)
+
+
+def _new_folder(name: str) -> Path:
+    try:
+        RUNS.mkdir(exist_ok=True)
+        for folder in numbered(name):
+            with suppress(FileExistsError):
+                folder.mkdir()  # atomic: two runs that start together get different folders
+                break
+    except OSError as error:
+        raise _unwritable(RUNS / name, error) from None
+    return folder
+
+
+def _unwritable(folder: Path, error: OSError) -> UserError:
+    return UserError(f"Can't write to {folder}: {error.strerror}. Pass another --out-dir.")

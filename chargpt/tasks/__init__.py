@@ -1,0 +1,20 @@
+"""For each kind of task: settings to model, loss, batches, validation and samples."""
+
+from chargpt.settings import Settings
+from chargpt.tasks.base import Task, Vocabulary
+from chargpt.tasks.lines import LinesTask
+from chargpt.tasks.pairs import PairsTask
+from chargpt.tasks.points import PointsTask
+from chargpt.tasks.text import TextTask
+
+TASKS: dict[str, type[Task]] = {
+    "text": TextTask,
+    "lines": LinesTask,
+    "pairs": PairsTask,
+    "points": PointsTask,
+}
+
+
+def load_task(settings: Settings, known: Vocabulary | None = None) -> Task:
+    """Read the data. Tokens in `known` keep their ids, and any others follow them."""
+    return TASKS[settings.task](settings, known or {})

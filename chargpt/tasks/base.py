@@ -1,0 +1,109 @@
+"""What the training loop needs from a task."""
+
+import hashlib
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from chargpt.corpus.batches import IGNORE, Batch, Item, spread
+from chargpt.corpus.reading import TextFile
+from chargpt.corpus.sources import find_files
+from chargpt.corpus.tokenizers import TOKENIZERS, Tokenizer
+from chargpt.errors import UserError
+from chargpt.model import GPT, GPTConfig
+from chargpt.settings import Settings
+from chargpt.training.evaluation import token_loss
+
+Vocabulary = dict[str, Tokenizer]  # "target" is what the model predicts; pairs add "source"
+SCORING_TOKENS = 2048  # in one validation batch
+SPLIT_SEED = 0  # not the run's seed: runs that are compared must hold out the same items
+
+
+class Task(ABC):
+    data_hint = "with a text file or a folder"
+    unit = "chars"  # what the speed is counted in
+
+    vocabulary: Vocabulary
+    fingerprint: str  # of the data, to notice a change on resuming
+    summary: str  # the data in one line
+    longest: int  # positions in the longest example
+    validation_size: int  # targets in the whole validation split
+
+    def __init__(self, settings: Settings, known: Vocabulary) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def batch(self, step: int, progress: float) -> Batch:
+        """A whole step's examples."""
+
+    @abstractmethod
+    def validation(self, most: int = 0) -> Iterator[Batch]:
+        """The validation split, or a fixed subset with about `most` targets."""
+
+    def sample(self, model: Any) -> str:
+        return ""
+
+    def final_metrics(self, model: Any) -> dict[str, float]:
+        return {}
+
+    def keepsakes(self) -> dict[str, Tensor]:
+        """What a checkpoint must hold of the data, besides its vocabulary."""
+        return {}
+
+    def real_positions(self, batch: Batch, layer: str) -> Tensor:
+        """[B, T]: True where the named layer works on something other than padding."""
+        return batch[1] != IGNORE
+
+    @staticmethod
+    def build_model(settings: Settings, vocabulary: Vocabulary) -> nn.Module:
+        return GPT(settings.model_config(GPTConfig, vocab_size=vocabulary["target"].vocab_size))
+
+    @staticmethod
+    def loss(outputs: Tensor, targets: Tensor) -> Tensor:
+        return token_loss(outputs, targets)
+
+    @property
+    def baseline(self) -> tuple[str, float]:
+        """The loss of knowing nothing, and its name."""
+        return "ln(vocab)", math.log(self.vocab_size)
+
+    @property
+    def vocab_size(self) -> int:
+        return vocab_size(self.vocabulary)
+
+    def _files(self) -> list[TextFile]:
+        if not self.settings.data:
+            raise UserError(f"This config has no corpus of its own. Pass --data {self.data_hint}.")
+        return find_files(self.settings.data, self.settings.encoding)
+
+    def _hold_out(self, items: Sequence[Item], what: str) -> tuple[list[Item], list[Item]]:
+        """A random split into training and validation items."""
+        if len(items) < 2:
+            raise UserError(
+                f"The data has {len(items)} {what}; training and validation need one each. "
+                f"Pass --data {self.data_hint}."
+            )
+        held = min(len(items) - 1, max(1, round(len(items) * self.settings.val_fraction)))
+        held = min(held, self.settings.val_items or held)
+        shuffled = [items[i] for i in np.random.default_rng(SPLIT_SEED).permutation(len(items))]
+        return shuffled[held:], shuffled[:held]
+
+    def _subset(self, items: list[Item], most: int) -> list[Item]:
+        return spread(items, len(items) * most // self.validation_size) if most else items
+
+
+def vocab_size(vocabulary: Vocabulary) -> int:
+    return vocabulary["target"].vocab_size if vocabulary else 0
+
+
+def grow(known: Tokenizer | None, kind: str, tokens: Iterable[str]) -> Tokenizer:
+    return (known or TOKENIZERS[kind]([])).extended(tokens)
+
+
+def fingerprint_of(items: Sequence[Any]) -> str:
+    return hashlib.sha256(json.dumps(items).encode()).hexdigest()

@@ -1,0 +1,146 @@
+"""Source-target pairs, for the encoder-decoder."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from chargpt.architectures.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
+from chargpt.corpus.batches import IGNORE, Batch, Epochs, in_groups, pair_batch, spread
+from chargpt.corpus.dates import DATES, date_pairs
+from chargpt.corpus.pairs import Pair, parse_pairs
+from chargpt.corpus.reading import TextFile
+from chargpt.corpus.tokenizers import TOKENIZERS
+from chargpt.errors import UserError
+from chargpt.inference.beam import translate_ids
+from chargpt.inference.scoring import error_rates
+from chargpt.settings import Settings
+from chargpt.tasks.base import SCORING_TOKENS, Task, Vocabulary, fingerprint_of, grow
+
+log = logging.getLogger(__name__)
+
+FINAL_PAIRS = 1000  # translated when training ends; `chargpt eval` does them all
+
+
+def read_pairs(files: Sequence[TextFile], settings: Settings) -> list[Pair]:
+    lexicon = settings.target_tokenizer == "whitespace"
+    pairs = [
+        pair
+        for file in files
+        for pair in parse_pairs(str(file.path), file.read(), settings.header, lexicon)
+    ]
+    if settings.strip_stress:
+        pairs = [Pair(source, re.sub(r"(?<=\S)\d(?!\S)", "", target)) for source, target in pairs]
+    return pairs
+
+
+def fitting_pairs(pairs: list[Pair], vocabulary: Vocabulary, block_size: int) -> list[Pair]:
+    source, target = vocabulary["source"], vocabulary["target"]
+    needs = [1 + max(len(source.split(a)), len(target.split(b))) for a, b in pairs]
+    fitting = [pair for pair, need in zip(pairs, needs, strict=True) if need <= block_size]
+    if len(fitting) < len(pairs):
+        message = (
+            f"{len(pairs) - len(fitting):,} of {len(pairs):,} pairs are too long for block_size "
+            f"{block_size}; training with --block-size {max(needs)} would hold them all."
+        )
+        if not fitting:
+            raise UserError(message)
+        log.warning(f"{message} They are left out.")
+    return fitting
+
+
+def scoring_batches(pairs: Sequence[Pair], vocabulary: Vocabulary) -> Iterator[Batch]:
+    encoded = sorted(_encode(pairs, vocabulary), key=lambda pair: len(pair[0]))
+    longest = max(len(source) + len(target) for source, target in encoded)
+    return map(pair_batch, in_groups(encoded, max(1, 4 * SCORING_TOKENS // (longest + 1))))
+
+
+def translation_errors(
+    model: EncoderDecoder, pairs: Sequence[Pair], vocabulary: Vocabulary, beam_size: int = 1
+) -> dict[str, float]:
+    source, target = vocabulary["source"], vocabulary["target"]
+    references = defaultdict(list)
+    for pair in pairs:
+        references[pair.source].append(target.split(pair.target))
+    sources = [source.encode(text, skip_unknown=True) for text in references]
+    outputs = [target.split(target.decode(ids)) for ids in translate_ids(model, sources, beam_size)]
+    return error_rates(outputs, list(references.values()))
+
+
+def _encode(pairs: Sequence[Pair], vocabulary: Vocabulary) -> list[tuple[list[int], list[int]]]:
+    source, target = vocabulary["source"], vocabulary["target"]
+    return [
+        (source.encode(a, skip_unknown=True), target.encode(b, skip_unknown=True)) for a, b in pairs
+    ]
+
+
+class PairsTask(Task):
+    data_hint = "with a TSV or CSV file of pairs, or a pronouncing dictionary such as cmudict.dict"
+    unit = "tokens"
+
+    def __init__(self, settings: Settings, known: Vocabulary) -> None:
+        super().__init__(settings, known)
+        generated = settings.data == (DATES,)
+        pairs = date_pairs() if generated else read_pairs(self._files(), settings)
+        self.fingerprint = fingerprint_of(pairs)
+        self.vocabulary = {}
+        for side, kind in (("source", settings.tokenizer), ("target", settings.target_tokenizer)):
+            split = TOKENIZERS[kind]([]).split
+            tokens = {token for pair in pairs for token in split(getattr(pair, side))}
+            self.vocabulary[side] = grow(known.get(side), kind, {"", *tokens})  # "" is END
+
+        groups = defaultdict(list)
+        for pair in fitting_pairs(pairs, self.vocabulary, settings.block_size):
+            # A date is held out in every spelling; other sources with all of their targets.
+            groups[pair.target if generated else " ".join(pair.source.split())].append(pair)
+        train, self._val_groups = self._hold_out(list(groups.values()), "distinct sources")
+        self.train_pairs = [pair for group in train for pair in group]
+        self.val_pairs = [pair for group in self._val_groups for pair in group]
+
+        self._encoded = _encode(self.train_pairs, self.vocabulary)
+        self._lengths = np.array([len(source) + len(target) for source, target in self._encoded])
+        self.epochs = Epochs(len(self._encoded), settings.seed)
+        self.longest = int(self._lengths.max()) + 2
+        split = self.vocabulary["target"].split
+        self.validation_size = sum(len(split(pair.target)) + 1 for pair in self.val_pairs)
+        self.summary = (
+            f"{len(self.train_pairs) + len(self.val_pairs):,} pairs ({len(self.train_pairs):,} to "
+            f"train on, {len(self.val_pairs):,} to validate), like {pairs[0].source[:40]!r} -> "
+            f"{pairs[0].target[:40]!r}"
+        )
+
+    def batch(self, step: int, progress: float) -> Batch:
+        chosen = self.epochs.take_similar(step, self.settings.examples_per_step, self._lengths)
+        return pair_batch([self._encoded[index] for index in chosen])
+
+    def validation(self, most: int = 0) -> Iterator[Batch]:
+        return scoring_batches(self._subset(self.val_pairs, most), self.vocabulary)
+
+    def sample(self, model: EncoderDecoder) -> str:
+        sources = [group[0].source for group in self._val_groups[:3]]
+        ids = [self.vocabulary["source"].encode(source) for source in sources]
+        outputs = translate_ids(model, ids, most=min(self.settings.sample_tokens, self.longest))
+        return "\n".join(
+            f"{source} -> {self.vocabulary['target'].decode(output)}"
+            for source, output in zip(sources, outputs, strict=True)
+        )
+
+    def final_metrics(self, model: EncoderDecoder) -> dict[str, float]:
+        share = len(self._val_groups) * FINAL_PAIRS // len(self.val_pairs)
+        pairs = [pair for group in spread(self._val_groups, share) for pair in group]
+        return translation_errors(model, pairs, self.vocabulary)
+
+    def real_positions(self, batch: Batch, layer: str) -> Tensor:
+        (_, _, source_valid), targets = batch
+        return source_valid if layer.startswith("encoder") else targets != IGNORE
+
+    @staticmethod
+    def build_model(settings: Settings, vocabulary: Vocabulary) -> EncoderDecoder:
+        sizes = {
+            "source_vocab_size": vocabulary["source"].vocab_size,
+            "vocab_size": vocabulary["target"].vocab_size,
+        }
+        return EncoderDecoder(settings.model_config(EncoderDecoderConfig, **sizes))

@@ -1,0 +1,78 @@
+"""Running text: predict each character from those before it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from chargpt.corpus.batches import Batch, Windows, in_groups, next_token_batch, scoring_windows
+from chargpt.corpus.sources import describe
+from chargpt.corpus.stream import load_stream
+from chargpt.errors import UserError
+from chargpt.inference.filters import Sampling
+from chargpt.inference.generation import joined, stream_text
+from chargpt.model import GPT
+from chargpt.settings import Settings
+from chargpt.tasks.base import SCORING_TOKENS, Task, Vocabulary, grow
+
+
+class TextTask(Task):
+    def __init__(self, settings: Settings, known: Vocabulary) -> None:
+        super().__init__(settings, known)
+        stream = load_stream(self._files(), settings.encoding, settings.tokenizer == "byte")
+        self.tokenizer = grow(known.get("target"), settings.tokenizer, stream.alphabet)
+        self.vocabulary = {"target": self.tokenizer}
+        # The stream numbers its own alphabet. Mapping batch by batch leaves it on disk.
+        self.to_model = np.array([self.tokenizer.ids[token] for token in stream.alphabet])
+
+        cut = int(len(stream.ids) * (1 - settings.val_fraction))
+        self.train_ids, self.val_ids = stream.ids[:cut], stream.ids[cut:]
+        self._check_length()
+        self.windows = Windows(self.train_ids, settings.block_size, settings.seed)
+        self.fingerprint, self.longest = stream.fingerprint, settings.block_size
+        self.validation_size = len(self.val_ids) - 1
+        self.summary = (
+            f"{len(stream.ids):,} {self.tokenizer.unit}s "
+            f"({cut:,} to train on, {len(self.val_ids):,} to validate)"
+        )
+
+    def batch(self, step: int, progress: float) -> Batch:
+        size, block_size = self.settings.examples_per_step, self.settings.block_size
+        inputs, targets = next_token_batch(
+            list(self.to_model[self.windows.take(step * size, size)])
+        )
+        if progress < self.settings.short_context_fraction and block_size % 4 == 0:
+            # Early on the model uses little context, and attention over less costs less.
+            return inputs.reshape(4 * size, -1), targets.reshape(4 * size, -1)
+        return inputs, targets
+
+    def validation(self, most: int = 0) -> Iterator[Batch]:
+        block_size = self.settings.block_size
+        windows = (self.to_model[w] for w in scoring_windows(self.val_ids, block_size, most))
+        return map(next_token_batch, in_groups(windows, max(1, SCORING_TOKENS // block_size)))
+
+    def sample(self, model: GPT) -> str:
+        length, seed = self.settings.sample_tokens, self.settings.seed
+        return joined(stream_text(model, self.tokenizer, "", length, Sampling(), seed=seed))[0]
+
+    def _check_length(self) -> None:
+        train, val, block_size = len(self.train_ids), len(self.val_ids), self.settings.block_size
+        name = describe(self.settings.data)
+        if train + val < 4:
+            size = (
+                f"has only {train + val} characters" if train + val else "is empty (0 characters)"
+            )
+            raise UserError(
+                f"{name} {size}. Pass --data with more text: block_size {block_size} needs "
+                f"{block_size + 1} to train on, and 2 to validate."
+            )
+        cures = []
+        if val < 2 or train < 2:
+            cures, train = ["--val-fraction 0.5"], (train + val) // 2
+        if train <= block_size:
+            cures.append(f"--block-size {max(1, train // 4)}")
+        if cures:
+            raise UserError(
+                f"{name} is too short: its {len(self.train_ids) + val} characters give "
+                f"{len(self.train_ids)} to train on and {val} to validate, and block_size "
+                f"{block_size} needs {block_size + 1} and 2. Add text, or pass {' '.join(cures)}."
+            )

@@ -1,0 +1,1 @@
+"""The Trainer and what it runs on: optimizers, schedules, hardware and processes."""

@@ -1,0 +1,138 @@
+"""Faster CPU equivalents of a few PyTorch operations, swapped in while `CpuKernels` is active.
+
+This keeps model.py in plain PyTorch, and helps any other model that the Trainer is given.
+Each substitute returns None for a call that it can't improve, and the original runs.
+"""
+
+import math
+import platform
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from chargpt.model import RMS_EPSILON, shift_tokens
+
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+LARGE_VOCABULARY = 512
+LONGEST_PLAIN_ATTENTION = 512  # beyond it the [T, S] scores take too much memory
+
+
+def _in_bfloat16() -> bool:
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+
+
+def embedding(*args: Any, **kwargs: Any) -> Tensor | None:
+    """Starting in bfloat16 keeps the residual stream there, which halves its memory traffic."""
+    return F.embedding(*args, **kwargs).bfloat16() if _in_bfloat16() else None
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    """A 1x1 convolution goes to oneDNN, whose float32 products can be twice as fast as MKL's."""
+    plain_float32 = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if not (HAS_ONEDNN and plain_float32 and input.numel() >= 32768 and weight.ndim == 2):
+        return None
+    image = input.reshape(1, -1, 1, input.size(-1)).permute(0, 3, 1, 2)  # channels last: no copy
+    product = F.conv2d(image, weight[:, :, None, None], bias)
+    return product.permute(0, 2, 3, 1).reshape(*input.shape[:-1], -1)
+
+
+def rms_norm(
+    input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
+) -> Tensor | None:
+    """Weight normalisation is the same arithmetic, and has a fused kernel where this has none."""
+    if weight is not None or eps != RMS_EPSILON or len(normalized_shape) != 1:
+        return None
+    rows = (input + 1e-12).reshape(-1, input.size(-1))  # the kernel has no epsilon for zero rows
+    lengths = rows.new_full((len(rows), 1), math.sqrt(input.size(-1)))
+    return torch._weight_norm(rows, lengths, 0).view(input.shape)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor | None:
+    """In bfloat16 at these lengths, two products and a softmax beat the fused kernel."""
+    if query.dtype != torch.bfloat16 or key.size(-2) > LONGEST_PLAIN_ATTENTION:
+        return None
+    if options or dropout_p or (attn_mask is not None and attn_mask.dtype != torch.bool):
+        return None
+    scores = (query * query.size(-1) ** -0.5) @ key.mT
+    if is_causal:
+        scores += _future(*scores.shape[-2:])
+    if attn_mask is not None:
+        scores += torch.where(attn_mask, 0.0, -1e30).bfloat16()
+    return scores.softmax(-1) @ value
+
+
+@lru_cache(maxsize=8)
+def _future(queries: int, keys: int) -> Tensor:
+    return torch.full((queries, keys), -math.inf, dtype=torch.bfloat16).triu(1)
+
+
+def dropout(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor | None:
+    """Drawing a fresh mask costs more than the layer. A random slice of a stored one is free."""
+    if not training or inplace or not 0 < p < 1 or input.numel() > 1 << 23:
+        return None
+    masks = _masks(p, input.dtype, 2 << max(17, input.numel().bit_length()))
+    start = int(torch.randint(len(masks) - input.numel(), ()))
+    return input * masks[start : start + input.numel()].view(input.shape)
+
+
+@lru_cache(maxsize=8)
+def _masks(p: float, dtype: torch.dtype, size: int) -> Tensor:
+    draws = torch.rand(size, generator=torch.Generator().manual_seed(size))
+    return draws.ge_(p).div_(1 - p).to(dtype)
+
+
+def token_shift(history: Tensor, shares: Tensor) -> Tensor | None:
+    """The weighted sum over three positions, as one depthwise convolution."""
+    if not HAS_ONEDNN or len(history) == 1 and history.numel() < 32768:
+        return None
+    image = history[:, None].permute(0, 3, 1, 2)  # [B, C, 1, 2 + T], channels last
+    mixed = F.conv2d(image, shares.T.contiguous()[:, None, None], groups=shares.size(1))
+    return mixed.permute(0, 2, 3, 1).squeeze(1)
+
+
+def cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor | None:
+    """For training over a large vocabulary, skip the float32 copies of the logits."""
+    if input.dtype != torch.bfloat16 or not input.requires_grad or input.ndim != 2:
+        return None
+    plain = options.get("reduction") == "mean" and not options.get("label_smoothing")
+    if not plain or options.get("weight") is not None or target.is_floating_point():
+        return None
+    if input.size(1) < LARGE_VOCABULARY:
+        return None
+    counted = target != options["ignore_index"]
+    chosen = input.log_softmax(1).gather(1, (target * counted)[:, None]).squeeze(1)
+    return -(chosen.float() * counted).sum() / counted.sum()
+
+
+SUBSTITUTES: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
+    F.embedding: embedding,
+    F.linear: linear,
+    F.rms_norm: rms_norm,
+    F.scaled_dot_product_attention: attention,
+    F.dropout: dropout,
+    F.cross_entropy: cross_entropy,
+    shift_tokens: token_shift,
+}
+
+
+class CpuKernels(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        substitute = SUBSTITUTES.get(func)
+        result = substitute(*args, **kwargs) if substitute else None
+        return func(*args, **kwargs) if result is None else result

@@ -1,0 +1,64 @@
+"""Refusing, before anything is allocated, a run that can't fit in memory."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from chargpt.errors import UserError
+from chargpt.settings import Settings
+from chargpt.training.hardware import Hardware
+
+GIGABYTE = 1e9
+
+
+def least_parameters(settings: Settings, vocab_size: int) -> int:
+    """The number of weights in the model's matrices and tables: a close lower bound."""
+    width, layers = settings.n_embd, settings.n_layer
+    feed_forward = (3 if settings.activation == "swiglu" else 2) * width * settings.hidden_dim
+    attention = 4 * width * width
+    if settings.task == "points":
+        return layers * (attention + feed_forward)
+    rows = vocab_size * (1 if settings.tie_head else 2) + settings.ngram_rows
+    rows += settings.block_size if settings.position == "learned" else 0
+    if settings.task == "pairs":
+        return rows * width + layers * (3 * attention + 2 * feed_forward)
+    return rows * width + layers * feed_forward + -(-layers // settings.attention_every) * attention
+
+
+def check_memory(
+    settings: Settings, vocab_size: int, length: int, hardware: Hardware, processes: int
+) -> None:
+    """`length` is the number of positions in the longest example, both sides of a pair."""
+    parameters = least_parameters(settings, vocab_size)
+    weights = 16 * parameters  # float32 weights, gradients and two optimizer moments
+    per_position = settings.n_layer * (10 * settings.n_embd + 2 * settings.hidden_dim)
+    per_position += 3 * vocab_size
+    positions = -(-settings.batch_size // processes) * length
+    activations = positions * per_position * hardware.dtype.itemsize
+    batch = 24 * settings.examples_per_step * length  # int64 ids, inputs and targets
+    available = _memory_size(hardware.device)
+    if weights + activations + batch > available:
+        cure = (
+            "Lower --n-embd, --n-layer or --ffn-dim."
+            if weights > activations + batch
+            else "Lower --batch-size (raise --gradient-accumulation-steps to match) or --block-size."
+        )
+        raise UserError(
+            f"This run needs at least {(weights + activations + batch) / GIGABYTE:,.1f} GB of "
+            f"memory ({weights / GIGABYTE:,.1f} for {parameters:,} parameters, "
+            f"{(activations + batch) / GIGABYTE:,.1f} for a batch), and {hardware.device} has "
+            f"{available / GIGABYTE:,.1f} GB. {cure}"
+        )
+
+
+def _memory_size(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    limits = []
+    with suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    with suppress(ValueError, OSError):  # a container's limit
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits, default=1 << 40)  # Windows doesn't say; a terabyte still catches typos

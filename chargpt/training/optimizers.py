@@ -1,0 +1,140 @@
+"""AdamW and Muon behind one small class.
+
+torch.optim's classes import the compiler on first use, which takes as long as a quick run's
+first hundred steps. Its functional AdamW does not.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+# The quintic iteration from Keller Jordan's Muon: it drives every singular value to about 1.
+NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 5
+SHIFT_LR_SCALE = 12.0  # token shift's shares start at 0 and have to travel to about 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    optimizer: Literal["muon", "adamw"] = "adamw"
+    learning_rate: float = 1e-3
+    muon_lr_scale: float = 5.0
+    embedding_lr_scale: float = 1.0
+    weight_decay: float = 0.0
+    beta1: float = 0.9
+    beta2: float = 0.95
+
+
+def orthogonalise(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """[N, rows, columns], rows <= columns: roughly the nearest orthogonal matrix to each."""
+    x = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
+    a, b, c = NEWTON_SCHULZ
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Optimizer:
+    """AdamW for everything, or Muon for the hidden matrices and AdamW for the rest."""
+
+    _step_supports_amp_scaling = True  # GradScaler then sets `found_inf` rather than waiting for it
+
+    def __init__(
+        self, model: nn.Module, config: OptimizerConfig, dtype: torch.dtype = torch.float32
+    ) -> None:
+        self.config = config
+        self.muon_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+        self.names = {p: name for name, p in model.named_parameters() if p.requires_grad}
+        tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
+        linears = [m for m in model.modules() if isinstance(m, nn.Linear)]
+        # Muon suits maps between hidden spaces: those inside a stack of layers.
+        stacked = {m.weight for m in linears if self.names.get(m.weight, "").count(".") > 1}
+
+        groups = defaultdict(list)
+        for parameter, name in self.names.items():
+            if parameter in tables:
+                key = "adamw", config.embedding_lr_scale, 0.0
+            elif name.endswith(".shift"):
+                key = "adamw", SHIFT_LR_SCALE, 0.0
+            elif parameter in stacked and config.optimizer == "muon":
+                key = "muon", config.muon_lr_scale, config.weight_decay
+            else:
+                key = "adamw", 1.0, config.weight_decay if parameter.ndim > 1 else 0.0
+            groups[key].append(parameter)
+        self.param_groups: list[dict[str, Any]] = [
+            {"params": parameters, "rule": rule, "lr_scale": lr_scale, "weight_decay": decay}
+            for (rule, lr_scale, decay), parameters in groups.items()
+        ]
+        self.state: dict[Tensor, dict[str, Tensor]] = {}
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                state = self.state[parameter] = {"momentum": torch.zeros_like(parameter)}
+                if group["rule"] == "adamw":
+                    state |= {
+                        "square": torch.zeros_like(parameter),
+                        "step": parameter.new_zeros(()),
+                    }
+
+    @torch.no_grad()
+    def step(self, lr_factor: float = 1.0) -> None:
+        overflowed = getattr(self, "found_inf", None)  # float16 only: such a step is skipped
+        for group in self.param_groups:
+            if parameters := [p for p in group["params"] if p.grad is not None]:
+                rate = self.config.learning_rate * group["lr_scale"] * lr_factor
+                update = self._muon if group["rule"] == "muon" else self._adamw
+                update(parameters, rate, group["weight_decay"], overflowed)
+
+    def _adamw(self, params: list[Any], rate: float, decay: float, skip: Tensor | None) -> None:
+        states = [self.state[parameter] for parameter in params]
+        adamw(
+            params,
+            [parameter.grad for parameter in params],
+            exp_avgs=[state["momentum"] for state in states],
+            exp_avg_sqs=[state["square"] for state in states],
+            max_exp_avg_sqs=[],
+            state_steps=[state["step"] for state in states],
+            fused=True,
+            found_inf=None if skip is None else (skip > 0).float(),
+            amsgrad=False,
+            beta1=self.config.beta1,
+            beta2=self.config.beta2,
+            lr=rate,
+            weight_decay=decay,
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def _muon(self, params: list[Any], rate: float, decay: float, skip: Tensor | None) -> None:
+        grads = [parameter.grad for parameter in params]
+        momenta = [self.state[parameter]["momentum"] for parameter in params]
+        if skip is not None:
+            grads = [torch.where(skip > 0, m, g) for m, g in zip(momenta, grads, strict=True)]
+        torch._foreach_lerp_(momenta, grads, 1 - self.config.beta1)
+        ahead = torch._foreach_lerp(grads, momenta, self.config.beta1)  # Nesterov momentum
+
+        by_shape = defaultdict(list)  # matrices of one shape are orthogonalised together
+        for parameter, grad in zip(params, ahead, strict=True):
+            wide = grad.T if grad.size(0) > grad.size(1) else grad
+            by_shape[wide.shape].append((parameter, wide))
+        for members in by_shape.values():
+            updates = orthogonalise(torch.stack([grad for _, grad in members]), self.muon_dtype)
+            for (parameter, _), update in zip(members, updates, strict=True):
+                tallness = parameter.size(0) / parameter.size(1)
+                update = update.T if tallness > 1 else update
+                if skip is None:
+                    parameter.mul_(1 - rate * decay)
+                else:
+                    parameter.mul_(1 - rate * decay * (skip == 0))
+                    update = update * (skip == 0)
+                parameter.add_(update, alpha=-rate * max(1, tallness) ** 0.5)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {
+            f"{self.names[parameter]}/{key}": tensor
+            for parameter, state in self.state.items()
+            for key, tensor in state.items()
+        }

@@ -1,0 +1,68 @@
+"""The processes that torchrun started, or just this one. Rank 0 leads: it alone writes."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from chargpt.errors import ChargptError, UserError
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def total(self, *numbers: float) -> list[float]:
+        """Each number summed over the processes."""
+        return self._reduce(numbers, "SUM")
+
+    def largest(self, *numbers: float) -> list[float]:
+        return self._reduce(numbers, "MAX")
+
+    def _reduce(self, numbers: tuple[float, ...], operation: str) -> list[float]:
+        if self.size == 1:
+            return list(numbers)
+        shared = torch.tensor(numbers, dtype=torch.float64)  # on the CPU, so no GPU has to wait
+        dist.all_reduce(shared, getattr(dist.ReduceOp, operation))
+        return shared.tolist()
+
+    def on_leader(self, action: Callable[[], Result]) -> Result:
+        """Do something once. Every process gets its result, or its error."""
+        if self.size == 1:
+            return action()
+        outcome: list[Any] = [None, None]
+        if self.leads:
+            try:
+                outcome[0] = action()
+            except ChargptError as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome, device=torch.device("cpu"))
+        if outcome[1]:
+            raise outcome[1]
+        return outcome[0]
+
+
+@contextmanager
+def join_group(device: torch.device, batch_size: int) -> Iterator[Group]:
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    if batch_size < size:
+        raise UserError(f"batch_size is a total, and must be at least the {size} processes.")
+    if size == 1:
+        yield Group()
+        return
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield Group(dist.get_rank(), dist.get_world_size())
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,138 @@
+"""Write text with a trained model: python sample.py --prompt "ROMEO:" """
+
+import argparse
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from chargpt.cli import Parser, launch, say, verbatim_text
+from chargpt.corpus.reading import TextFile, normalise
+from chargpt.errors import UserError
+from chargpt.inference.filters import Sampling
+from chargpt.inference.generation import joined
+from chargpt.loaded import LanguageModel, Translator, load
+
+SEPARATOR = "\n---------------\n"
+LIST_ITEMS = 20
+
+
+def write_text(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) -> None:
+    """The first sample appears as it is drawn; the others, drawn in the same batch, follow it."""
+    steps = start_sampling(lm, prompt, arguments, usual_count=1)
+    print(prompt, end="", flush=True)
+    others = []
+    for first, *rest in steps:
+        print(first, end="", flush=True)
+        others.append(rest)
+    for text in joined(iter(others)):
+        print(SEPARATOR + prompt + text, end="")
+    print()
+
+
+def write_items(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) -> None:
+    items = [prompt + end for end in joined(start_sampling(lm, prompt, arguments, LIST_ITEMS))]
+    print(*items, sep="\n", flush=True)
+    say(f"{sum(lm.is_new(items))} of {len(items)} are new: not in the training file.", sys.stderr)
+
+
+def start_sampling(
+    lm: LanguageModel, prompt: str, arguments: argparse.Namespace, usual_count: int
+) -> Iterator[list[str]]:
+    return lm.stream_batch(
+        prompt,
+        usual_count if arguments.num_samples is None else arguments.num_samples,
+        arguments.max_new_tokens,
+        stop=arguments.stop,
+        seed=arguments.seed,
+        **{name: getattr(arguments, name) for name in vars(Sampling())},
+    )
+
+
+def write_translations(translator: Translator, prompt: str, arguments: argparse.Namespace) -> None:
+    if not prompt.strip():
+        raise UserError("This model translates: pass --prompt, --prompt-file or --interactive.")
+    sources = prompt.removesuffix("\n").split("\n")
+    print(*translator.translate(sources, arguments.beam_size, arguments.max_new_tokens), sep="\n")
+
+
+def respond(model: object, prompt: str, arguments: argparse.Namespace) -> None:
+    if isinstance(model, Translator):
+        write_translations(model, prompt, arguments)
+    elif not isinstance(model, LanguageModel):
+        raise UserError("This model works on points and writes no text. Try `chargpt eval`.")
+    elif arguments.beam_size != 1:
+        raise UserError(
+            "--beam-size is for encoder-decoders. For greedy text pass --temperature 0."
+        )
+    elif model.settings.task == "lines":
+        write_items(model, prompt.strip("\n"), arguments)
+    else:
+        write_text(model, prompt, arguments)
+
+
+def converse(model: object, arguments: argparse.Namespace) -> None:
+    say("Type a prompt and press Enter. Ctrl-D ends.", sys.stderr)
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        try:
+            respond(model, normalise(verbatim_text(line)).removesuffix("\n"), arguments)
+            sys.stdout.flush()
+        except UserError as error:
+            say(str(error), sys.stderr)
+
+
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    parser, usual = Parser(__doc__, verbatim=("--prompt", "--stop")), Sampling()
+    add, add_prompt = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add(
+        "--checkpoint", metavar="CKPT", help="A checkpoint or run folder. (default: the newest run)"
+    )
+    add_prompt("--prompt", type=verbatim_text, default="", help="Text to continue or translate.")
+    add_prompt(
+        "--prompt-file", type=Path, help="The same from a file; to translate, a source a line."
+    )
+    add_prompt("--interactive", action="store_true", help="Read prompts from the keyboard.")
+    add("--max-new-tokens", type=int, default=500, help="Length of a sample. (default: 500)")
+    add(
+        "--num-samples",
+        type=int,
+        help=f"Drawn as one batch. (default: 1, or {LIST_ITEMS} list items)",
+    )
+    add(
+        "--temperature",
+        type=float,
+        default=usual.temperature,
+        help="0 is greedy. (default: %(default)s)",
+    )
+    add("--top-k", type=int, default=usual.top_k, help="Keep the K likeliest tokens; 0 is off.")
+    add(
+        "--top-p",
+        type=float,
+        default=usual.top_p,
+        help="Keep the fewest tokens with total chance P.",
+    )
+    add("--min-p", type=float, default=usual.min_p, help="Drop tokens under P times the likeliest.")
+    add("--stop", type=verbatim_text, action="append", default=[], help="End before this text.")
+    add("--seed", type=int, help="Makes samples repeatable. (default: a new one each time)")
+    add("--beam-size", type=int, default=1, help="Encoder-decoders: 1 is greedy. (default: 1)")
+    add("--encoding", default="auto", help="The prompt file's encoding.")
+    add("--device", default="cpu", help="cpu, mps, cuda or auto. (default: cpu)")
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments = parse_arguments(argv)
+    model = load(arguments.checkpoint, device=arguments.device)
+    say(f"Sampling from {model.path}", sys.stderr)
+    if arguments.interactive:
+        converse(model, arguments)
+    elif arguments.prompt_file:
+        respond(model, TextFile(arguments.prompt_file, arguments.encoding).read(), arguments)
+    else:
+        respond(model, normalise(arguments.prompt), arguments)
+
+
+if __name__ == "__main__":
+    launch(main)
