@@ -16,6 +16,7 @@ from torch.overrides import wrap_torch_function
 
 ROTARY_BASE = 1000.0
 RMS_EPSILON = 1e-10
+NGRAM_DIM = 32
 SHIFT = 2  # how many earlier positions token shift looks at
 
 
@@ -44,6 +45,7 @@ class LayerConfig:
     qk_norm: bool = setting(True, "Normalise queries and keys.")
     token_shift: bool = setting(True, "Mix the two previous positions into each sub-layer.")
     ngram_rows: int = setting(0, "Rows of the hashed 2- and 3-gram embedding; 0 is off.")
+    ngram_dropout: float = setting(0.0, "Share of n-grams hidden in training.", high=0.95)
     attention_every: int = setting(1, "Only every n-th block of a GPT attends.", low=1)
 
     @property
@@ -84,7 +86,8 @@ class Embedding(nn.Module):
         if config.position == "learned":
             self.positions = nn.Embedding(config.block_size, config.n_embd)
         if config.ngram_rows:
-            self.ngrams = nn.Embedding(config.ngram_rows, config.n_embd)
+            self.ngrams = nn.Embedding(config.ngram_rows, NGRAM_DIM)
+            self.widen = nn.Linear(2 * NGRAM_DIM, config.n_embd, bias=False)
 
     def forward(self, ids: Tensor, context: Context) -> Tensor:
         config, cache = self.config, context.cache
@@ -98,7 +101,10 @@ class Embedding(nn.Module):
             recent = with_history(self, ids[..., None] + 1, cache)[..., 0]  # [B, 2 + T]
             pair = recent[:, 2:] * 1_000_003 + recent[:, 1:-1] * 7919
             triple = (pair * 8191 + recent[:, :-2] * 104_729 + 1) % (2**31 - 1)
-            x = x + self.ngrams(torch.stack((pair, triple)) % config.ngram_rows).sum(0)
+            rows = self.ngrams(torch.stack((pair, triple), -1) % config.ngram_rows)  # [B, T, 2, 32]
+            if self.training and config.ngram_dropout:  # or rare n-grams are learned by heart
+                rows = rows * F.dropout(torch.ones_like(rows[..., :1]), config.ngram_dropout)
+            x = x + self.widen(rows.flatten(2))
         if config.position == "learned":
             x = x + self.positions(torch.arange(start, end, device=ids.device))
         elif config.position == "sinusoidal":
@@ -272,6 +278,8 @@ def initialise(model: nn.Module, config: LayerConfig, seed: int) -> None:
             spread = 0.02 if gpt2 else (3 * module.in_features) ** -0.5
             if name.endswith(".out"):
                 spread = 0.02 / math.sqrt(2 * config.n_layer) if gpt2 else 0.0
+            elif name.endswith(".widen"):
+                spread = NGRAM_DIM**-0.5
             if module.bias is not None:
                 module.bias.zero_()
         elif isinstance(module, nn.Embedding):

@@ -86,9 +86,7 @@ def converse(model: object, arguments: argparse.Namespace) -> None:
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser, usual = Parser(__doc__, verbatim=("--prompt", "--stop")), Sampling()
     add, add_prompt = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    add(
-        "--checkpoint", metavar="CKPT", help="A checkpoint or run folder. (default: the newest run)"
-    )
+    parser.add_checkpoint_argument()
     add_prompt("--prompt", type=verbatim_text, default="", help="Text to continue or translate.")
     add_prompt(
         "--prompt-file", type=Path, help="The same from a file; to translate, a source a line."

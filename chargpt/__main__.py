@@ -15,8 +15,8 @@ COMMANDS = {
     "compare": ("experiments.compare", "compare settings over several seeds"),
     "report": ("experiments.report", "show runs in one HTML file"),
     "check": ("experiments.check", "check the architectures' symmetries"),
-    "export": ("storage.exporting", "write a model for Hugging Face or miniLLM"),
-    "import": ("storage.importing", "read a nanoGPT or miniLLM model"),
+    "export": ("storage.formats.exporting", "write a model for Hugging Face or miniLLM"),
+    "import": ("storage.formats.importing", "read a nanoGPT or miniLLM model"),
 }
 
 

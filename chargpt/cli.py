@@ -17,14 +17,23 @@ from chargpt.errors import ChargptError, UserError
 class Parser(argparse.ArgumentParser):
     """Takes --n_layer for --n-layer, and turns mistakes into a one-line UserError."""
 
-    def __init__(self, description: str | None, verbatim: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        description: str | None,
+        verbatim: Sequence[str] = (),
+        usage: str = "%(prog)s [options]",
+    ) -> None:
         super().__init__(
             description=description,
-            usage="%(prog)s [options]",
+            usage=usage,
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         self.verbatim = verbatim  # flags whose value may be any text, even "--x"
+
+    def add_checkpoint_argument(self) -> None:
+        help = "A checkpoint file, or a run folder for its best. (default: the newest run)"
+        self.add_argument("--checkpoint", metavar="CKPT", help=help)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         words, respelled = iter(sys.argv[1:] if args is None else args), []

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from chargpt.errors import RunError
+from chargpt.errors import RunError, UserError
 
 _PACKAGE = Path(__file__).resolve().parent
 INSTALLED = (_PACKAGE / "configs").is_dir()
@@ -32,6 +32,13 @@ def command_line(command: str, *arguments: object) -> str:
     else:
         words = ["python", "-m", "chargpt", command]
     return shlex.join([*words, *map(str, arguments)])
+
+
+def refuse_to_replace(path: Path, overwrite: bool, folder: bool = False) -> None:
+    if path.exists() and path.is_dir() != folder:
+        raise UserError(f"{path} is not a {'folder' if folder else 'file'}. Pass another --out.")
+    if path.exists() and not overwrite and (not folder or any(path.iterdir())):
+        raise UserError(f"{path} already exists. Pass --overwrite, or another --out.")
 
 
 @contextmanager

@@ -107,7 +107,7 @@ class LanguageModel(LoadedModel):
         return (~torch.isin(hashes, self.checkpoint.data["item_hashes"])).tolist()
 
     def score(self, text: str) -> Score:
-        """The loss on a text, measured as on a validation split. Unknown characters are left out."""
+        """The loss on a text, measured as validation is. Unknown characters are left out."""
         unknown, block_size = self.tokenizer.unknown(text), self.settings.block_size
         passages = [text]
         if self.settings.task == "lines":

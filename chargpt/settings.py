@@ -1,4 +1,4 @@
-"""Every setting of a run, declared once with its type, range and help. The model's are inherited."""
+"""Every setting of a run, with its type, range and help. The model's come from model.py."""
 
 import difflib
 import math
@@ -110,7 +110,11 @@ class Settings(RunSettings, TrainingSettings, StackConfig, DataSettings):
 FIELDS = {field.name: field for field in fields(Settings)}
 # What a checkpoint's weights depend on, so neither resuming nor fine-tuning can change it.
 ARCHITECTURE = (
-    *(field.name for field in fields(StackConfig) if field.name not in ("dropout", "init")),
+    *(
+        field.name
+        for field in fields(StackConfig)
+        if field.name not in ("dropout", "ngram_dropout", "init")
+    ),
     *("tokenizer", "target_tokenizer"),
 )
 

@@ -12,9 +12,7 @@ from chargpt.loaded import Translator, load
 def main(argv: Sequence[str]) -> None:
     parser = Parser(__doc__)
     add = parser.add_argument
-    add(
-        "--checkpoint", metavar="CKPT", help="A checkpoint or run folder. (default: the newest run)"
-    )
+    parser.add_checkpoint_argument()
     add("--data", nargs="+", metavar="PATH", help="Score all of this, not the validation split.")
     add("--encoding", default="auto", help="The encoding of --data.")
     add("--beam-size", type=int, default=1, help="Encoder-decoders: 1 is greedy. (default: 1)")

@@ -16,6 +16,7 @@ from chargpt.training.processes import Group
 
 CONFIG, METRICS, SAMPLES, PLOT = "config.toml", "metrics.jsonl", "samples.txt", "loss.png"
 BEST, LAST, REPORT = "best.safetensors", "last.safetensors", "report.html"
+DIVERGED = "diverged.txt"  # left by `compare`, so that it does not try the run again
 RUN_FILES = (LAST, BEST, METRICS, SAMPLES, PLOT, CONFIG)
 
 
@@ -133,7 +134,10 @@ def locked(folder: Path) -> Iterator[None]:
 
 def clear_run(folder: Path) -> None:
     """Delete a run's own files, and nothing else that the user keeps beside them."""
-    for path in [*(folder / name for name in (*RUN_FILES, REPORT)), *folder.glob("events.out.*")]:
+    for path in [
+        *(folder / name for name in (*RUN_FILES, REPORT, DIVERGED)),
+        *folder.glob("events.out.*"),
+    ]:
         path.unlink(missing_ok=True)
 
 

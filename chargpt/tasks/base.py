@@ -51,6 +51,10 @@ class Task(ABC):
     def final_metrics(self, model: Any) -> dict[str, float]:
         return {}
 
+    def target_ids(self, most: int) -> tuple[np.ndarray, np.ndarray]:
+        """What the model predicts, as one run of at most `most` ids from each split."""
+        raise UserError(f"Task {self.settings.task} has no tokens.")
+
     def keepsakes(self) -> dict[str, Tensor]:
         """What a checkpoint must hold of the data, besides its vocabulary."""
         return {}

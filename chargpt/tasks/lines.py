@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,8 +45,9 @@ class LinesTask(Task):
         fitting = [item for item in items if len(item) < settings.block_size]
         if len(fitting) < len(items):
             message = (
-                f"{len(items) - len(fitting):,} of {len(items):,} items are too long for block_size "
-                f"{settings.block_size}; --block-size {max(map(len, items)) + 1} would hold them all."
+                f"{len(items) - len(fitting):,} of {len(items):,} items are too long for "
+                f"block_size {settings.block_size}; --block-size {max(map(len, items)) + 1} "
+                "would hold them all."
             )
             if len(fitting) < 2:
                 raise UserError(message)
@@ -76,6 +78,11 @@ class LinesTask(Task):
             seed=self.settings.seed,
         )
         return "\n".join(joined(steps))
+
+    def target_ids(self, most: int) -> tuple[np.ndarray, np.ndarray]:
+        texts = ("\n".join(["", *items, ""])[:most] for items in (self.train_items, self.val_items))
+        train, validation = (np.array(self.tokenizer.encode(text)) for text in texts)
+        return train, validation
 
     def keepsakes(self) -> dict[str, Tensor]:
         return {"item_hashes": self._hashes}

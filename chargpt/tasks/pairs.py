@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from chargpt.architectures.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
-from chargpt.corpus.batches import IGNORE, Batch, Epochs, in_groups, pair_batch, spread
+from chargpt.corpus.batches import END, IGNORE, Batch, Epochs, in_groups, pair_batch, spread
 from chargpt.corpus.dates import DATES, date_pairs
 from chargpt.corpus.pairs import Pair, parse_pairs
 from chargpt.corpus.reading import TextFile
@@ -132,6 +132,13 @@ class PairsTask(Task):
         share = len(self._val_groups) * FINAL_PAIRS // len(self.val_pairs)
         pairs = [pair for group in spread(self._val_groups, share) for pair in group]
         return translation_errors(model, pairs, self.vocabulary)
+
+    def target_ids(self, most: int) -> tuple[np.ndarray, np.ndarray]:
+        train, validation = (
+            np.array([END, *(i for _, target in pairs for i in (*target, END))][:most])
+            for pairs in (self._encoded, _encode(self.val_pairs, self.vocabulary))
+        )
+        return train, validation
 
     def real_positions(self, batch: Batch, layer: str) -> Tensor:
         (_, _, source_valid), targets = batch

@@ -54,6 +54,9 @@ class TextTask(Task):
         length, seed = self.settings.sample_tokens, self.settings.seed
         return joined(stream_text(model, self.tokenizer, "", length, Sampling(), seed=seed))[0]
 
+    def target_ids(self, most: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.to_model[self.train_ids[:most]], self.to_model[self.val_ids[:most]]
+
     def _check_length(self) -> None:
         train, val, block_size = len(self.train_ids), len(self.val_ids), self.settings.block_size
         name = describe(self.settings.data)

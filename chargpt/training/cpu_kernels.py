@@ -98,7 +98,7 @@ def _masks(p: float, dtype: torch.dtype, size: int) -> Tensor:
 
 def token_shift(history: Tensor, shares: Tensor) -> Tensor | None:
     """The weighted sum over three positions, as one depthwise convolution."""
-    if not HAS_ONEDNN or len(history) == 1 and history.numel() < 32768:
+    if not HAS_ONEDNN or (len(history) == 1 and history.numel() < 32768):
         return None
     image = history[:, None].permute(0, 3, 1, 2)  # [B, C, 1, 2 + T], channels last
     mixed = F.conv2d(image, shares.T.contiguous()[:, None, None], groups=shares.size(1))

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from chargpt.errors import UserError
+from chargpt.model import NGRAM_DIM
 from chargpt.settings import Settings
 from chargpt.training.hardware import Hardware
 
@@ -20,11 +21,12 @@ def least_parameters(settings: Settings, vocab_size: int) -> int:
     attention = 4 * width * width
     if settings.task == "points":
         return layers * (attention + feed_forward)
-    rows = vocab_size * (1 if settings.tie_head else 2) + settings.ngram_rows
+    rows = vocab_size * (1 if settings.tie_head else 2)
     rows += settings.block_size if settings.position == "learned" else 0
+    tables = rows * width + settings.ngram_rows * NGRAM_DIM
     if settings.task == "pairs":
-        return rows * width + layers * (3 * attention + 2 * feed_forward)
-    return rows * width + layers * feed_forward + -(-layers // settings.attention_every) * attention
+        return tables + layers * (3 * attention + 2 * feed_forward)
+    return tables + layers * feed_forward + -(-layers // settings.attention_every) * attention
 
 
 def check_memory(
@@ -43,7 +45,7 @@ def check_memory(
         cure = (
             "Lower --n-embd, --n-layer or --ffn-dim."
             if weights > activations + batch
-            else "Lower --batch-size (raise --gradient-accumulation-steps to match) or --block-size."
+            else "Lower --block-size, or --batch-size with more --gradient-accumulation-steps."
         )
         raise UserError(
             f"This run needs at least {(weights + activations + batch) / GIGABYTE:,.1f} GB of "

@@ -1,0 +1,78 @@
+"""The arms of a comparison: a grid of settings, made fair."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from chargpt.errors import UserError
+from chargpt.options import parse_value
+from chargpt.settings import Settings
+from chargpt.storage.continuation import resolve_settings
+
+log = logging.getLogger(__name__)
+
+CURVE_POINTS = 10  # at least this many evaluations, unless eval_interval is given
+CHANGE_THE_MEASURE = {"task", "data", "tokenizer", "target_tokenizer", "val_fraction", "val_items"}
+
+
+@dataclass(frozen=True)
+class Arm:
+    varied: dict[str, Any]
+    settings: Settings
+
+    @property
+    def name(self) -> str:
+        return ",".join(f"{key}={value}" for key, value in self.varied.items())
+
+    def folder_name(self, seed: int) -> str:
+        return re.sub(r"[^\w=,.+-]", "_", f"{self.name}-seed{seed}")[-200:]
+
+
+def parse_grid(specifications: Sequence[str]) -> dict[str, list[Any]]:
+    grid: dict[str, list[Any]] = {}
+    for specification in specifications:
+        key, _, listed = specification.partition("=")
+        key = key.strip().replace("-", "_")
+        values = [parse_value(key, text.strip()) for text in listed.split(",")]
+        if "" in values or len(set(values)) < len(values) or key in grid:
+            raise UserError(
+                f"--vary {specification}: name each setting once, with different values, as in "
+                "--vary activation=relu,gelu."
+            )
+        if key in ("seed", "out_dir", "name"):
+            raise UserError(f"{key} can't be varied. See --seeds and --out-dir.")
+        grid[key] = values
+    return grid
+
+
+def make_arms(
+    config: str | None, flags: dict[str, Any], grid: dict[str, list[Any]], equal_width: bool
+) -> list[Arm]:
+    if both := grid.keys() & flags.keys():
+        raise UserError(f"{', '.join(both)} is both varied and fixed by a flag. Drop one.")
+    if measures := grid.keys() & CHANGE_THE_MEASURE:
+        log.warning(f"Warning: {', '.join(measures)} changes what the loss is measured on.")
+    arms = []
+    for values in product(*grid.values()):
+        varied = dict(zip(grid, values, strict=True))
+        settings = resolve_settings(config, flags | varied)
+        if "activation" in grid and settings.activation == "swiglu" and not equal_width:
+            settings = replace(settings, ffn_dim=matching_gated_width(settings))
+        if "eval_interval" not in flags | varied and not settings.max_minutes:
+            dense = max(1, settings.max_iters // CURVE_POINTS)
+            settings = replace(settings, eval_interval=min(dense, settings.eval_interval or dense))
+        arms.append(Arm(varied, settings))
+    if len({arm.folder_name(0).lower() for arm in arms}) < len(arms):
+        raise UserError("Two arms would share a folder. Give the varied values plainer names.")
+    return arms
+
+
+def matching_gated_width(settings: Settings) -> int:
+    """The width at which SwiGLU's three matrices hold as many parameters as the usual two."""
+    width, bias = settings.n_embd, int(settings.bias)
+    exact = settings.hidden_dim * (2 * width + bias) / (3 * width + 2 * bias)
+    aligned = 8 * round(exact / 8)  # runs faster, so it is preferred where it is close enough
+    return aligned if abs(aligned - exact) < 0.009 * exact else max(1, round(exact))

@@ -1,0 +1,139 @@
+"""Compare settings fairly: every combination of the varied values, on the same seeds."""
+
+import json
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from chargpt.cli import Parser, say
+from chargpt.errors import DivergedError, Interrupted, UserError
+from chargpt.experiments.arms import Arm, make_arms, parse_grid
+from chargpt.experiments.report import write_report
+from chargpt.experiments.summary import format_table, plot_curves, summarise, table_rows
+from chargpt.files import write_atomically
+from chargpt.monitor.metrics import Record, read_records
+from chargpt.monitor.progress import Display, ProgressBar
+from chargpt.options import add_setting_flags, flag_values
+from chargpt.settings import Settings
+from chargpt.storage.runs import DIVERGED, METRICS, REPORT, holds_run, locked, numbered
+from chargpt.train import run
+
+PLAN, SUMMARY, CURVES = "plan.json", "summary.json", "curves.png"
+EXPLODED = 2  # a final loss this many times the untrained one is a divergence, finite or not
+
+
+class Overall(Display):
+    """One bar for all the runs that remain."""
+
+    def __init__(self, runs: int) -> None:
+        self.bar, self.runs, self.done, self.label = ProgressBar(), runs, 0, ""
+
+    def show(self, record: Record, progress: float, unit: str) -> None:
+        status = f"run {self.done + 1}/{self.runs} {self.label}, step {record['step']}"
+        self.bar.update((self.done + progress) / self.runs, status)
+
+
+def compare(arms: Sequence[Arm], seeds: int, folder: Path, target: float | None) -> Record:
+    """Train what is not yet trained, then write the summary, the plot and the report."""
+    seed_of = [[arm.settings.seed + index for index in range(seeds)] for arm in arms]
+    runs = [
+        [folder / arm.folder_name(s) for s in own] for arm, own in zip(arms, seed_of, strict=True)
+    ]
+    # Seed by seed, so that a machine that slows down over time is fair to every arm.
+    waiting = [
+        replace(arm.settings, seed=seed_of[a][s], out_dir=str(runs[a][s]))
+        for s in range(seeds)
+        for a, arm in enumerate(arms)
+        if not _is_over(runs[a][s])
+    ]
+    say(f"{len(arms)} arms x {seeds} seeds in {folder}: {len(waiting)} runs to train")
+    display = Overall(len(waiting))
+    try:
+        for display.done, settings in enumerate(waiting):
+            display.label = Path(settings.out_dir).name
+            say(f"{display.label}: {_train(settings, display)}")
+    except Interrupted as stop:
+        message = "Interrupted, and saved. The same command continues the comparison."
+        raise Interrupted(message, stop.exit_status - 128) from None
+    finally:
+        display.bar.close()
+
+    summary = summarise(arms, runs, target)
+    write_atomically(folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
+    plot_curves(folder / CURVES, arms, runs)
+    verdicts = {"table": table_rows(summary), "verdicts": summary["verdicts"]}
+    write_report([folders[0] for folders in runs], folder / REPORT, verdicts)
+    return summary
+
+
+def _is_over(folder: Path) -> bool:
+    records = read_records(folder / METRICS)
+    return (folder / DIVERGED).exists() or (bool(records) and "best_val_loss" in records[-1])
+
+
+def _train(settings: Settings, display: Display) -> str:
+    folder = Path(settings.out_dir)
+    try:
+        run(settings, resume=holds_run(folder), display=display)
+        first, *_, last = 2 * read_records(folder / METRICS)
+        if last["val_loss"] > EXPLODED * first["val_loss"]:
+            raise DivergedError(f"The loss rose from {first['val_loss']} to {last['val_loss']}.")
+    except DivergedError as error:
+        write_atomically(folder / DIVERGED, f"{error}\n")
+        return "diverged"
+    return f"best val loss {last['best_val_loss']:.4f}"
+
+
+def _plan(arms: Sequence[Arm]) -> str:
+    return json.dumps({arm.name: asdict(arm.settings) for arm in arms}, indent=2) + "\n"
+
+
+def _fits(folder: Path, arms: Sequence[Arm]) -> bool:
+    """Whether the folder is free, or holds a comparison that these arms continue."""
+    if not (folder / PLAN).exists():
+        return not holds_run(folder)
+    with suppress(ValueError, OSError):
+        planned, wanted = json.loads((folder / PLAN).read_bytes()), json.loads(_plan(arms))
+        return all(wanted.get(name) == settings for name, settings in planned.items())
+    return False
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser(__doc__)
+    add = parser.add_argument
+    add(
+        "--vary",
+        action="extend",
+        nargs="+",
+        required=True,
+        metavar="KEY=A,B",
+        help="Repeat for a grid.",
+    )
+    add("--seeds", type=int, default=3, help="Runs of each arm. (default: 3)")
+    add("--target-loss", type=float, help="Report the steps and seconds taken to reach this.")
+    add("--equal-width", action="store_true", help="Don't narrow SwiGLU to match parameters.")
+    add_setting_flags(parser)
+    arguments, unknown = parser.parse_known_args(argv)
+    if arguments.seeds < 1 or not math.isfinite(arguments.target_loss or 0):
+        raise UserError("--seeds must be at least 1, and --target-loss a finite number.")
+    flags, grid = flag_values(arguments, unknown), parse_grid(arguments.vary)
+    out_dir = flags.pop("out_dir", None)
+    arms = make_arms(arguments.config, flags, grid, arguments.equal_width)
+
+    name = "-".join(["compare", arms[0].settings.name, *grid])
+    candidates = [Path(out_dir).expanduser()] if out_dir else numbered(name)
+    folder = next((candidate for candidate in candidates if _fits(candidate, arms)), None)
+    if folder is None:
+        raise UserError(f"{out_dir} holds a run or a different comparison. Change --out-dir.")
+    with locked(folder):
+        write_atomically(folder / PLAN, _plan(arms))
+        try:
+            summary = compare(arms, arguments.seeds, folder, arguments.target_loss)
+        finally:
+            if not any(path.is_dir() for path in folder.iterdir()):
+                (folder / PLAN).unlink()  # nothing ran, so the folder is free for a mended command
+    say(f"\n{format_table(table_rows(summary))}\n")
+    say("Best validation loss, paired by seed:\n  " + "\n  ".join(summary["verdicts"]))
+    say(f"\nWrote {SUMMARY}, {CURVES} and {REPORT} in {folder}")

@@ -1,0 +1,133 @@
+"""Looking into a trained model for the report: baselines, surprise, attention and copying."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from chargpt.architectures.encoder_decoder import CrossAttention
+from chargpt.corpus.batches import IGNORE, Batch
+from chargpt.corpus.tokenizers import Tokenizer
+from chargpt.inference.generation import joined
+from chargpt.loaded import LanguageModel, LoadedModel
+from chargpt.model import Attention, Context, attention_weights
+from chargpt.training.hardware import map_tensors
+from chargpt.training.trainer import call
+
+PASSAGE_TOKENS, MAP_TOKENS = 500, 40
+SAMPLE_TOKENS, SAMPLE_ITEMS = 800, 50
+COPY_NATS = 64  # a match counts as a copy from this much unigram information: ~20 English letters
+
+
+def ngram_losses(train: np.ndarray, validation: np.ndarray, vocab_size: int) -> dict[str, float]:
+    """Counted on the training ids, with one pseudo-count, and scored on the validation ids."""
+    train, validation = train.astype(np.int64), validation.astype(np.int64)
+    counts = np.bincount(train, minlength=vocab_size)
+    unigram = (counts + 1) / (len(train) + vocab_size)
+    pairs, pair_counts = np.unique(train[:-1] * vocab_size + train[1:], return_counts=True)
+    before, after = validation[:-1], validation[1:]
+    wanted = before * vocab_size + after
+    found = np.searchsorted(pairs, wanted).clip(max=len(pairs) - 1)
+    seen = np.where(pairs[found] == wanted, pair_counts[found], 0)
+    bigram = (seen + unigram[after]) / (counts[before] + 1)
+    return {"unigram": -np.log(unigram[after]).mean(), "bigram": -np.log(bigram).mean()}
+
+
+def _pieces(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
+    decode = tokenizer.stream_decoder()
+    return [decode(index) + tokenizer.separator for index in ids]
+
+
+@torch.no_grad()
+def surprise(loaded: LoadedModel, batch: Batch) -> list[tuple[str, float | None]]:
+    """Each token of a passage with its loss. A pair's source is shown too, with none."""
+    inputs, targets = batch
+    losses = F.cross_entropy(call(loaded.model, inputs).mT, targets, reduction="none")
+    passage: list[tuple[str, float | None]] = []
+    for row, real in enumerate(targets != IGNORE):
+        if isinstance(inputs, tuple):
+            source = loaded.checkpoint.vocabulary["source"].decode(inputs[0][row].tolist())
+            passage.append((("\n" if row else "") + f"{source} → ", None))
+        pieces = _pieces(loaded.tokenizer, targets[row, real].tolist())
+        passage += zip(pieces, losses[row, real].double().round(decimals=2).tolist(), strict=True)
+        if len(passage) >= PASSAGE_TOKENS:
+            break
+    return passage
+
+
+@torch.no_grad()
+def attention_maps(loaded: LoadedModel, batch: Batch) -> list[dict[str, Any]]:
+    """Every layer's heads on the start of one example, in whole percents."""
+    row = int((batch[1] != IGNORE).sum(1).argmax())
+    inputs = map_tensors(lambda tensor: tensor[row : row + 1, :MAP_TOKENS], batch[0])
+    vocabulary, maps = loaded.checkpoint.vocabulary, []
+    ids = (
+        {"source": inputs[0], "target": inputs[1]}
+        if isinstance(inputs, tuple)
+        else {"target": inputs}
+    )
+    labels = {side: _pieces(vocabulary[side], row[0].tolist()) for side, row in ids.items()}
+
+    def record(name: str, layer: Attention, arguments: tuple[torch.Tensor, Context]) -> None:
+        query, key, _ = layer.project(*arguments)
+        forbidden = arguments[1].forbidden
+        if arguments[1].causal:
+            forbidden = torch.ones(query.size(2), key.size(2), dtype=torch.bool).triu(1)
+        weights = attention_weights(query, key, forbidden)[0]
+        side = "source" if name.startswith("encoder") else "target"
+        maps.append(
+            {
+                "layer": name.removesuffix(".layer"),
+                "queries": labels[side],
+                "keys": labels["source" if isinstance(layer, CrossAttention) else side],
+                "heads": (100 * weights).round().int().tolist(),
+            }
+        )
+
+    hooks = [
+        layer.register_forward_pre_hook(partial(record, name))
+        for name, layer in loaded.model.named_modules()
+        if isinstance(layer, Attention)
+    ]
+    call(loaded.model, inputs)
+    for hook in hooks:
+        hook.remove()
+    return maps
+
+
+def copied_positions(sample: np.ndarray, train: np.ndarray, span: int) -> np.ndarray:
+    """True at each id of the sample that lies in a run of `span` ids found in the training ids."""
+
+    def hashes(ids: np.ndarray) -> np.ndarray:
+        rolled = np.zeros(max(0, len(ids) - span + 1), dtype=np.uint64)
+        for offset in range(span):
+            rolled *= np.uint64(0x9E3779B97F4A7C15)
+            rolled += ids[offset : offset + len(rolled)].astype(np.uint64)
+        return rolled
+
+    copied = np.zeros(len(sample), dtype=bool)
+    known, wanted = np.sort(hashes(train)), hashes(sample)
+    matches = np.searchsorted(known, wanted, "right") > np.searchsorted(known, wanted)
+    for start in np.flatnonzero(matches):
+        copied[start : start + span] = True
+    return copied
+
+
+def copying(lm: LanguageModel, train: np.ndarray, unigram_loss: float) -> dict[str, Any]:
+    if lm.settings.task == "lines":
+        items = joined(lm.stream_batch("", SAMPLE_ITEMS, lm.settings.block_size, seed=0))
+        pieces, copied = [f"{item}\n" for item in items], ~np.array(lm.is_new(items))
+        rule = "items that are in the training file"
+    else:
+        ids = lm.tokenizer.encode(lm.generate("", SAMPLE_TOKENS, seed=0), skip_unknown=True)
+        span = min(64, math.ceil(COPY_NATS / max(unigram_loss, 1)))
+        pieces, copied = _pieces(lm.tokenizer, ids), copied_positions(np.array(ids), train, span)
+        rule = f"runs of {span} or more that occur in {len(train):,} training {lm.tokenizer.unit}s"
+    return {
+        "share": float(copied.mean()) if len(copied) else 0.0,
+        "rule": rule,
+        "pieces": list(zip(pieces, copied.tolist(), strict=True)),
+    }

@@ -1,0 +1,149 @@
+"""From a comparison's run folders to its figures, table and plot."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from chargpt.experiments.arms import Arm
+from chargpt.experiments.statistics import mean_and_spread, paired_difference, verdict
+from chargpt.inference.scoring import perplexity
+from chargpt.monitor.metrics import Record, read_records, series
+from chargpt.monitor.plots import figure
+from chargpt.storage.checkpoint import load_checkpoint
+from chargpt.storage.runs import DIVERGED, METRICS, find_checkpoint
+
+MEASURES = {  # each one's heading and number format
+    "best_val_loss": ("best val loss", ".4f"),
+    "final_val_loss": ("final val loss", ".4f"),
+    "perplexity": ("perplexity", ".3f"),
+    "half_budget_loss": ("loss at half the budget", ".4f"),
+    "steps_to_target": ("steps to target", ".0f"),
+    "seconds_to_target": ("seconds to target", ".1f"),
+    "chars_per_second": ("chars/s", ",.0f"),
+    "dead_units": ("dead units", ".1%"),
+}
+
+
+def first_reaching(curve: list[tuple[float, float]], target: float | None) -> float | None:
+    """Where the curve first falls to the target, interpolated between evaluations."""
+    if target is None:
+        return None
+    if curve[0][1] <= target:
+        return curve[0][0]
+    for (x0, y0), (x1, y1) in pairwise(curve):
+        if y1 <= target:
+            return x0 + (x1 - x0) * (y0 - target) / (y0 - y1)
+    return None
+
+
+def measure_run(folder: Path, arm: Arm, target: float | None) -> dict[str, Any]:
+    """Empty for a run that diverged."""
+    if (folder / DIVERGED).exists():
+        return {}
+    records = read_records(folder / METRICS)
+    last, speeds = records[-1], series(records, "chars_per_second")
+    by_step, by_second = series(records, "val_loss"), series(records, "val_loss", "train_seconds")
+    halfway, budget_curve = arm.settings.max_iters / 2, by_step
+    if arm.settings.max_minutes:
+        halfway, budget_curve = last["train_seconds"] / 2, by_second
+    return {
+        "best_val_loss": last["best_val_loss"],
+        "final_val_loss": last["val_loss"],
+        "perplexity": None if arm.settings.task == "points" else perplexity(last["best_val_loss"]),
+        "half_budget_loss": float(np.interp(halfway, *zip(*budget_curve, strict=True))),
+        "steps_to_target": first_reaching(by_step, target),
+        "seconds_to_target": first_reaching(by_second, target),
+        "chars_per_second": statistics.median(speed for _, speed in speeds) if speeds else None,
+        "dead_units": statistics.fmean(last["dead_units"].values()),
+    }
+
+
+def summarise(arms: Sequence[Arm], runs: Sequence[list[Path]], target: float | None) -> Record:
+    """`runs[i]` are the folders of `arms[i]`, one for each seed."""
+    entries = []
+    for arm, folders in zip(arms, runs, strict=True):
+        measured = [measure_run(folder, arm, target) for folder in folders]
+        weights = load_checkpoint(find_checkpoint(folders[0])).model.values()
+        entries.append(
+            {
+                "name": arm.name,
+                "varied": arm.varied,
+                "settings": asdict(arm.settings),
+                "parameters": sum(weight.numel() for weight in weights),
+                "val_losses": [run.get("best_val_loss") for run in measured],
+                "diverged": [not run for run in measured],
+                "runs": [folder.name for folder in folders],
+            }
+            | {key: mean_and_spread([run.get(key) for run in measured]) for key in MEASURES}
+        )
+    reference = next((entry for entry in entries if not all(entry["diverged"])), entries[0])
+    others, verdicts = [entry for entry in entries if entry is not reference], []
+    for entry in entries:
+        if failures := sum(entry["diverged"]):
+            verdicts.append(f"{entry['name']} diverged on {failures} of {len(runs[0])} seeds.")
+        if entry is not reference and not all(entry["diverged"]):
+            difference = paired_difference(
+                entry["val_losses"], reference["val_losses"], len(others)
+            )
+            entry["difference"] = difference
+            verdicts.append(verdict(entry["name"], reference["name"], difference))
+    return {
+        "target_loss": target,
+        "reference": reference["name"],
+        "arms": entries,
+        "verdicts": verdicts,
+    }
+
+
+def table_rows(summary: Record) -> list[list[str]]:
+    """A column for each arm, and a row for each measure."""
+    arms = summary["arms"]
+    rows = [["", *(arm["name"] for arm in arms)]]
+    rows.append(["parameters", *(f"{arm['parameters']:,}" for arm in arms)])
+    for key, (heading, style) in MEASURES.items():
+        if summary["target_loss"] is not None or not key.endswith("_to_target"):
+            rows.append([heading, *(_cell(arm, key, style) for arm in arms)])
+    return rows
+
+
+def _cell(arm: Record, key: str, style: str) -> str:
+    mean, spread, values = arm[key].values()
+    if all(arm["diverged"]):
+        return "diverged"
+    if mean is None:
+        return "not reached" if key.endswith("_to_target") else "-"
+    text = f"{mean:{style}}" + ("" if spread is None else f" +- {spread:{style}}")
+    missing = values.count(None)
+    return f"{text} ({len(values) - missing} of {len(values)})" if missing else text
+
+
+def format_table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def plot_curves(path: Path, arms: Sequence[Arm], runs: Sequence[list[Path]]) -> None:
+    """Each arm's mean validation loss, in a band from its lowest seed to its highest."""
+    with figure(path, 10, 4) as canvas:
+        panels = canvas.subplots(1, 2, sharey=True)
+        for arm, folders in zip(arms, runs, strict=True):
+            logs = [read_records(f / METRICS) for f in folders if not (f / DIVERGED).exists()]
+            for axes, against in zip(panels, ("step", "train_seconds"), strict=True):
+                # Step 0 is the same for all, and would squeeze the part where they differ.
+                curves = [series(log, "val_loss", against) for log in logs]
+                points = [np.array(curve[1:] or curve).T for curve in curves]
+                if not points:
+                    axes.plot([], [], label=f"{arm.name} (diverged)")
+                    continue
+                x = np.linspace(max(p[0][0] for p in points), max(p[0][-1] for p in points), 200)
+                y = np.array([np.interp(x, *p) for p in points])
+                (line,) = axes.plot(x, y.mean(0), label=arm.name, marker="o", markevery=[-1], ms=3)
+                axes.fill_between(x, y.min(0), y.max(0), color=line.get_color(), alpha=0.2, lw=0)
+        panels[0].set(xlabel="step", ylabel="validation loss")
+        panels[1].set(xlabel="seconds of training")
+        panels[1].legend(frameon=False)

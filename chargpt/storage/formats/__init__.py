@@ -1,0 +1,1 @@
+"""Other programs' model files, and the commands that convert them."""

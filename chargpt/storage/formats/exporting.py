@@ -1,0 +1,33 @@
+"""Write a GPT for another program: a Hugging Face folder, or a miniLLM model file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from chargpt.cli import Parser
+from chargpt.errors import UserError
+from chargpt.files import refuse_to_replace
+from chargpt.storage.checkpoint import load_checkpoint
+from chargpt.storage.formats.huggingface import export_huggingface
+from chargpt.storage.formats.mllm import export_mllm
+from chargpt.storage.runs import find_checkpoint
+
+EXPORTERS = {"mllm": export_mllm, "hf": export_huggingface}
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser(__doc__)
+    parser.add_checkpoint_argument()
+    parser.add_argument("--format", required=True, choices=EXPORTERS)
+    parser.add_argument("--out", required=True, type=Path, help="A file for mllm, a folder for hf.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace what is at --out.")
+    arguments = parser.parse_args(argv)
+
+    checkpoint = load_checkpoint(find_checkpoint(arguments.checkpoint))
+    if checkpoint.settings.task not in ("text", "lines"):
+        raise UserError(
+            f"Only a GPT can be exported, and this model has task = {checkpoint.settings.task}. "
+            "Any text preset fits hf, and --config minillm fits mllm."
+        )
+    refuse_to_replace(arguments.out, arguments.overwrite, folder=arguments.format == "hf")
+    EXPORTERS[arguments.format](checkpoint, arguments.out)
+    print(f"Wrote {arguments.out}")

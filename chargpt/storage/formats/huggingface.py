@@ -1,0 +1,199 @@
+"""Writing a folder for transformers' AutoModelForCausalLM and AutoTokenizer."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
+from chargpt.errors import UserError
+from chargpt.files import BUNDLE, write_atomically
+from chargpt.model import RMS_EPSILON, ROTARY_BASE, GPTConfig
+from chargpt.settings import ARCHITECTURE
+from chargpt.storage.checkpoint import Checkpoint
+from chargpt.storage.formats.textbook import explicit_weights, gpt2_names, obstacles
+
+GPT2_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_new", "relu2": "relu2"}
+GPT2 = {
+    "norm": ("layer",),
+    "position": ("learned", "sinusoidal"),
+    "activation": tuple(GPT2_ACTIVATIONS),
+}
+LLAMA = {"norm": ("rms",), "position": ("rotary",), "activation": ("swiglu",), "bias": (False,)}
+CARD_SETTINGS = ("optimizer", "learning_rate", "batch_size", "dropout", "weight_decay", "seed")
+Converted = tuple[dict[str, Any], dict[str, Tensor]]  # config.json and the weights
+
+
+def export_huggingface(checkpoint: Checkpoint, folder: Path) -> None:
+    settings, tokenizer = checkpoint.settings, checkpoint.vocabulary["target"]
+    if tokenizer.kind == "missing":
+        raise UserError("This model has no vocabulary to export. Import it again with --meta.")
+    files: dict[str, bytes | str] = {}
+    if not obstacles(settings, GPT2):
+        config, weights = _as_gpt2(checkpoint)
+    elif not obstacles(settings, LLAMA):
+        config, weights = _as_llama(checkpoint)
+    else:
+        config, weights = _as_remote_code(checkpoint)
+        files["model.py"] = (BUNDLE / "model.py").read_bytes()
+        files["modeling_chargpt.py"] = Path(__file__).with_name("modeling_chargpt.py").read_bytes()
+
+    end = tokenizer.ids["\n"] if settings.task == "lines" else tokenizer.stop_id
+    special_ids = {"bos_token_id": None, "eos_token_id": end, "pad_token_id": end}
+    config |= special_ids | {"vocab_size": tokenizer.vocab_size, "tie_word_embeddings": False}
+    documents = {
+        "config.json": config | {"dtype": "float32"},
+        "generation_config.json": special_ids | {"max_length": settings.block_size},
+        "tokenizer.json": _tokenizer_json(tokenizer),
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_max_length": settings.block_size,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+        },
+    }
+    files |= {name: json.dumps(value, indent=2) + "\n" for name, value in documents.items()}
+    separate = {name: weight.contiguous().clone() for name, weight in weights.items()}
+    files["model.safetensors"] = safetensors.torch.save(separate, {"format": "pt"})
+    files["README.md"] = _model_card(checkpoint, remote_code="auto_map" in config)
+    for name, content in files.items():
+        write_atomically(folder / name, content)
+
+
+def _as_gpt2(checkpoint: Checkpoint) -> Converted:
+    settings, ours = checkpoint.settings, explicit_weights(checkpoint)
+    names, weights = gpt2_names(settings.n_layer), {"lm_head.weight": ours.pop("head.weight")}
+    for name, weight in ours.items():
+        module, kind = name.rsplit(".", 1)
+        conv1d = module.startswith("blocks") and weight.ndim == 2  # stored as [in, out]
+        weights[f"{names[module]}.{kind}"] = weight.T if conv1d else weight
+    config = {
+        "model_type": "gpt2",
+        "architectures": ["GPT2LMHeadModel"],
+        "n_positions": settings.block_size,
+        "n_embd": settings.n_embd,
+        "n_layer": settings.n_layer,
+        "n_head": settings.n_head,
+        "n_inner": settings.hidden_dim,
+        "activation_function": GPT2_ACTIVATIONS[settings.activation],
+        "resid_pdrop": settings.dropout,
+        "embd_pdrop": settings.dropout,
+        "attn_pdrop": 0.0,
+    }
+    return config, weights
+
+
+def _as_llama(checkpoint: Checkpoint) -> Converted:
+    settings, ours = checkpoint.settings, explicit_weights(checkpoint)
+    weights = {
+        "model.embed_tokens.weight": ours["embedding.tokens.weight"],
+        "model.norm.weight": ours["norm.weight"],
+        "lm_head.weight": ours["head.weight"],
+    }
+    in_block = {
+        "attention.norm": ["input_layernorm"],
+        "attention.layer.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+        "attention.layer.out": ["self_attn.o_proj"],
+        "feed_forward.norm": ["post_attention_layernorm"],
+        "feed_forward.layer.up": ["mlp.gate_proj"],
+        "feed_forward.layer.gated": ["mlp.up_proj"],
+        "feed_forward.layer.out": ["mlp.down_proj"],
+    }
+    for index in range(settings.n_layer):
+        for module, names in in_block.items():
+            parts = ours[f"blocks.{index}.{module}.weight"].chunk(len(names))
+            for name, part in zip(names, parts, strict=True):
+                weights[f"model.layers.{index}.{name}.weight"] = part
+    config = {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "max_position_embeddings": settings.block_size,
+        "hidden_size": settings.n_embd,
+        "intermediate_size": settings.hidden_dim,
+        "num_hidden_layers": settings.n_layer,
+        "num_attention_heads": settings.n_head,
+        "rms_norm_eps": RMS_EPSILON,
+        "rope_theta": ROTARY_BASE,
+    }
+    return config, weights
+
+
+def _as_remote_code(checkpoint: Checkpoint) -> Converted:
+    vocab_size = checkpoint.vocabulary["target"].vocab_size
+    config = {
+        "model_type": "chargpt",
+        "architectures": ["CharGPTForCausalLM"],
+        "auto_map": {
+            "AutoConfig": "modeling_chargpt.CharGPTConfig",
+            "AutoModelForCausalLM": "modeling_chargpt.CharGPTForCausalLM",
+        },
+        "gpt": asdict(checkpoint.settings.model_config(GPTConfig, vocab_size=vocab_size)),
+    }
+    return config, {f"gpt.{name}": weight for name, weight in checkpoint.model.items()}
+
+
+def _tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
+    """The `tokenizers` library's file format."""
+    document: dict[str, Any] = {"version": "1.0", "added_tokens": [], "normalizer": {"type": "NFC"}}
+    if isinstance(tokenizer, ByteTokenizer):
+        # No character is in the vocabulary, so every one falls back to its bytes.
+        tokens = [*tokenizer.SPECIALS, *(f"<0x{byte:02X}>" for byte in range(256))]
+        ids = {token: index for index, token in enumerate(tokens)}
+        silent = {"type": "Replace", "pattern": {"Regex": "^<(PAD|BOS|EOS)>$"}, "content": ""}
+        unknown = {"type": "Replace", "pattern": {"String": "<UNK>"}, "content": "\ufffd"}
+        decoders = [silent, unknown, {"type": "ByteFallback"}, {"type": "Fuse"}]
+        return document | {
+            "model": {"type": "BPE", "vocab": ids, "merges": [], "byte_fallback": True},
+            "decoder": {"type": "Sequence", "decoders": decoders},
+        }
+    each_character = {"pattern": {"Regex": r"[\s\S]"}, "behavior": "Isolated", "invert": False}
+    return document | {
+        "pre_tokenizer": {"type": "Split"} | each_character,
+        "model": {"type": "WordLevel", "vocab": tokenizer.ids, "unk_token": "<unknown character>"},
+        "decoder": {"type": "Fuse"},
+    }
+
+
+def _model_card(checkpoint: Checkpoint, remote_code: bool) -> str:
+    settings, state = checkpoint.settings, checkpoint.state
+    loss = "It was imported, so its validation loss is not known."
+    if state.get("val_loss") is not None:
+        loss = f"Validation loss: {state['val_loss']:.4f} nats, after {state['step']:,} steps."
+    names = [
+        name
+        for name in (*ARCHITECTURE, *CARD_SETTINGS)
+        if name not in ("pre_norm", "target_tokenizer")
+    ]
+    rows = "\n".join(f"| {name} | {getattr(settings, name)} |" for name in names)
+    trust = ", trust_remote_code=True" if remote_code else ""
+    prompt = (
+        "\n"
+        if "\n" in checkpoint.vocabulary["target"].ids
+        else checkpoint.vocabulary["target"].tokens[0]
+    )
+    return f"""---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [chargpt, character-level]
+---
+
+# {settings.name}
+
+A {checkpoint.vocabulary["target"].unit}-level GPT from chargpt. {loss}
+
+```python
+from transformers import pipeline
+
+write = pipeline("text-generation", model="path/to/this/folder"{trust})
+print(write({prompt!r}, max_new_tokens={min(200, settings.block_size - 1)})[0]["generated_text"])
+```
+
+Its context is {settings.block_size} tokens. A prompt may only use characters of its vocabulary.
+
+| Setting | Value |
+|---|---|
+{rows}
+"""

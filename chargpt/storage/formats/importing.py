@@ -1,0 +1,37 @@
+"""Turn a miniLLM model file or a nanoGPT checkpoint into a chargpt checkpoint."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from chargpt.cli import Parser
+from chargpt.errors import DivergedError, UserError
+from chargpt.files import command_line, refuse_to_replace
+from chargpt.storage.checkpoint import check_sizes, save_checkpoint
+from chargpt.storage.formats.mllm import import_mllm
+from chargpt.storage.formats.nanogpt import import_nanogpt
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser(__doc__, usage="%(prog)s FILE [options]")
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="An MLLM file, or nanoGPT's ckpt.pt.")
+    add("--meta", type=Path, help="The vocabulary: nanoGPT's meta.pkl, or a JSON list.")
+    add("--out", type=Path, metavar="CKPT", help="(default: FILE, ending in .safetensors)")
+    add("--overwrite", action="store_true", help="Replace what is at --out.")
+    arguments = parser.parse_args(argv)
+
+    try:
+        with open(arguments.file, "rb") as file:
+            pytorch = file.read(2) in (b"PK", b"\x80\x02")  # a zip archive, or the older pickle
+        checkpoint = (import_nanogpt if pytorch else import_mllm)(arguments.file, arguments.meta)
+    except OSError as error:
+        raise UserError(f"Could not read {error.filename}: {error.strerror}.") from None
+    check_sizes(checkpoint, arguments.file)
+    checkpoint.build_model()  # refuses weights that don't fit
+    out = arguments.out or arguments.file.with_suffix(".safetensors")
+    refuse_to_replace(out, arguments.overwrite)
+    try:
+        save_checkpoint(checkpoint, out)
+    except DivergedError as error:
+        raise UserError(f"{arguments.file} holds a broken model: {error}") from None
+    print(f"Wrote {out}\nSample:  {command_line('sample', '--checkpoint', out)}")

@@ -1,0 +1,146 @@
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck
+from hypothesis import settings as hypothesis_settings
+
+from chargpt.__main__ import dispatch
+from chargpt.cli import run_command
+from chargpt.corpus.tokenizers import Tokenizer
+from chargpt.experiments.check import randomised
+from chargpt.monitor.progress import Display
+from chargpt.settings import Settings
+from chargpt.storage import recorder
+from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from chargpt.tasks import TASKS
+from chargpt.train import run
+
+ROOT = Path(__file__).resolve().parent.parent
+TEXT = (ROOT / "data" / "shakespeare.txt").read_text()[100_000:106_000]
+TINY = {"n_layer": 2, "n_head": 2, "n_embd": 16, "block_size": 16, "batch_size": 4}
+TINY |= {"max_iters": 6, "sample_tokens": 8, "dtype": "float32", "device": "cpu"}
+TEXTBOOK = {"norm": "layer", "position": "learned", "qk_norm": False, "token_shift": False}
+
+hypothesis_settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+hypothesis_settings.load_profile("seeded")
+torch.set_num_threads(1)  # the models are too small to share out
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "plots: the test needs a real loss.png")
+
+
+@pytest.fixture(autouse=True)
+def sandbox(tmp_path, monkeypatch, request):
+    """Each test runs in an empty folder that holds text.txt, with a cache of its own."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CHARGPT_CACHE", str(tmp_path / "cache"))
+    Path("text.txt").write_text(TEXT)
+    torch.manual_seed(0)
+    if not request.node.get_closest_marker("plots"):  # a plot takes longer than a tiny run
+        monkeypatch.setattr(recorder, "plot_losses", lambda *_: None)
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    def refused(self, *words):
+        assert self.status == 2, self.out + self.err
+        for word in words:
+            assert word in self.err
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process."""
+
+    def command(*words):
+        capsys.readouterr()
+        status = run_command(dispatch, [str(word) for word in words])
+        return Outcome(status, *capsys.readouterr())
+
+    return command
+
+
+def flags(**values):
+    """Flags for a tiny run on text.txt."""
+    values = TINY | {"data": "text.txt"} | values
+    return [f"--{name}={value}" for name, value in values.items() if value is not None]
+
+
+def tiny(**values):
+    return Settings.from_values(TINY | {"data": str(Path("text.txt").resolve())} | values)
+
+
+def train(display=None, resume=False, **values):
+    return run(tiny(**values), resume=resume, display=display or Display())
+
+
+def records(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def weights(folder):
+    return load_checkpoint(Path(folder, "last.safetensors")).model
+
+
+def same_weights(a, b):
+    a, b = weights(a), weights(b)
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def random_checkpoint(path="random.safetensors", tokenizer=None, **values):
+    """Saves a GPT with every weight randomised, and returns it."""
+    tokenizer = tokenizer or Tokenizer(sorted(set(TEXT + "1=-红楼😀")))
+    settings, vocabulary = replace(tiny(**values), tokenizer=tokenizer.kind), {"target": tokenizer}
+    model = randomised(TASKS["text"].build_model(settings, vocabulary))
+    save_checkpoint(Checkpoint(settings, vocabulary, model.state_dict()), Path(path))
+    return model
+
+
+def python(*words, **options):
+    return subprocess.Popen(
+        [sys.executable, *map(str, words)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        **options,
+    )
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"{name} is not here")
+    return path
+
+
+class AtStep(Display):
+    """Does something when a step is logged."""
+
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def show(self, record, progress, unit):
+        if record["step"] == self.step:
+            self.action()

@@ -1,0 +1,99 @@
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from conftest import ROOT, TEXTBOOK, random_checkpoint
+from hypothesis import given
+from hypothesis import strategies as st
+
+import chargpt
+from chargpt.errors import UserError
+from chargpt.storage import checkpoint as module
+from chargpt.storage.checkpoint import load_checkpoint, save_checkpoint
+
+FIXTURES = ROOT / "tests" / "fixtures"
+PATH = Path("random.safetensors")
+
+
+@pytest.mark.parametrize("form", [{"ngram_rows": 9}, TEXTBOOK | {"tie_head": True, "bias": True}])
+def test_save_load_forward_is_bit_identical(form):
+    model, ids = random_checkpoint(**form), torch.randint(50, (2, 16))
+    loaded = chargpt.load(PATH).model
+    assert torch.equal(loaded(ids), model(ids)) and model(ids).std() > 0.1
+    assert not loaded.training and loaded.config.block_size == 16
+
+
+def test_a_checkpoint_moved_alone_samples(cli):
+    random_checkpoint()
+    Path("text.txt").unlink()
+    Path("a földer").mkdir()
+    shutil.move(PATH, "a földer/x")
+    assert len(cli("sample", "--checkpoint", "a földer/x", "--max-new-tokens=30").out) == 31
+
+
+@pytest.mark.parametrize("version", range(1, module.VERSION + 1))
+def test_a_run_of_every_format_version_still_opens_and_resumes(cli, version):
+    shutil.copytree(FIXTURES / f"format-{version}", "run")
+    expected = json.loads(Path("run/expected.json").read_text())
+    lm = chargpt.load("run")
+    logits = lm.model(torch.tensor([lm.tokenizer.encode(expected["text"])]))[0, -1]
+    assert logits.tolist() == pytest.approx(expected["last_logits"], abs=1e-5)
+    assert (
+        cli("train", "--resume", "--out-dir=run", "--data=run/text.txt", "--max-iters=40").status
+        == 0
+    )
+    assert (
+        cli("train", "--config=run/config.toml", "--data=run/text.txt", "--max-iters=1").status == 0
+    )
+
+
+def test_each_kind_of_bad_file_is_named(cli, monkeypatch):
+    random_checkpoint()
+    good = PATH.read_bytes()
+    monkeypatch.setattr(module, "VERSION", 99)
+    save_checkpoint(load_checkpoint(PATH), Path("newer"))
+    monkeypatch.setattr(module, "VERSION", 1)
+    torch.save({"model": {}}, "pickled")
+    for content, words in [
+        (b"", "truncated"),
+        (good[:100], "truncated"),
+        (good[:-1], "truncated"),
+        (good[:-9] + bytes([good[-9] ^ 1]) + good[-8:], "checksum"),
+        (good.replace(b"relu2", b"relu "), "checksum"),
+        (b"\xff" * 8 + good[8:], "absurd"),
+        (b"just some text", "not a chargpt checkpoint"),
+        (safetensors.torch.save({"x": torch.ones(1)}), "another program"),
+        (Path("pickled").read_bytes(), "chargpt import"),
+        (Path("newer").read_bytes(), "newer chargpt"),
+    ]:
+        Path("bad").write_bytes(content)
+        cli("sample", "--checkpoint=bad").refused(words)
+    cli("sample", "--checkpoint=absent").refused("does not exist")
+    cli("sample").refused("There is no run")
+
+
+def test_absurd_settings_are_refused_before_a_model_is_built():
+    random_checkpoint()
+    checkpoint = load_checkpoint(PATH)
+    checkpoint.settings = replace(checkpoint.settings, n_embd=2**30)
+    save_checkpoint(checkpoint, PATH)
+    with pytest.raises(UserError, match="claims .* parameters"):
+        chargpt.load(PATH)
+
+
+@given(st.data())
+def test_any_flipped_bit_or_cut_is_refused(data):
+    content = bytearray((FIXTURES / "format-1" / "best.safetensors").read_bytes())
+    header_end = 8 + int.from_bytes(content[:8], "little")
+    place = data.draw(st.integers(0, header_end) | st.integers(0, len(content) - 1))
+    if data.draw(st.booleans()):
+        del content[place:]
+    else:
+        content[place] ^= 1 << data.draw(st.integers(0, 7))
+    PATH.write_bytes(content)
+    with pytest.raises(UserError):
+        chargpt.load(PATH)

@@ -1,0 +1,243 @@
+import gzip
+import hashlib
+import http.server
+import io
+import os
+import random
+import tarfile
+import threading
+import unicodedata
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import TEXT, flags, records, same_weights, shared, train
+from hypothesis import given
+from hypothesis import strategies as st
+
+import chargpt
+from chargpt.corpus import reading, sources, stream
+from chargpt.corpus.batches import Windows
+from chargpt.corpus.reading import TextFile, normalise
+from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer, WhitespaceTokenizer
+from chargpt.errors import UserError
+from chargpt.tasks import load_task
+
+MIXED = "Café déjà vu, 한국어 and 红楼梦 😀\nsecond line\n" * 12
+FRENCH = (
+    "Le matin, l'élève déjà réveillé était à côté de la fenêtre, où sa mère préparait le café.\n"
+)
+LEGACY = {
+    "latin-1": FRENCH,
+    "cp1252": "“Voilà”, dit-il — " + FRENCH,
+    "cp1251": "Вечером мы долго сидели у реки и говорили о том, что будет с нами через много лет.\n",
+    "gb18030": "今天早上我们一起去学校，路上看见很多人在公园里散步，大家都说天气非常好。\n",
+    "big5": "今天早上我們一起去學校，路上看見很多人在公園裡散步，大家都說天氣非常好。\n",
+    "shift_jis": "今日の朝、私たちは一緒に学校へ行きました。公園ではたくさんの人が散歩していました。\n",
+}
+
+
+def saved(content, name="file.txt"):
+    Path(name).write_bytes(content)
+    return Path(name)
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"]
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_the_same_text_however_it_was_saved(encoding, newline, monkeypatch):
+    monkeypatch.setattr(reading, "CHUNK_BYTES", 7)
+    for form in ("NFC", "NFD"):
+        content = unicodedata.normalize(form, MIXED).replace("\n", newline).encode(encoding)
+        assert TextFile(saved(content, "mön texte.txt")).read() == MIXED
+        assert TextFile(saved(gzip.compress(content))).read() == MIXED
+
+
+def test_the_same_run_however_the_text_was_saved():
+    other = unicodedata.normalize("NFD", MIXED).replace("\n", "\r\n").encode("utf-16")
+    saved(MIXED.encode(), "a.txt"), saved(gzip.compress(other), "b é.gz")
+    assert same_weights(train(data="a.txt"), train(data="b é.gz"))
+
+
+@given(st.text("ae\u0301\u0323\u1100\u1161\u11a8\r\n😀", max_size=30), st.integers(1, 5))
+def test_chunk_boundaries_change_nothing(monkeypatch, text, size):
+    monkeypatch.setattr(reading, "CHUNK_BYTES", size)
+    assert TextFile(saved(text.encode())).read() == normalise(text)
+
+
+@pytest.mark.parametrize("encoding", LEGACY)
+def test_legacy_encodings_are_detected_and_announced(encoding, caplog):
+    text = "An English header.\n" * 5000 + LEGACY[encoding] * 20
+    assert TextFile(saved(text.encode(encoding))).read() == text
+    assert "looks like" in caplog.text and LEGACY[encoding][:20] in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_chinese_utf16_without_a_mark(encoding):
+    assert TextFile(saved((LEGACY["big5"] * 50).encode(encoding))).read() == LEGACY["big5"] * 50
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("madame_bovary.latin-1.txt", "latin-1"), ("rashomon.shift_jis.txt", "shift_jis")],
+)
+def test_real_legacy_files(name, encoding):
+    path = shared(f"encodings/{name}")
+    assert TextFile(path).read() == normalise(path.read_bytes().decode(encoding))
+
+
+@pytest.mark.parametrize("text", [MIXED, "plain ASCII\nsecond line\n"])
+def test_a_few_broken_bytes_stop_the_run_and_are_located(cli, text):
+    good = (text * 20).encode()
+    saved(good + b"\xe9\n" + good)
+    line = text.count("\n") * 20 + 1
+    cli("train", *flags(data="file.txt")).refused(
+        f"line {line}", f"byte {len(good)}", "utf-8:replace"
+    )
+    assert cli("train", *flags(data="file.txt", encoding="utf-8:replace")).status == 0
+    assert "\ufffd" in chargpt.load().tokenizer.tokens
+
+
+def test_a_named_encoding_overrides_the_guess():
+    path = saved((FRENCH * 9).encode("latin-1"))
+    assert TextFile(path, "cp1251").read() == path.read_bytes().decode("cp1251")
+
+
+def binaries():
+    word, tar = io.BytesIO(), io.BytesIO()
+    with zipfile.ZipFile(word, "w") as archive:
+        archive.writestr("word/document.xml", TEXT)
+    with tarfile.open(fileobj=tar, mode="w:gz") as archive:
+        archive.add("text.txt")
+    return {
+        "PDF": b"%PDF-1.7\n" + TEXT.encode(),
+        "Word": word.getvalue(),
+        "tar archive": tar.getvalue(),
+        "binary": random.Random(0).randbytes(5000),
+    }
+
+
+def test_binaries_are_refused_by_name_and_skipped_in_a_folder(cli):
+    Path("folder/deeper").mkdir(parents=True)
+    for kind, content in binaries().items():
+        cli("train", *flags(data=saved(content, f"folder/{len(kind)}.dat"))).refused(kind)
+    cli("train", *flags(data="folder")).refused("no text files")
+    (
+        saved(TEXT[:3000].encode(), "folder/a.txt"),
+        saved(b"more", "folder/deeper/b"),
+        saved(b"@", "folder/.x"),
+    )
+    result = cli("train", *flags(data="folder"))
+    assert result.err.count("Skipping") == 4
+    assert f"{len(TEXT[:3000].removesuffix(chr(10))) + 5:,} characters" in result.out
+    cli("train", *flags(data=saved(gzip.compress(TEXT.encode())[:-30]))).refused("damaged gzip")
+
+
+@pytest.mark.parametrize("length", [4, 9, 12, 17])
+def test_too_short_a_text_gets_a_setting_that_works(cli, length):
+    result = cli("train", *flags(data=saved(TEXT[:length].encode())))
+    result.refused(f"{length} characters", "block_size 16")
+    cure = result.err.strip().removesuffix(".").split("or pass ")[1].split()
+    assert cli("train", *flags(data="file.txt"), *cure).status == 0
+
+
+def test_an_empty_file_is_refused(cli):
+    cli("train", *flags(data=saved(b""))).refused("empty")
+
+
+def test_more_than_65535_distinct_characters():
+    text = "".join(
+        map(chr, [*range(0x4E00, 0x9FFF), *range(0x20000, 0x2A6DF), *range(0xAC00, 0xD7A3)])
+    )
+    lm = chargpt.load(
+        train(data=str(saved(text.encode())), n_embd=4, max_iters=1, val_fraction=0.001)
+    )
+    assert lm.tokenizer.vocab_size == len(text) > 65535
+    task = load_task(lm.settings)
+    assert lm.tokenizer.decode(task.val_ids.tolist()) == text[-len(task.val_ids) :]
+
+
+def test_hongloumeng_has_its_4440_characters():
+    assert len(stream.load_stream([TextFile(shared("hongloumeng.txt"))], "auto").alphabet) == 4440
+
+
+def test_a_large_corpus_is_cached_until_its_content_changes(monkeypatch):
+    def load():
+        loaded = stream.load_stream([TextFile(Path("text.txt"))], "auto")
+        assert isinstance(loaded.ids, np.memmap)
+        return "".join(loaded.alphabet[index] for index in loaded.ids)
+
+    monkeypatch.setattr(stream, "CACHE_FROM", 1000)
+    assert load() == TEXT
+    with monkeypatch.context() as patch:
+        patch.delattr(stream, "_survey")
+        assert load() == TEXT
+    before = os.stat("text.txt")
+    saved(TEXT[::-1].encode(), "text.txt")
+    os.utime("text.txt", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert load() == TEXT[::-1]
+    (cache,) = Path("cache/corpora").glob("*.ids")
+    os.truncate(cache, 10)
+    assert load() == TEXT[::-1]
+
+
+def test_an_epoch_of_windows_covers_the_text_once():
+    windows = Windows(np.arange(1000), 10, seed=0)
+    epochs = [windows.take(start, 99) for start in range(0, 990, 99)]
+    assert all(len(set(epoch[:, 1:].flat)) == 990 for epoch in epochs)
+    assert len({epoch.min() for epoch in epochs}) > 1
+    assert (windows.take(90, 20) == np.concatenate(epochs)[90:110]).all()
+
+
+@given(st.text())
+def test_tokenizers_round_trip_normalised_text(text):
+    text = normalise(text)
+    for tokenizer in (Tokenizer([]).extended(text), ByteTokenizer()):
+        ids = tokenizer.encode(text)
+        assert tokenizer.decode(ids) == "".join(map(tokenizer.stream_decoder(), ids)) == text
+    words = WhitespaceTokenizer([]).extended(text.split())
+    assert words.decode(words.encode(text)).split() == text.split()
+
+
+def test_a_download_is_checked_and_cached(monkeypatch):
+    class Quiet(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.HTTPServer(("127.0.0.1", 0), Quiet) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setattr(
+            sources, "TINY_SHAKESPEARE_URL", f"http://127.0.0.1:{server.server_port}/text.txt"
+        )
+        with pytest.raises(UserError, match="sha256"):
+            sources.find_files([sources.TINY_SHAKESPEARE])
+        monkeypatch.setattr(
+            sources, "TINY_SHAKESPEARE_SHA256", hashlib.sha256(TEXT.encode()).hexdigest()
+        )
+        sources.find_files([sources.TINY_SHAKESPEARE])
+        server.shutdown()
+    assert sources.find_files([sources.TINY_SHAKESPEARE])[0].read() == TEXT
+    Path("cache/tinyshakespeare.txt").write_text("damaged")
+    with pytest.raises(UserError, match="Could not download .* --data"):
+        sources.find_files([sources.TINY_SHAKESPEARE])
+
+
+def test_a_list_is_split_learned_and_sampled_by_item(cli):
+    items = ["anna", "bob", "carla"] * 30
+    saved("\r\n\r\n".join([*items, "x" * 40]).encode())
+    values = {"data": "file.txt", "max_iters": 80, "batch_size": 16, "val_items": 5, "dropout": 0}
+    result = cli("train", "--config=names", *flags(**values))
+    assert (
+        "85 to train on, 5 to validate" in result.out and "1 of 91 items are too long" in result.err
+    )
+    sampled = cli("sample", "--seed=0", "--min-p=0.3")
+    assert set(sampled.out.splitlines()) == set(items) and "0 of 20 are new" in sampled.err
+    wild = cli("sample", "--seed=0", "--temperature=9", "--prompt=b")
+    assert f"{sum(item not in items for item in wild.out.splitlines())} of 20 are new" in wild.err
+    score = cli("eval", "--data", saved(b"anna\nbob"), "--json").json
+    assert score["tokens"] == 9  # each end marker counts
+    assert records("checkpoints/names")[-1]["val_loss"] < 0.5
+    cli("train", "--config=names").refused("--data", "one item a line")

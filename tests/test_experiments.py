@@ -1,0 +1,151 @@
+import json
+import math
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import flags, records, same_weights, tiny, weights
+
+from chargpt.corpus.batches import next_token_batch
+from chargpt.experiments import compare
+from chargpt.experiments.arms import make_arms
+from chargpt.experiments.check import randomised
+from chargpt.experiments.statistics import paired_difference, t_critical, verdict
+from chargpt.experiments.summary import first_reaching
+from chargpt.monitor.activations import ActivationMonitor
+from chargpt.monitor.advice import new_warnings
+from chargpt.tasks import load_task
+from chargpt.training.evaluation import mean_loss
+
+COMPARE = ["compare", "--config=quick", "--out-dir=out"]
+
+
+def summary():
+    return json.loads(Path("out/summary.json").read_text())
+
+
+def test_a_grid_is_trained_summarised_and_reported(cli):
+    grid = ["--vary=activation=relu,swiglu", "--vary", "n-layer=1,2", "--seeds=2"]
+    result = cli(*COMPARE, *grid, "--target-loss=0.1", *flags(n_layer=None, max_iters=2))
+    assert "not reached" in result.out and "parameters" in result.out
+    arms = summary()["arms"]
+    assert [(arm["settings"]["activation"], arm["settings"]["n_layer"]) for arm in arms] == [
+        ("relu", 1), ("relu", 2), ("swiglu", 1), ("swiglu", 2),
+    ]  # fmt: skip
+    for arm in arms:
+        assert arm["val_losses"] == [
+            records(f"out/{run}")[-1]["best_val_loss"] for run in arm["runs"]
+        ]
+    assert arms[0]["parameters"] == arms[2]["parameters"]
+    assert (
+        Path("out/curves.png").stat().st_size and "verdicts" in Path("out/report.html").read_text()
+    )
+    cli(*COMPARE, *grid, *flags(n_layer=None, max_iters=3)).refused("different comparison")
+
+
+@pytest.mark.parametrize("preset", ["quick", "classic", "seq2seq"])
+def test_arms_match_in_size_and_share_weights_and_batches(preset):
+    Path("pairs").write_text("".join(f"{n}\t{hex(n)}\n" for n in range(50)))
+    data, built = {"data": "pairs" if preset == "seq2seq" else "text.txt"}, []
+    for arm in make_arms(preset, data, {"activation": ["relu", "swiglu"]}, equal_width=False):
+        task = load_task(arm.settings)
+        torch.manual_seed(arm.settings.seed)
+        built.append(
+            (task.build_model(arm.settings, task.vocabulary).state_dict(), task.batch(3, 0)[1])
+        )
+    (relu, relu_batch), (swiglu, swiglu_batch) = built
+    assert sum(map(torch.numel, swiglu.values())) == pytest.approx(
+        sum(map(torch.numel, relu.values())), rel=0.01
+    )
+    assert all(
+        torch.equal(w, swiglu[name]) for name, w in relu.items() if w.shape == swiglu[name].shape
+    )
+    assert torch.equal(relu_batch, swiglu_batch)
+    equal = make_arms(preset, data, {"activation": ["relu", "swiglu"]}, equal_width=True)
+    assert equal[0].settings.hidden_dim == equal[1].settings.hidden_dim
+
+
+def test_a_diverged_arm_is_shown_and_spares_the_rest(cli):
+    result = cli(*COMPARE, "--vary=learning_rate=1e20,0.01,0.02", "--seeds=1", *flags(max_iters=4))
+    assert result.status == 0 and "diverged" in result.out and "one seed can't tell" in result.out
+    assert [arm["diverged"] for arm in summary()["arms"]] == [[True], [False], [False]]
+
+
+def test_an_interrupted_comparison_continues(cli, monkeypatch):
+    def interrupt(self, record, *_):
+        if (self.done, record["step"]) == (1, 2):
+            signal.raise_signal(signal.SIGINT)
+
+    command = [
+        "compare",
+        "--config=quick",
+        "--vary=dropout=0.1,0.2",
+        "--seeds=1",
+        *flags(max_iters=5),
+    ]
+    with monkeypatch.context() as patch:
+        patch.setattr(compare.Overall, "show", interrupt)
+        assert cli(*command).status == 130
+    second = "dropout=0.2-seed1337"
+    assert weights(f"checkpoints/compare-quick-dropout/{second}")
+    assert "1 runs to train" in cli(*command).out
+    assert cli(*command, "--out-dir=whole").status == 0
+    assert same_weights(f"checkpoints/compare-quick-dropout/{second}", f"whole/{second}")
+
+
+def test_bad_grids_are_refused_before_any_training(cli):
+    cli(*COMPARE, "--vary=activaton=relu,gelu").refused("Did you mean activation?")
+    cli(*COMPARE, "--vary=activation=relu,nope").refused("nope")
+    cli(*COMPARE, "--vary=activation").refused("--vary activation=relu,gelu")
+    cli(*COMPARE, "--vary=dropout=0,0.1", "--data=absent").refused("absent")
+    assert not Path("out").exists()
+
+
+def test_students_t_matches_its_closed_forms():
+    assert t_critical(0.95, 1) == pytest.approx(math.tan(0.95 * math.pi / 2), rel=1e-4)
+    assert t_critical(0.95, 2) == pytest.approx(0.95 * math.sqrt(2 / (1 - 0.95**2)), rel=1e-4)
+    assert t_critical(0.95, 10_000) == pytest.approx(1.96, abs=1e-3)
+
+
+def test_the_verdict_is_paired_by_seed():
+    reference = [1.0, 2.0, 3.0]
+    assert "is better" in verdict("a", "b", paired_difference([0.9, 1.91, 2.9], reference))
+    assert "is worse" in verdict("a", "b", paired_difference([1.1, 2.11, 3.1], reference))
+    assert "within noise" in verdict("a", "b", paired_difference([0.9, 2.05, 2.9], reference))
+
+
+def test_the_target_is_reached_between_evaluations():
+    assert first_reaching([(0, 4.0), (10, 3.0), (20, 1.0)], 2.5) == 12.5
+    assert first_reaching([(0, 4.0), (10, 3.0)], 2.5) is None
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu", "swiglu"])
+def test_killed_units_are_found_exactly(activation):
+    task = load_task(tiny(activation=activation, bias=True))
+    model, killed = randomised(task.build_model(task.settings, task.vocabulary)), [3, 17, 40]
+    model.blocks[1].feed_forward.layer.up.bias.data[killed] = -100
+    monitor = ActivationMonitor(model, task.real_positions)
+    mean_loss(model, task.loss, monitor.watch(task.validation()))
+    assert [dead.nonzero().flatten().tolist() for dead in monitor.dead_units().values()] == [
+        [],
+        killed,
+    ]
+    assert monitor.statistics()["dead_units"] == {"blocks.0": 0, "blocks.1": 3 / 64}
+    assert 0.3 < monitor.statistics()["negative_share"]["blocks.0"] < 0.7
+
+
+def test_padding_is_not_watched():
+    task = load_task(tiny())
+    model = task.build_model(task.settings, task.vocabulary)
+    monitor = ActivationMonitor(model, task.real_positions)
+    mean_loss(model, task.loss, monitor.watch([next_token_batch([[1, 2], [1, 2, 3, 4]])]))
+    assert monitor.positions == {"blocks.0": 4, "blocks.1": 4}
+
+
+def test_many_dead_units_are_warned_of_once():
+    log = [
+        {"step": i, "val_loss": 1, "dead_units": {"blocks.0": s}}
+        for i, s in enumerate([0, 0.4, 0.5])
+    ]
+    assert [len(new_warnings(log[:end])) for end in (1, 2, 3)] == [0, 1, 0]

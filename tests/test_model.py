@@ -1,0 +1,118 @@
+import math
+
+import pytest
+import torch
+from conftest import TEXT, TEXTBOOK
+
+from chargpt import defect
+from chargpt.experiments.check import randomised
+from chargpt.inference.generation import Decoder
+from chargpt.model import GPT, Attention, Context, GPTConfig, KVCache, attention_weights
+from chargpt.training.evaluation import token_loss
+from chargpt.training.hardware import Hardware
+
+FORMS = [
+    {},
+    *({"activation": name} for name in ("relu", "gelu", "gelu_tanh", "swiglu")),
+    *({"position": name} for name in ("learned", "sinusoidal")),
+    {"norm": "layer"},
+    {"bias": True},
+    {"tie_head": True},
+    {"qk_norm": False},
+    {"token_shift": False},
+    {"ngram_rows": 50, "ngram_dropout": 0.2},
+    {"attention_every": 2},
+    {"ffn_dim": 7, "dropout": 0.3},
+    TEXTBOOK | {"bias": True, "attention_bias": False, "init": "gpt2", "tie_head": True},
+]
+every_form = pytest.mark.parametrize("form", FORMS, ids=str)
+
+
+def config(**values):
+    return GPTConfig(**{"vocab_size": 13, "n_layer": 2, "n_embd": 16, "block_size": 12} | values)
+
+
+@every_form
+def test_a_later_character_leaves_earlier_logits_unchanged(form):
+    model, ids = randomised(GPT(config(**form))), torch.randint(13, (2, 12))
+    for position in range(1, 12):
+        changed = ids.clone()
+        changed[:, position] = (ids[:, position] + 1) % 13
+        before, after = model(ids), model(changed)
+        assert torch.equal(before[:, :position], after[:, :position])
+        assert defect(before[:, -1], after[:, -1]) > 1e-5
+
+
+@every_form
+def test_cached_logits_equal_uncached(form):
+    model, ids, cache = randomised(GPT(config(**form))), torch.randint(13, (2, 12)), KVCache(12)
+    with torch.no_grad():
+        pieces = [model(piece, cache) for piece in ids.split([1, 1, 4, 1, 2, 3], dim=1)]
+    assert defect(torch.cat(pieces, 1), model(ids)) < 1e-5
+    assert defect(pieces[-1], model(ids[:, -3:])) > 1e-3
+
+
+@pytest.mark.parametrize("form", [{"ngram_rows": 50}, TEXTBOOK, {"block_size": 1}], ids=str)
+@pytest.mark.parametrize("prompt", [1, 5, 30])
+def test_past_the_context_the_cache_is_refilled_from_its_newer_half(form, prompt):
+    model, ids = randomised(GPT(config(**form))), torch.randint(13, (2, 60))
+    size, decoder = model.config.block_size, Decoder(model)
+    start, logits = max(0, prompt - size), decoder.feed(ids[:, :prompt])
+    for end in range(prompt, 60):
+        if end - start > size:
+            start = end - max(1, size // 2)
+        assert defect(logits, model(ids[:, start:end])[:, -1]) < 1e-5
+        logits = decoder.feed(ids[:, end : end + 1])
+
+
+@every_form
+@pytest.mark.parametrize("width", [16, 384])
+def test_the_loss_starts_at_ln_vocab(form, width):
+    alphabet = sorted(set(TEXT))
+    ids = torch.tensor([alphabet.index(c) for c in TEXT[:130]]).view(10, 13)
+    model = GPT(config(vocab_size=len(alphabet), n_embd=width, **form))
+    assert abs(token_loss(model(ids[:, :-1]), ids[:, 1:]) - math.log(len(alphabet))) < 0.05
+
+
+def test_attention_matches_a_plain_reference():
+    layer, x = randomised(Attention(config(qk_norm=False, bias=True))), torch.randn(1, 5, 16)
+    query, key, value = layer.qkv(x)[0].split(16, dim=1)
+    mixed = torch.zeros(5, 16)
+    for head in (slice(0, 8), slice(8, 16)):
+        for t in range(5):
+            scores = torch.stack([query[t, head] @ key[s, head] / 8**0.5 for s in range(t + 1)])
+            mixed[t, head] = scores.exp() / scores.exp().sum() @ value[: t + 1, head]
+    assert defect(layer(x, Context(causal=True))[0], layer.out(mixed)) < 1e-5
+    assert defect(layer(x, Context(causal=False))[0], layer.out(mixed)) > 1e-2
+
+    q, k, v = layer.project(x, Context())
+    weights = attention_weights(q, k, torch.ones(5, 5, dtype=torch.bool).triu(1))
+    assert defect((weights @ v)[0].transpose(0, 1).flatten(1), mixed) < 1e-5
+
+
+def test_too_long_an_input_is_refused():
+    with pytest.raises(ValueError, match="block_size 12"):
+        GPT(config())(torch.zeros(1, 13, dtype=torch.long))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+def test_cpu_kernels_give_the_plain_loss_and_gradients(dtype, tolerance):
+    sizes = {"vocab_size": 600, "n_embd": 64, "block_size": 64}
+    model, ids = randomised(GPT(config(activation="swiglu", **sizes))), torch.randint(600, (8, 65))
+    targets = ids[:, 1:].clone()
+    targets[0, 20:] = -100
+    results = []
+    for hardware in (Hardware(fast_kernels=False), Hardware(dtype=dtype)):
+        with hardware.forward_pass():
+            loss = token_loss(model(ids[:, :-1]), targets)
+        results.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
+    for plain, fast in zip(*results, strict=True):
+        assert (plain - fast).norm() < tolerance * plain.norm()
+
+
+def test_cpu_dropout_drops_its_share_and_keeps_the_mean():
+    with Hardware().forward_pass():
+        first, second = (torch.nn.functional.dropout(torch.ones(50_000), 0.25) for _ in range(2))
+    assert (first == 0).float().mean() == pytest.approx(0.25, abs=0.01)
+    assert first.mean() == pytest.approx(1, abs=0.02)
+    assert not torch.equal(first, second)

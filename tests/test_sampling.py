@@ -1,0 +1,149 @@
+import io
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT, TEXT, python, random_checkpoint
+from hypothesis import given
+from hypothesis import strategies as st
+
+import chargpt
+from chargpt.corpus.tokenizers import Tokenizer
+from chargpt.inference.filters import Sampling, probabilities
+from chargpt.inference.stops import StopFilter
+
+SAMPLE = ["sample", "--checkpoint=random.safetensors", "--max-new-tokens=40", "--seed=1"]
+
+
+@pytest.fixture
+def lm():
+    random_checkpoint()
+    return chargpt.load("random.safetensors")
+
+
+@pytest.mark.parametrize("prompt", ["", "1", "a=b", "--", "-a", "红楼😀\n", TEXT[:90]])
+def test_stdout_is_the_prompt_and_what_follows(cli, lm, prompt):
+    continuation = lm.generate(prompt, max_new_tokens=40, seed=1)
+    assert len(continuation) == 40
+    assert cli(*SAMPLE, "--prompt", prompt).out == f"{prompt}{continuation}\n"
+
+
+def test_a_prompt_file_is_read_like_a_corpus(cli, lm):
+    Path("prompt").write_bytes("the\r\n红".encode("utf-16"))
+    assert cli(*SAMPLE, "--prompt-file=prompt").out == cli(*SAMPLE, "--prompt=the\n红").out != ""
+
+
+def test_seeds_repeat_and_greedy_needs_none(lm):
+    assert lm.generate("a", seed=1) == "".join(lm.stream("a", seed=1)) != lm.generate("a", seed=2)
+    assert lm.generate("a", 50) != lm.generate("a", 50)
+    assert lm.generate("a", 50, temperature=0) == lm.generate("a", 50, top_k=1)
+
+
+def test_several_samples_stop_each_on_its_own(cli, lm):
+    full = cli(*SAMPLE, "--num-samples=5").out[:-1].split("\n---------------\n")
+    stops = [full[0][10:12], full[1][5]]
+    cut = cli(*SAMPLE, "--num-samples=5", "--stop", stops[0], "--stop", stops[1]).out
+    assert len(set(full)) == 5
+    assert cut[:-1].split("\n---------------\n") == [before_stop(text, stops) for text in full]
+
+
+def test_with_no_line_break_in_the_vocabulary_it_still_starts():
+    random_checkpoint(tokenizer=Tokenizer("ACGT"))
+    assert set(chargpt.load("random.safetensors").generate()) == set("ACGT")
+
+
+def test_bad_arguments_are_named(cli, lm):
+    cli(*SAMPLE, "--prompt=añb").refused("'ñ' (U+00F1)")
+    for flag in (
+        "temperature=-1",
+        "temperature=nan",
+        "top-k=-1",
+        "top-p=0",
+        "min-p=2",
+        "num-samples=0",
+    ):
+        result = cli(*SAMPLE, f"--{flag}", "--prompt=a")
+        result.refused(flag.split("=")[0].replace("-", "_"))
+        assert result.out == ""
+    cli(*SAMPLE, "--stop=").refused("empty")
+
+
+def test_interactive_mode_survives_a_bad_prompt(cli, lm, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("ñ\nthe\n"))
+    result = cli(*SAMPLE, "--interactive")
+    assert "U+00F1" in result.err
+    assert result.out == f"the{lm.generate('the', 40, seed=1)}\n"
+
+
+def test_a_closed_pipe_and_an_ascii_terminal_are_no_error(lm):
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    process = python(
+        ROOT / "sample.py", *SAMPLE[1:], "--prompt=红", "--max-new-tokens=9999999", env=ascii_only
+    )
+    assert process.stdout.read(6) == rb"\u7ea2"
+    process.stdout.close()
+    assert process.stderr.read() == b"Sampling from random.safetensors\n"
+    assert process.wait() == 0
+
+
+def test_eval_counts_the_unknown_characters_that_it_leaves_out(cli, lm):
+    Path("other.txt").write_text("ñ" + TEXT[:50] + "ñø" + TEXT[50:100])
+    score = cli("eval", "--checkpoint=random.safetensors", "--data=other.txt", "--json").json
+    assert (score["unknown"], score["tokens"]) == (3, 99)
+    assert score["loss"] == lm.score(TEXT[:100]).loss
+    assert "3 unknown" in cli("eval", "--checkpoint=random.safetensors", "--data=other.txt").out
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0.2, 0.4, 0.1, 0.3]),
+        ({"temperature": 0.5}, [4 / 30, 16 / 30, 1 / 30, 9 / 30]),
+        ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
+        ({"top_p": 0.75}, [2 / 9, 4 / 9, 0, 3 / 9]),
+        ({"min_p": 0.6}, [0, 4 / 7, 0, 3 / 7]),
+    ],
+)
+def test_filters_on_a_known_distribution(options, expected):
+    shares = probabilities(
+        torch.tensor([[0.2, 0.4, 0.1, 0.3]]).log(), Sampling(**{"temperature": 1} | options)
+    )
+    assert shares[0].tolist() == pytest.approx(expected)
+
+
+@given(
+    st.lists(st.floats(-80, 80), min_size=1, max_size=12),
+    st.builds(
+        Sampling,
+        st.floats(0, 1e300),
+        st.integers(0, 15),
+        st.floats(0, 1, exclude_min=True),
+        st.floats(0, 1),
+    ),
+)
+def test_filters_always_leave_a_distribution(logits, sampling):
+    shares = probabilities(torch.tensor([logits]), sampling)[0]
+    assert shares.sum() == pytest.approx(1, abs=1e-5) and shares.min() >= 0
+    assert (shares > 0).sum() <= (sampling.top_k or len(logits))
+
+
+def before_stop(text, stops):
+    for end in range(len(text) + 1):
+        if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
+            return text[: end - max(lengths)]
+    return text
+
+
+@given(
+    st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1, max_size=4), max_size=3)
+)
+def test_streamed_text_ends_before_the_first_stop_however_it_is_cut(pieces, stops):
+    stop_filter = StopFilter(stops)
+    shown = "".join(map(stop_filter.feed, pieces)) + stop_filter.finish()
+    assert shown == before_stop("".join(pieces), stops)
+
+
+def test_a_stop_is_found_after_a_false_start():
+    assert list(map(StopFilter(["ab"]).feed, "aabc")) == ["", "a", "", ""]

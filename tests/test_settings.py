@@ -1,0 +1,71 @@
+import contextlib
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+from conftest import ROOT
+from hypothesis import given
+from hypothesis import strategies as st
+
+from chargpt.errors import UserError
+from chargpt.options import PRESETS, load_settings, parse_value, preset_names, to_toml
+from chargpt.settings import FIELDS, Settings
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_presets_are_valid_and_every_line_is_commented(name):
+    assert load_settings(name).name == name
+    assert all("#" in line for line in (PRESETS / f"{name}.toml").read_text().splitlines() if line)
+
+
+def test_transformer_base_is_as_specified():
+    expected = {"n_layer": 6, "n_embd": 768, "n_head": 12, "ffn_dim": 3072, "activation": "relu"}
+    expected |= {"dropout": 0.1, "optimizer": "adamw", "learning_rate": 1e-4, "weight_decay": 0.01}
+    expected |= {"batch_size": 64, "block_size": 512, "max_iters": 100_000, "warmup_iters": 4000}
+    assert (expected | {"schedule": "cosine"}).items() <= asdict(
+        load_settings("transformer-base")
+    ).items()
+
+
+def test_all_problems_are_reported_at_once_with_suggestions(cli):
+    Path("mine.toml").write_text('n_layers = 2\ndropout = 2\nactivation = "rleu"\nn_head = 5\n')
+    cli("train", "--config=mine.toml", "--learnig-rate", "1", "--batch_size=many").refused(
+        *("6 problems", "Did you mean n_layer?", "dropout must", "swiglu", "must divide"),
+        *("Did you mean learning_rate?", "batch_size must"),
+    )
+    cli("train", "--config=qiuck").refused("Did you mean quick?")
+    Path("mine.toml").write_text("n_layer = = 2")
+    cli("train", "--config=mine.toml").refused("not valid TOML", "line 1")
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, field in FIELDS.items() if field.type in (int, float)]
+)
+def test_every_number_is_range_checked(name):
+    for value in (-1, float("nan"), float("inf"), True, "1"):
+        with pytest.raises(UserError, match=name):
+            Settings(**{name: value})
+
+
+def test_help_and_the_manual_cover_every_setting(cli, capsys):
+    with pytest.raises(SystemExit):
+        cli("train", "--help")
+    help_text, manual = capsys.readouterr().out, (ROOT / "docs" / "configuration.md").read_text()
+    for name in FIELDS:
+        assert f"--{name.replace('_', '-')} " in help_text
+        assert f"`{name}`" in manual
+
+
+VALUES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.lists(st.text())
+
+
+@given(st.dictionaries(st.sampled_from(sorted(FIELDS)), VALUES, max_size=2), st.text())
+def test_any_values_are_refused_or_survive_a_trip_through_toml(values, text):
+    candidates = [values, {name: parse_value(name, text) for name in values}]
+    for candidate in candidates:
+        settings = None
+        with contextlib.suppress(UserError):
+            settings = Settings.from_values(candidate | {"out_dir": ""})
+        if settings:
+            Path("saved.toml").write_bytes(to_toml(settings).encode())
+            assert load_settings("saved.toml") == settings
