@@ -16,7 +16,6 @@ from torch.overrides import wrap_torch_function
 
 ROTARY_BASE = 1000.0
 RMS_EPSILON = 1e-10
-NGRAM_DIM = 32
 SHIFT = 2  # how many earlier positions token shift looks at
 
 
@@ -44,8 +43,6 @@ class LayerConfig:
     init: Literal["zero", "gpt2"] = setting("zero", "Blocks start as the identity, or as GPT-2's.")
     qk_norm: bool = setting(True, "Normalise queries and keys.")
     token_shift: bool = setting(True, "Mix the two previous positions into each sub-layer.")
-    ngram_rows: int = setting(0, "Rows of the hashed 2- and 3-gram embedding; 0 is off.")
-    ngram_dropout: float = setting(0.0, "Share of n-grams hidden in training.", high=0.95)
     attention_every: int = setting(1, "Only every n-th block of a GPT attends.", low=1)
 
     @property
@@ -85,9 +82,6 @@ class Embedding(nn.Module):
         self.tokens = nn.Embedding(vocab_size, config.n_embd)
         if config.position == "learned":
             self.positions = nn.Embedding(config.block_size, config.n_embd)
-        if config.ngram_rows:
-            self.ngrams = nn.Embedding(config.ngram_rows, NGRAM_DIM)
-            self.widen = nn.Linear(2 * NGRAM_DIM, config.n_embd, bias=False)
 
     def forward(self, ids: Tensor, context: Context) -> Tensor:
         config, cache = self.config, context.cache
@@ -96,15 +90,6 @@ class Embedding(nn.Module):
         if end > config.block_size:
             raise ValueError(f"{end} positions do not fit in block_size {config.block_size}")
         x: Tensor = self.tokens(ids)  # [B, T] -> [B, T, C]
-        if config.ngram_rows:
-            # A row for each recent pair and triple spares the blocks learning to spell.
-            recent = with_history(self, ids[..., None] + 1, cache)[..., 0]  # [B, 2 + T]
-            pair = recent[:, 2:] * 1_000_003 + recent[:, 1:-1] * 7919
-            triple = (pair * 8191 + recent[:, :-2] * 104_729 + 1) % (2**31 - 1)
-            rows = self.ngrams(torch.stack((pair, triple), -1) % config.ngram_rows)  # [B, T, 2, 32]
-            if self.training and config.ngram_dropout:  # or rare n-grams are learned by heart
-                rows = rows * F.dropout(torch.ones_like(rows[..., :1]), config.ngram_dropout)
-            x = x + self.widen(rows.flatten(2))
         if config.position == "learned":
             x = x + self.positions(torch.arange(start, end, device=ids.device))
         elif config.position == "sinusoidal":
@@ -195,11 +180,6 @@ def make_norm(config: LayerConfig) -> nn.Module:
     return nn.LayerNorm(config.n_embd, bias=config.bias)
 
 
-def with_history(owner: nn.Module, x: Tensor, cache: "KVCache | None") -> Tensor:
-    """[B, T, C] -> [B, SHIFT + T, C]: x after the positions before it, zeros at the start."""
-    return cache.prepend_history(owner, x) if cache else F.pad(x, (0, 0, SHIFT, 0))
-
-
 @wrap_torch_function(lambda history, shares: (history, shares))  # lets a faster kernel step in
 def shift_tokens(history: Tensor, shares: Tensor) -> Tensor:
     """Each channel becomes a weighted sum of its last three positions."""
@@ -221,7 +201,11 @@ class Residual(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         inner = self.norm(x) if self.pre_norm else x
         if (shift := self.shift) is not None:
-            inner = shift_tokens(with_history(self, inner, context.cache), shift)
+            cache = context.cache
+            history = (
+                cache.prepend_history(self, inner) if cache else F.pad(inner, (0, 0, SHIFT, 0))
+            )
+            inner = shift_tokens(history, shift)  # [B, SHIFT + T, C] -> [B, T, C]
         x = x + dropout(self.layer(inner, context), self.dropout, self.training)
         return x if self.pre_norm else self.norm(x)
 
@@ -278,8 +262,6 @@ def initialise(model: nn.Module, config: LayerConfig, seed: int) -> None:
             spread = 0.02 if gpt2 else (3 * module.in_features) ** -0.5
             if name.endswith(".out"):
                 spread = 0.02 / math.sqrt(2 * config.n_layer) if gpt2 else 0.0
-            elif name.endswith(".widen"):
-                spread = NGRAM_DIM**-0.5
             if module.bias is not None:
                 module.bias.zero_()
         elif isinstance(module, nn.Embedding):
@@ -287,7 +269,7 @@ def initialise(model: nn.Module, config: LayerConfig, seed: int) -> None:
             spread = 0.1 / config.n_embd if config.tie_head else 0.02 if gpt2 else 1.0
         else:
             continue
-        if name == "head" or name.endswith("ngrams"):  # a zero head starts the loss at ln(V)
+        if name == "head":  # a zero head starts the loss at ln(V)
             spread = 0.0
         stream = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
         module.weight.copy_(spread * torch.randn(module.weight.shape, generator=stream))

@@ -19,7 +19,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 PATH = Path("random.safetensors")
 
 
-@pytest.mark.parametrize("form", [{"ngram_rows": 9}, TEXTBOOK | {"tie_head": True, "bias": True}])
+@pytest.mark.parametrize("form", [{}, TEXTBOOK | {"tie_head": True, "bias": True}])
 def test_save_load_forward_is_bit_identical(form):
     model, ids = random_checkpoint(**form), torch.randint(50, (2, 16))
     loaded = chargpt.load(PATH).model

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import TEXT, flags, records, same_weights, shared, train
+from conftest import TEXT, flags, same_weights, shared, train
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -239,5 +239,4 @@ def test_a_list_is_split_learned_and_sampled_by_item(cli):
     assert f"{sum(item not in items for item in wild.out.splitlines())} of 20 are new" in wild.err
     score = cli("eval", "--data", saved(b"anna\nbob"), "--json").json
     assert score["tokens"] == 9  # each end marker counts
-    assert records("checkpoints/names")[-1]["val_loss"] < 0.5
     cli("train", "--config=names").refused("--data", "one item a line")

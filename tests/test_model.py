@@ -20,7 +20,6 @@ FORMS = [
     {"tie_head": True},
     {"qk_norm": False},
     {"token_shift": False},
-    {"ngram_rows": 50, "ngram_dropout": 0.2},
     {"attention_every": 2},
     {"ffn_dim": 7, "dropout": 0.3},
     TEXTBOOK | {"bias": True, "attention_bias": False, "init": "gpt2", "tie_head": True},
@@ -52,7 +51,7 @@ def test_cached_logits_equal_uncached(form):
     assert defect(pieces[-1], model(ids[:, -3:])) > 1e-3
 
 
-@pytest.mark.parametrize("form", [{"ngram_rows": 50}, TEXTBOOK, {"block_size": 1}], ids=str)
+@pytest.mark.parametrize("form", [{}, TEXTBOOK, {"block_size": 1}], ids=str)
 @pytest.mark.parametrize("prompt", [1, 5, 30])
 def test_past_the_context_the_cache_is_refilled_from_its_newer_half(form, prompt):
     model, ids = randomised(GPT(config(**form))), torch.randint(13, (2, 60))

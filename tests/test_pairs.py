@@ -61,7 +61,7 @@ def test_equal_outputs_to_torchs_transformer(pre_norm, activation):
     assert defect(ours(source, target), ours.head(expected)) > 1e-3
 
 
-@pytest.mark.parametrize("form", [ORIGINAL, {"pre_norm": True, "ngram_rows": 8}])
+@pytest.mark.parametrize("form", [ORIGINAL, {"pre_norm": True}])
 def test_padding_and_the_cache_change_nothing(form):
     net, pairs = model(**form), [([1, 2, 3, 4, 5], [1]), ([6], [3, 1, 2])]
     alone = [
@@ -81,7 +81,8 @@ def test_a_wide_beam_finds_the_likeliest_target_and_a_narrow_one_is_greedy():
         model(pre_norm=True),
         [[a, b][: 1 + b % 2] for a in range(1, 5) for b in range(1, 5)],
     )
-    net.head.weight.data *= 6
+    net.head.weight.data *= 3
+    net.head.weight.data[END] = 0  # or every target would be empty
 
     def log_chance(source, target):
         inputs, targets = pair_batch([(source, target)])

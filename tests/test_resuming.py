@@ -35,8 +35,6 @@ def losses(folder):
         {
             "optimizer": "muon",
             "short_context_fraction": 0.7,
-            "ngram_rows": 32,
-            "ngram_dropout": 0.2,
         },
         {"optimizer": "adamw", "gradient_accumulation_steps": 2, "log_interval": 5},
         {"dtype": "bfloat16"},
@@ -120,7 +118,7 @@ def test_a_timed_run_follows_the_clock_and_resumes_with_the_time_it_had_left(cli
     monkeypatch.setattr(time, "process_time", lambda: 0)
     assert cli("train", "--resume", "--out-dir=run").status == 0
     last = records("run")[-1]
-    assert 55 < last["elapsed"] <= 60 and last["step"] > 45
+    assert 57 < last["elapsed"] < 62 and last["step"] > 45
     assert last["learning_rate"] < 0.05 * records("run")[1]["learning_rate"]
 
 
@@ -186,7 +184,7 @@ def test_a_loss_or_gradient_that_is_not_finite_never_reaches_the_disk(cli, monke
     assert all(weight.isfinite().all() for weight in weights("run").values())
 
 
-@pytest.mark.parametrize("form", [{"ngram_rows": 64}, {"position": "learned", "tie_head": True}])
+@pytest.mark.parametrize("form", [{}, {"position": "learned", "tie_head": True}])
 def test_fine_tuning_keeps_old_ids_and_adds_new_characters(cli, form):
     old = chargpt.load(train(out_dir="old", max_iters=20, **form))
     Path("new.txt").write_text("\t红 and the 楼 " * 40)

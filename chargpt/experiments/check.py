@@ -138,7 +138,7 @@ def random_models() -> Iterator[nn.Module]:
         yield SetModel(*shape, pooling=pooling)  # type: ignore[arg-type]
     textbook = {"norm": "layer", "bias": True, "qk_norm": False, "token_shift": False}
     forms: list[dict[str, Any]] = [
-        {"n_embd": 32, "ngram_rows": 64, "activation": "swiglu"},
+        {"n_embd": 32, "activation": "swiglu"},
         {"n_embd": 16, "position": "learned", **textbook},
         {"n_embd": 24, "position": "sinusoidal", **textbook},
     ]

@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 
 from chargpt.errors import UserError
-from chargpt.model import NGRAM_DIM
 from chargpt.settings import Settings
 from chargpt.training.hardware import Hardware
 
@@ -23,7 +22,7 @@ def least_parameters(settings: Settings, vocab_size: int) -> int:
         return layers * (attention + feed_forward)
     rows = vocab_size * (1 if settings.tie_head else 2)
     rows += settings.block_size if settings.position == "learned" else 0
-    tables = rows * width + settings.ngram_rows * NGRAM_DIM
+    tables = rows * width
     if settings.task == "pairs":
         return tables + layers * (3 * attention + 2 * feed_forward)
     return tables + layers * feed_forward + -(-layers // settings.attention_every) * attention

@@ -29,12 +29,14 @@ class OptimizerConfig:
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """[N, rows, columns], rows <= columns: roughly the nearest orthogonal matrix to each."""
+    """[N, rows, columns]: roughly the nearest orthogonal matrix to each."""
     x = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
-    a, b, c = NEWTON_SCHULZ
+    tall, (a, b, c) = x.size(1) > x.size(2), NEWTON_SCHULZ
     for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = x.mT @ x if tall else x @ x.mT  # the smaller of the two
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        x = x @ factor if tall else factor @ x
     return x
 
 
@@ -118,19 +120,17 @@ class Optimizer:
 
         by_shape = defaultdict(list)  # matrices of one shape are orthogonalised together
         for parameter, grad in zip(params, ahead, strict=True):
-            wide = grad.T if grad.size(0) > grad.size(1) else grad
-            by_shape[wide.shape].append((parameter, wide))
-        for members in by_shape.values():
-            updates = orthogonalise(torch.stack([grad for _, grad in members]), self.muon_dtype)
-            for (parameter, _), update in zip(members, updates, strict=True):
-                tallness = parameter.size(0) / parameter.size(1)
-                update = update.T if tallness > 1 else update
-                if skip is None:
-                    parameter.mul_(1 - rate * decay)
-                else:
-                    parameter.mul_(1 - rate * decay * (skip == 0))
-                    update = update * (skip == 0)
-                parameter.add_(update, alpha=-rate * max(1, tallness) ** 0.5)
+            by_shape[grad.shape].append((parameter, grad))
+        for (rows, columns), members in by_shape.items():
+            matrices, directions = map(list, zip(*members, strict=True))
+            updates = orthogonalise(torch.stack(directions), self.muon_dtype).float()
+            shrink: Any = 1 - rate * decay
+            if skip is not None:
+                updates, shrink = updates * (skip == 0), torch.where(skip == 0, shrink, 1.0)
+            torch._foreach_mul_(matrices, shrink)
+            torch._foreach_add_(
+                matrices, updates.unbind(), alpha=-rate * max(1, rows / columns) ** 0.5
+            )
 
     def state_dict(self) -> dict[str, Tensor]:
         return {

@@ -11,7 +11,7 @@ from chargpt.settings import Settings
 from chargpt.storage.checkpoint import Checkpoint
 
 # The fast form's additions, switched off. No foreign format has a place for them.
-PLAIN = {"qk_norm": False, "token_shift": False, "ngram_rows": 0, "attention_every": 1}
+PLAIN = {"qk_norm": False, "token_shift": False, "attention_every": 1}
 FINE_TUNING = {"optimizer": "adamw", "learning_rate": 1e-3, "warmup_iters": 50, "init": "gpt2"}
 
 
