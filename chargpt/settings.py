@@ -102,7 +102,7 @@ class Settings(RunSettings, TrainingSettings, StackConfig, DataSettings):
     def examples_per_step(self) -> int:
         return self.batch_size * self.gradient_accumulation_steps
 
-    def model_config(self, kind: type[Config], **sizes: int) -> Config:
+    def model_config(self, kind: type[Config], **sizes: Any) -> Config:
         names = {field.name for field in fields(kind)} - sizes.keys()
         return kind(**{name: getattr(self, name) for name in names}, **sizes)
 

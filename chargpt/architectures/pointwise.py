@@ -25,9 +25,9 @@ class TokenTransformer(nn.Module):
             raise ValueError(
                 f"sizes must be positive, and heads ({heads}) divide hidden ({hidden})"
             )
-        textbook = {"activation": "relu", "norm": "layer", "bias": True, "qk_norm": False}
+        options = {"activation": "relu", "norm": "layer", "bias": True, "qk_norm": False} | options
         self.config = config = LayerConfig(
-            n_embd=hidden, n_head=heads, n_layer=layers, token_shift=False, **textbook | options
+            n_embd=hidden, n_head=heads, n_layer=layers, token_shift=False, **options
         )
         self.projection = nn.Linear(in_dim, hidden)
         self.blocks = nn.ModuleList(

@@ -65,7 +65,7 @@ def measure_run(folder: Path, arm: Arm, target: float | None) -> dict[str, Any]:
 
 def summarise(arms: Sequence[Arm], runs: Sequence[list[Path]], target: float | None) -> Record:
     """`runs[i]` are the folders of `arms[i]`, one for each seed."""
-    entries = []
+    entries: list[Record] = []
     for arm, folders in zip(arms, runs, strict=True):
         measured = [measure_run(folder, arm, target) for folder in folders]
         weights = load_checkpoint(find_checkpoint(folders[0])).model.values()

@@ -24,7 +24,8 @@ def translate_ids(
         raise UserError(f"beam_size must be from 1 to {WIDEST_BEAM}; max_new_tokens 0 or more.")
     limit = model.config.block_size if most is None else min(most, model.config.block_size)
     order = sorted(range(len(sources)), key=lambda index: len(sources[index]))
-    targets, size = {}, HYPOTHESES_AT_ONCE // beam_size
+    targets: dict[int, list[int]] = {}
+    size = HYPOTHESES_AT_ONCE // beam_size
     for start in range(0, len(order), size):
         chunk = order[start : start + size]
         found = beam_search(model, *source_batch([sources[i] for i in chunk]), beam_size, limit)

@@ -50,7 +50,9 @@ class Optimizer:
     ) -> None:
         self.config = config
         self.muon_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-        self.names = {p: name for name, p in model.named_parameters() if p.requires_grad}
+        self.names: dict[Tensor, str] = {
+            p: name for name, p in model.named_parameters() if p.requires_grad
+        }
         tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
         linears = [m for m in model.modules() if isinstance(m, nn.Linear)]
         # Muon suits maps between hidden spaces: those inside a stack of layers.

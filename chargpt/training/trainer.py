@@ -84,7 +84,7 @@ class Trainer:
 
         optimizer: Any = self.optimizer
         self.scaler.unscale_(optimizer)
-        parameters = [p for p in self.optimizer.names if p.grad is not None]
+        parameters: list[Any] = [p for p in self.optimizer.names if p.grad is not None]
         self.grad_norm = nn.utils.get_total_norm(
             [p.grad for p in parameters], foreach=self._foreach
         )

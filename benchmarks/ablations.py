@@ -1,0 +1,73 @@
+"""What each technique of the fast form is worth: the loss and the step time without it."""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.baselines import stepper
+from benchmarks.speed import take_turns
+from benchmarks.timing import train
+from chargpt.corpus.sources import SHAKESPEARE, find_files
+from chargpt.training.cpu_kernels import SUBSTITUTES
+
+WITHOUT: dict[str, dict[str, Any]] = {
+    "nothing": {},
+    "token shift": {"token_shift": False},
+    "Muon": {"optimizer": "adamw"},
+    "rotary positions": {"position": "learned"},
+    "query-key norm": {"qk_norm": False},
+    "RMSNorm": {"norm": "layer"},
+    "SwiGLU": {"activation": "gelu", "ffn_ratio": 3.0},
+    "zero start": {"init": "gpt2"},
+    "faster embeddings": {"embedding_lr_scale": 1.0},
+    "skipping attention": {"attention_every": 1},
+    "short early context": {"short_context_fraction": 0.0},
+}
+
+
+def step_without(step: Callable[[], object], operation: Any) -> None:
+    substitute = SUBSTITUTES.pop(operation)
+    step()
+    SUBSTITUTES[operation] = substitute
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=("losses", "times", "kernels"))
+    parser.add_argument("--data", default=SHAKESPEARE)
+    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--dtype", default="auto")
+    arguments = parser.parse_args()
+    corpus: Path = find_files([arguments.data])[0].path.resolve()
+
+    if arguments.part == "losses":
+        for name, changes in WITHOUT.items():
+            values = changes | {
+                "max_iters": arguments.steps,
+                "dtype": arguments.dtype,
+                "eval_interval": 0,
+            }
+            loss = train("speedrun", corpus, *(f"--{k}={v}" for k, v in values.items())).loss
+            print(f"without {name:20} loss {loss:.4f}", flush=True)
+        return
+    jobs: dict[str, Callable[[], object]]
+    if arguments.part == "times":
+        jobs = {
+            name: stepper("speedrun", corpus, 0.25, 0.75, dtype=arguments.dtype, **changes)
+            for name, changes in WITHOUT.items()
+        }
+    else:
+        step = stepper("shakespeare", corpus, dtype=arguments.dtype)
+        jobs = {"nothing": step} | {
+            op.__name__: partial(step_without, step, op) for op in SUBSTITUTES
+        }
+        jobs["all"] = stepper("shakespeare", corpus, dtype=arguments.dtype, fast_kernels=False)
+    seconds = take_turns(jobs, rounds=15, calls=2)
+    for name, taken in seconds.items():
+        print(f"without {name:30} a step takes {taken / seconds['nothing']:.2f}x as long")
+
+
+if __name__ == "__main__":
+    main()
