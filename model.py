@@ -150,7 +150,7 @@ class FeedForward(nn.Module):
         super().__init__()
         self.activation, self.dropout = ACTIVATIONS[config.activation], dropout
         self.up = nn.Linear(config.n_embd, config.hidden_dim, bias=config.bias)
-        gated = config.activation == "swiglu"
+        gated = config.activation == "swiglu"  # then silu(up(x)) is a gate on a second projection
         self.gated = nn.Linear(config.n_embd, config.hidden_dim, config.bias) if gated else None
         self.out = nn.Linear(config.hidden_dim, config.n_embd, bias=config.bias)
 
@@ -183,7 +183,7 @@ def make_norm(config: LayerConfig) -> nn.Module:
 @wrap_torch_function(lambda history, shares: (history, shares))  # lets a faster kernel step in
 def shift_tokens(history: Tensor, shares: Tensor) -> Tensor:
     """Each channel becomes a weighted sum of its last three positions."""
-    if history.size(1) == SHIFT + 1:
+    if history.size(1) == SHIFT + 1:  # sampling: the same sum in fewer operations
         return (history * shares).sum(1, keepdim=True)
     return history[:, :-2] * shares[0] + history[:, 1:-1] * shares[1] + history[:, 2:] * shares[2]
 
@@ -201,10 +201,10 @@ class Residual(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         inner = self.norm(x) if self.pre_norm else x
         if (shift := self.shift) is not None:
-            cache = context.cache
-            history = (
-                cache.prepend_history(self, inner) if cache else F.pad(inner, (0, 0, SHIFT, 0))
-            )
+            if context.cache:
+                history = context.cache.prepend_history(self, inner)
+            else:
+                history = F.pad(inner, (0, 0, SHIFT, 0))
             inner = shift_tokens(history, shift)  # [B, SHIFT + T, C] -> [B, T, C]
         x = x + dropout(self.layer(inner, context), self.dropout, self.training)
         return x if self.pre_norm else self.norm(x)

@@ -3,31 +3,32 @@
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 
 import torch
 
 from chargpt.cli import Parser, launch
 from chargpt.errors import DivergedError, Interrupted
-from chargpt.monitor.activations import ActivationMonitor, gradient_norms
 from chargpt.monitor.advice import new_warnings
+from chargpt.monitor.meter import Meter
 from chargpt.monitor.metrics import Record
 from chargpt.monitor.progress import Display, Terminal
 from chargpt.options import add_setting_flags, flag_values
 from chargpt.settings import Settings
 from chargpt.storage import continuation, messages
+from chargpt.storage.conclusion import conclude
 from chargpt.storage.recorder import Recorder
-from chargpt.storage.runs import RunState, claim_folder
+from chargpt.storage.runs import claim_folder
 from chargpt.tasks import load_task
-from chargpt.tasks.base import Task
-from chargpt.training.evaluation import evaluating, mean_loss
+from chargpt.tasks.validation import Validator
 from chargpt.training.hardware import choose_hardware
 from chargpt.training.interrupts import deferred_signals
 from chargpt.training.memory import check_memory
 from chargpt.training.optimizers import OptimizerConfig
 from chargpt.training.processes import join_group
 from chargpt.training.schedule import Schedule
+from chargpt.training.state import RunState
 from chargpt.training.trainer import Trainer
 
 
@@ -71,95 +72,72 @@ def run(
             continuation.restore_trainer(trainer, saved)
 
         display = (display or Terminal()) if group.leads else Display()
-        schedule = Schedule(settings, state.first_step, state.first_second)
         with Recorder(folder, task, trainer, state.step if saved else None) as recorder, display:
-            display.say(messages.opening(folder, task, trainer, schedule))
-            loop = Loop(task, trainer, schedule, state, recorder, display, started - state.elapsed)
-            loop.train(fresh=saved is None)
-            loop.conclude()
+            Loop(recorder, state, display, started).train()
+            conclude(recorder, state, display)
         if group.leads:
             display.say(messages.closing(folder, task, recorder.records))
     return folder
 
 
-@dataclass
 class Loop:
-    task: Task
-    trainer: Trainer
-    schedule: Schedule
-    state: RunState
-    recorder: Recorder
-    display: Display
-    clock_zero: float
+    """Step, evaluate, log and save, until the budget is spent or a signal arrives."""
 
-    def __post_init__(self) -> None:
-        self.settings, self.model, self.group = (
-            self.task.settings,
-            self.trainer.model,
-            self.trainer.group,
-        )
-        self.subset = self.settings.eval_tokens * (
-            self.settings.eval_tokens < self.task.validation_size
-        )
-        self.losses: list[torch.Tensor] = []  # left on the device until they are logged
-        self.speed_mark = (0, self.state.train_seconds)
+    def __init__(
+        self, recorder: Recorder, state: RunState, display: Display, started: float
+    ) -> None:
+        self.recorder, self.state, self.display = recorder, state, display
+        self.trainer, self.task = recorder.trainer, recorder.task
+        self.settings, self.group = self.task.settings, self.trainer.group
+        self.schedule = Schedule(self.settings, state.first_step, state.first_second)
+        self.meter, self.validator = Meter(self.trainer, state), Validator(self.task, self.trainer)
+        self.clock_zero = started - state.elapsed
 
-    def train(self, fresh: bool) -> None:
-        """Step, evaluate, log and save, until the budget is spent or a signal arrives."""
+    def train(self) -> None:
         settings, state = self.settings, self.state
+        self.display.say(
+            messages.opening(self.recorder.folder, self.task, self.trainer, self.schedule)
+        )
         with deferred_signals() as signals:
-            signal = self.synchronise(signals)
-            if fresh:
+            self.synchronise(signals)
+            if state.val_loss is None:  # a new run: show the loss before the first step
                 self.evaluate({})
                 state.first_second = self.schedule.first_second = state.elapsed
-                signal = self.synchronise(signals)
-            while not (state.finished or signal):
+            while not (signal := self.synchronise(signals)) and not state.finished:
                 self.step()
-                signal = self.synchronise(signals)
+                self.synchronise(signals)
                 if state.progress == 1 or self.due(settings.eval_interval):
                     self.evaluate(self.training_record())
                     continue
                 if self.due(settings.log_interval):
                     self.log(self.training_record())
-                if signal or self.due(settings.checkpoint_interval):
+                if self.due(settings.checkpoint_interval):
                     self.save()
-        if signal:
-            raise Interrupted(messages.interrupted(self.recorder.folder, state.step), signal)
+            if signal:
+                self.save()
+                raise Interrupted(messages.interrupted(self.recorder.folder, state.step), signal)
 
     def step(self) -> None:
-        state, began = self.state, time.monotonic()
+        state = self.state
         # Dropout then depends on the step alone, whatever was sampled or resumed before it.
         torch.manual_seed(hash((self.settings.seed, state.step, self.group.rank)))
-        self.losses.append(self.trainer.step(self.schedule.lr_factor(state.step, state.progress)))
+        with self.meter.timing():
+            loss = self.trainer.step(self.schedule.lr_factor(state.step, state.progress))
+        self.meter.losses.append(loss)
         state.step += 1
-        state.train_seconds += time.monotonic() - began
 
     def evaluate(self, record: Record) -> None:
-        settings, state, began = self.settings, self.state, time.monotonic()
-        monitor = ActivationMonitor(self.model, self.task.real_positions)
-        batches = monitor.watch(self.task.validation(self.subset))
-        loss, scored = mean_loss(
-            self.model, self.task.loss, batches, self.trainer.hardware, self.group
-        )
-        self.require_finite(math.isfinite(loss))
-        self.schedule.reserve_time(time.monotonic() - began, self.task.validation_size / scored)
-
-        record |= {"val_loss": loss, "val_scope": "subset" if self.subset else "whole"}
-        record |= monitor.statistics()
-        record["grad_norms"] = gradient_norms(
-            self.model, record.get("grad_norm", 0), settings.grad_clip
-        )
-        if settings.sample_tokens and self.task.vocabulary and self.group.leads:
-            with evaluating(self.model):
-                record["sample"] = self.task.sample(self.model)
+        state = self.state
+        record |= self.validator.evaluate()
+        self.require_finite(math.isfinite(record["val_loss"]))
+        self.schedule.reserve_time(self.validator.seconds_to_finish)
         self.log(record)
         for warning in new_warnings(self.recorder.records):
             self.display.say(warning)
 
-        if state.note_evaluation(loss):
+        if state.note_evaluation(record["val_loss"]):
             self.recorder.save_best(state)
-        out_of_patience = 0 < settings.patience <= state.stale_evaluations
-        if out_of_patience:
+        if out_of_patience := 0 < self.settings.patience <= state.stale_evaluations:
             self.display.say(f"Stopping early: no new best since step {state.best_step}.")
         state.finished = out_of_patience or state.progress == 1
         self.save()
@@ -173,26 +151,12 @@ class Loop:
         self.display.show(record, state.progress, self.task.unit)
 
     def save(self) -> None:
-        self.collect_losses()
+        self.require_finite(self.meter.collect())
         self.recorder.save_last(self.state)
 
-    def conclude(self) -> None:
-        """Score the last and the best weights on the whole validation split."""
-        best, last_loss = self.recorder.load_best(), self.state.val_loss
-        results: Record = {"val_scope": "whole", "best_step": self.state.best_step}
-        if self.subset:
-            results |= {"val_loss": self.whole_loss(), "subset_val_loss": last_loss}
-        results["best_val_loss"] = results.get("val_loss", last_loss)
-        if self.state.best_step != self.state.step:
-            self.model.load_state_dict(best.model)
-            results["best_val_loss"] = self.whole_loss()
-        if self.group.leads:
-            with evaluating(self.model):
-                self.recorder.conclude(best, results | self.task.final_metrics(self.model))
-
-    def whole_loss(self) -> float:
-        batches = self.display.scoring(self.task.validation(), self.task.validation_size)
-        return mean_loss(self.model, self.task.loss, batches, self.trainer.hardware, self.group)[0]
+    def training_record(self) -> Record:
+        self.require_finite(self.meter.collect())
+        return self.meter.record()
 
     def due(self, interval: int) -> bool:
         return interval > 0 and self.state.step % interval == 0
@@ -205,52 +169,23 @@ class Loop:
         state.progress, signal = self.group.largest(progress, signals[0] if signals else 0)
         return int(signal)
 
-    def training_record(self) -> Record:
-        state, targets_seen = self.state, self.trainer.targets_seen
-        self.collect_losses()
-        losses, state.unlogged_losses = state.unlogged_losses, []
-        (targets, seconds), self.speed_mark = self.speed_mark, (targets_seen, state.train_seconds)
-        return {
-            "train_loss": sum(losses) / len(losses),
-            "learning_rate": self.settings.learning_rate * self.trainer.lr_factor,
-            "grad_norm": self.trainer.grad_norm.item(),
-            "chars_per_second": (targets_seen - targets) / max(1e-9, state.train_seconds - seconds),
-        }
-
-    def collect_losses(self) -> None:
-        """The one place that waits for the device. Every log line and every save comes after it."""
-        began = time.monotonic()
-        broken, *losses = self.group.total(not self.trainer.all_finite, *map(float, self.losses))
-        self.require_finite(not broken)
-        self.state.unlogged_losses += losses
-        self.state.train_seconds += time.monotonic() - began
-        self.losses.clear()
-
     def require_finite(self, finite: bool) -> None:
         if not finite:
-            raise DivergedError(
-                messages.diverged(self.recorder.folder, self.settings, self.state.step)
-            )
+            folder, step = self.recorder.folder, self.state.step
+            raise DivergedError(messages.diverged(folder, self.settings, step))
 
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser(__doc__)
     existing = parser.add_mutually_exclusive_group()
-    existing.add_argument(
-        "--resume", action="store_true", help="Continue --out-dir, or the newest run."
-    )
+    existing.add_argument("--resume", action="store_true", help="Continue --out-dir or newest run.")
     existing.add_argument("--overwrite", action="store_true", help="Replace the run in --out-dir.")
     add_setting_flags(parser)
     arguments, unknown = parser.parse_known_args(argv)
     flags = flag_values(arguments, unknown)
     settings = continuation.resolve_settings(arguments.config, flags, arguments.resume)
-    # So far the process has done nothing but import, so its CPU time is about its age.
-    run(
-        settings,
-        resume=arguments.resume,
-        overwrite=arguments.overwrite,
-        startup_seconds=time.process_time(),
-    )
+    age = time.process_time()  # so far the process has only imported, which is all CPU time
+    run(settings, resume=arguments.resume, overwrite=arguments.overwrite, startup_seconds=age)
 
 
 if __name__ == "__main__":

@@ -100,6 +100,10 @@ def test_a_few_broken_bytes_stop_the_run_and_are_located(cli, text):
     assert "\ufffd" in chargpt.load().tokenizer.tokens
 
 
+def test_a_stray_nul_does_not_make_a_text_binary():
+    assert TextFile(saved(f"{MIXED}\0{MIXED}".encode())).read() == f"{MIXED}\0{MIXED}"
+
+
 def test_a_named_encoding_overrides_the_guess():
     path = saved((FRENCH * 9).encode("latin-1"))
     assert TextFile(path, "cp1251").read() == path.read_bytes().decode("cp1251")

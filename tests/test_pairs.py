@@ -123,6 +123,10 @@ def test_quotation_marks_in_a_tsv_can_be_text():
     ]
 
 
+def test_a_quoted_cell_can_hold_a_tab():
+    assert parse_pairs("file", '"a\tb"\tx\nc\ty\n') == [("a\tb", "x"), ("c", "y")]
+
+
 def test_a_header_can_be_declared_or_denied():
     assert len(parse_pairs("file", "foo,bar\na,b\n", header="yes")) == 1
     assert len(parse_pairs("file", "question,answer\na,b\n", header="no")) == 2

@@ -111,7 +111,9 @@ def _marked_encoding(head: bytes) -> str | None:
 
 
 def _has_controls(head: bytes) -> bool:
-    return b"\0" in head or len(head.translate(None, _CONTROLS)) < 0.98 * len(head)
+    """Whether there are more control bytes than a stray one in a text would explain."""
+    many = len(head.translate(None, _CONTROLS)) < 0.98 * len(head)
+    return many or (b"\0" in head and "\ufffd" in head.decode(errors="replace")[:-1])
 
 
 def _wide_encoding(head: bytes) -> str | None:

@@ -75,7 +75,9 @@ def _find_delimiter(text: str) -> str | None:
 def _table_rows(name: str, text: str, delimiter: str) -> Rows:
     try:
         rows = _quoted_rows(name, text, delimiter)
-        literal = delimiter == "\t" and any("\t" in "".join(cells) for _, cells in rows)
+        # A cell with both a tab and a line break is an open quote that swallowed the next row.
+        swallowed = any("\t" in cell and "\n" in cell for _, cells in rows for cell in cells)
+        literal = delimiter == "\t" and swallowed
     except UserError:
         if delimiter != "\t":
             raise

@@ -87,7 +87,7 @@ def _line(record: Record) -> str:
 
 
 def _sample_entry(record: Record) -> str:
-    return f"--- step {record['step']} ---\n{record['sample']}\n\n" if "sample" in record else ""
+    return f"--- step {record['step']} ---\n{record['sample']}\n\n" if record.get("sample") else ""
 
 
 def _append(path: Path, text: str, sync: bool) -> None:

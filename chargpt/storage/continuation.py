@@ -14,8 +14,9 @@ from chargpt.errors import UserError
 from chargpt.options import DEFAULT_PRESET, absolute_paths, preset_names, read_config
 from chargpt.settings import ARCHITECTURE, Settings
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint
-from chargpt.storage.runs import BEST, CONFIG, LAST, RunState, find_checkpoint, newest_run
+from chargpt.storage.runs import BEST, CONFIG, LAST, find_checkpoint, newest_run
 from chargpt.tasks.base import Task
+from chargpt.training.state import RunState
 from chargpt.training.trainer import Trainer
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,9 @@ from chargpt.monitor.metrics import MetricsLog, Record, tensorboard_writer
 from chargpt.monitor.plots import plot_losses
 from chargpt.options import to_toml
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
-from chargpt.storage.runs import BEST, CONFIG, LAST, METRICS, PLOT, SAMPLES, RunState, clear_run
+from chargpt.storage.runs import BEST, CONFIG, LAST, METRICS, PLOT, SAMPLES, clear_run
 from chargpt.tasks.base import Task
+from chargpt.training.state import RunState
 from chargpt.training.trainer import Trainer
 
 
@@ -39,21 +40,20 @@ class Recorder:
             self.metrics.append(record)
 
     def save_best(self, state: RunState) -> None:
-        self._write(lambda: save_checkpoint(self._checkpoint(state), self.folder / BEST))
+        self._write(lambda: save_checkpoint(self.snapshot(state), self.folder / BEST))
 
     def save_last(self, state: RunState) -> None:
         state.loss_scaler = self.trainer.scaler.state_dict()
-        checkpoint = self._checkpoint(state)
+        checkpoint = self.snapshot(state)
         checkpoint.optimizer = self.trainer.optimizer.state_dict()
         self._write(lambda: save_checkpoint(checkpoint, self.folder / LAST))
 
     def load_best(self) -> Checkpoint:
         return self.trainer.group.on_leader(lambda: load_checkpoint(self.folder / BEST))
 
-    def conclude(self, best: Checkpoint, results: Record) -> None:
-        """Note the final figures, in the last record and in the best checkpoint."""
+    def save_results(self, best: Checkpoint, results: Record) -> None:
+        """Note the final figures, in the best checkpoint and the last record."""
         if self.metrics:
-            best.state["val_loss"] = results["best_val_loss"]
             save_checkpoint(best, self.folder / BEST)
             self.metrics.amend_last(results)
 
@@ -65,7 +65,7 @@ class Recorder:
             self.metrics.close()
             plot_losses(self.folder / PLOT, self.folder.name, self.records, self.task.baseline)
 
-    def _checkpoint(self, state: RunState) -> Checkpoint:
+    def snapshot(self, state: RunState) -> Checkpoint:
         task, weights = self.task, self.trainer.model.state_dict()
         return Checkpoint(
             task.settings, task.vocabulary, weights, data=task.keepsakes(), state=asdict(state)

@@ -4,9 +4,7 @@ import itertools
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -18,34 +16,6 @@ CONFIG, METRICS, SAMPLES, PLOT = "config.toml", "metrics.jsonl", "samples.txt", 
 BEST, LAST, REPORT = "best.safetensors", "last.safetensors", "report.html"
 DIVERGED = "diverged.txt"  # left by `compare`, so that it does not try the run again
 RUN_FILES = (LAST, BEST, METRICS, SAMPLES, PLOT, CONFIG)
-
-
-@dataclass
-class RunState:
-    """Where a run stands. With the weights and the optimizer, it is all that resuming needs."""
-
-    fingerprint: str  # of the data
-    step: int = 0
-    elapsed: float = 0.0
-    train_seconds: float = 0.0  # the part of `elapsed` spent in steps
-    first_step: int = 0  # of the present warm-up and decay
-    first_second: float = 0.0
-    progress: float = 0.0
-    finished: bool = False
-    val_loss: float | None = None  # at the latest evaluation
-    best_loss: float | None = None  # on what each evaluation scores, which may be a subset
-    best_step: int = 0
-    stale_evaluations: int = 0  # since the best one
-    unlogged_losses: list[float] = field(default_factory=list)
-    loss_scaler: dict[str, Any] = field(default_factory=dict)
-
-    def note_evaluation(self, loss: float) -> bool:
-        """Returns whether the loss is a new best."""
-        self.val_loss = loss
-        self.stale_evaluations += 1
-        if self.best_loss is None or loss < self.best_loss:
-            self.best_loss, self.best_step, self.stale_evaluations = loss, self.step, 0
-        return self.stale_evaluations == 0
 
 
 def holds_run(folder: Path) -> bool:

@@ -45,8 +45,8 @@ class Task(ABC):
     def validation(self, most: int = 0) -> Iterator[Batch]:
         """The validation split, or a fixed subset with about `most` targets."""
 
-    def sample(self, model: Any) -> str:
-        return ""
+    def sample(self, model: Any) -> str | None:
+        return None
 
     def final_metrics(self, model: Any) -> dict[str, float]:
         return {}

@@ -21,10 +21,9 @@ class Schedule:
         wanted, steps = self.settings.warmup_iters, self.settings.max_iters - self.first_step
         return wanted if self.settings.max_minutes or wanted < steps else steps // 10
 
-    def reserve_time(self, evaluation_seconds: float, whole_over_scored: float) -> None:
-        """A timed run must leave room to evaluate, score the whole split, save and plot."""
-        again = whole_over_scored if whole_over_scored > 1 else 0
-        self.reserve = min(evaluation_seconds * (1 + again) + 1.5, 15 * self.settings.max_minutes)
+    def reserve_time(self, seconds: float) -> None:
+        """Leave a timed run this long to evaluate, and a moment to save: a quarter at most."""
+        self.reserve = min(seconds + 1.5, 60 * self.settings.max_minutes / 4)
 
     def progress(self, step: int, seconds: float) -> float:
         """From 0 before the first step to 1 when the run is over."""

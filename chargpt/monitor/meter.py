@@ -1,0 +1,46 @@
+"""The training loss and speed between two lines of the log."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from chargpt.monitor.metrics import Record
+from chargpt.training.state import RunState
+from chargpt.training.trainer import Trainer
+
+
+class Meter:
+    def __init__(self, trainer: Trainer, state: RunState) -> None:
+        self.trainer, self.state = trainer, state
+        self.losses: list[Tensor] = []  # left on the device until they are needed
+        self._targets, self._seconds = 0, state.train_seconds  # at the line before
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.state.train_seconds += time.monotonic() - began
+
+    def collect(self) -> bool:
+        """Wait for the device, and return whether every step so far was finite."""
+        with self.timing():
+            broken = not self.trainer.all_finite
+            broken_anywhere, *losses = self.trainer.group.total(broken, *map(float, self.losses))
+        self.state.unlogged_losses += losses
+        self.losses.clear()
+        return not broken_anywhere
+
+    def record(self) -> Record:
+        """The figures since the line before. Call `collect` first."""
+        trainer, state = self.trainer, self.state
+        losses, state.unlogged_losses = state.unlogged_losses, []
+        speed = (trainer.targets_seen - self._targets) / (state.train_seconds - self._seconds or 1)
+        self._targets, self._seconds = trainer.targets_seen, state.train_seconds
+        return {
+            "train_loss": sum(losses) / len(losses),
+            "learning_rate": trainer.optimizer.config.learning_rate * trainer.lr_factor,
+            "grad_norm": trainer.grad_norm.item(),
+            "chars_per_second": speed,
+        }

@@ -1,0 +1,30 @@
+"""Ending a run: scoring the whole validation split, and settling which checkpoint is best."""
+
+from chargpt.monitor.metrics import Record
+from chargpt.monitor.progress import Display
+from chargpt.storage.recorder import Recorder
+from chargpt.tasks.validation import Validator
+from chargpt.training.state import RunState
+
+
+def conclude(recorder: Recorder, state: RunState, display: Display) -> None:
+    """Everything is saved by now, so this can be interrupted, and done again on resuming."""
+    model, validator = recorder.trainer.model, Validator(recorder.task, recorder.trainer)
+    last_loss = validator.whole_loss(display) if validator.on_subset else state.val_loss
+    assert last_loss is not None
+    results: Record = {"val_loss": last_loss, "val_scope": "whole"}
+    if validator.on_subset:
+        results["subset_val_loss"] = state.val_loss
+
+    best, best_loss = recorder.snapshot(state), last_loss
+    if state.best_step != state.step:  # a subset can mislead, so both are scored on the whole
+        best.model = {name: weight.clone() for name, weight in best.model.items()}
+        earlier = recorder.load_best()
+        model.load_state_dict(earlier.model)
+        if (earlier_loss := validator.whole_loss(display)) < last_loss:
+            best, best_loss = earlier, earlier_loss
+        model.load_state_dict(best.model)
+
+    best.state["val_loss"] = best_loss
+    results |= {"best_val_loss": best_loss, "best_step": best.state["step"]}
+    recorder.save_results(best, results | validator.final_metrics())
