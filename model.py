@@ -245,7 +245,7 @@ class GPT(nn.Module):
     def forward(self, ids: Tensor, cache: "KVCache | None" = None) -> Tensor:
         """Ids [B, T] -> logits [B, T, V]. With a cache, the ids follow those that it has seen."""
         context = Context(causal=True, cache=cache)
-        x = dropout(self.embedding(ids, context), self.config.dropout, self.training)
+        x = self.embedding(ids, context)
         for block in self.blocks:
             x = block(x, context)
         if cache:

@@ -30,7 +30,8 @@ def command_line(command: str, *arguments: object) -> str:
         script = BUNDLE / f"{command}.py"
         words = ["python", script.name if Path.cwd() == BUNDLE else str(script)]
     else:
-        words = ["python", "-m", "chargpt", command]
+        words = [] if Path.cwd() == BUNDLE else ["env", f"PYTHONPATH={BUNDLE}"]
+        words += ["python", "-m", "chargpt", command]
     return shlex.join([*words, *map(str, arguments)])
 
 

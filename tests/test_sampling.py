@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import chargpt
 from chargpt.corpus.tokenizers import Tokenizer
-from chargpt.inference.filters import Sampling, probabilities
+from chargpt.inference.filters import Sampling, draw, probabilities
 from chargpt.inference.stops import StopFilter
 
 SAMPLE = ["sample", "--checkpoint=random.safetensors", "--max-new-tokens=40", "--seed=1"]
@@ -111,6 +111,8 @@ def test_filters_on_a_known_distribution(options, expected):
         torch.tensor([[0.2, 0.4, 0.1, 0.3]]).log(), Sampling(**{"temperature": 1} | options)
     )
     assert shares[0].tolist() == pytest.approx(expected)
+    drawn = draw(shares.log().expand(20_000, -1), Sampling(1), torch.Generator().manual_seed(0))
+    assert (drawn.flatten().bincount() / 20_000).tolist() == pytest.approx(expected, rel=0.07)
 
 
 @given(

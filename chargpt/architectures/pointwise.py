@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from chargpt.model import Block, Context, LayerConfig
 
 POOLINGS = ("sum", "mean", "max")
+ORIGINAL: dict[str, Any] = {"activation": "relu", "norm": "layer", "bias": True, "qk_norm": False}
 
 
 class TokenTransformer(nn.Module):
@@ -25,9 +26,8 @@ class TokenTransformer(nn.Module):
             raise ValueError(
                 f"sizes must be positive, and heads ({heads}) divide hidden ({hidden})"
             )
-        options = {"activation": "relu", "norm": "layer", "bias": True, "qk_norm": False} | options
         self.config = config = LayerConfig(
-            n_embd=hidden, n_head=heads, n_layer=layers, token_shift=False, **options
+            n_embd=hidden, n_head=heads, n_layer=layers, token_shift=False, **ORIGINAL | options
         )
         self.projection = nn.Linear(in_dim, hidden)
         self.blocks = nn.ModuleList(

@@ -80,7 +80,7 @@ def _as_gpt2(checkpoint: Checkpoint) -> Converted:
         "n_inner": settings.hidden_dim,
         "activation_function": GPT2_ACTIVATIONS[settings.activation],
         "resid_pdrop": settings.dropout,
-        "embd_pdrop": settings.dropout,
+        "embd_pdrop": 0.0,
         "attn_pdrop": 0.0,
     }
     return config, weights
