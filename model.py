@@ -97,7 +97,7 @@ class Embedding(nn.Module):
         else:
             # Attention turns channel i with channel i + D/2, by an angle that grows with position.
             half = config.n_embd // config.n_head // 2
-            speed = torch.logspace(0, 1 / half - 1, half, base=ROTARY_BASE, device=ids.device)
+            speed = ROTARY_BASE ** torch.linspace(0, 1 / half - 1, half, device=ids.device)
             angle = torch.arange(start, end, device=ids.device)[:, None, None] * speed
             cos, sin = angle.cos().type_as(x), angle.sin().type_as(x)
             context.rotation = torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)  # [T, 1, D]

@@ -103,6 +103,8 @@ class Loop:
             if state.val_loss is None:  # a new run: show the loss before the first step
                 self.evaluate({})
                 state.first_second = self.schedule.first_second = state.elapsed
+            else:  # a resumed run may have a new budget, which must outlive a crash
+                self.save()
             while not (signal := self.synchronise(signals)) and not state.finished:
                 self.step()
                 self.synchronise(signals)

@@ -5,6 +5,7 @@ import gc
 import io
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TextIO
@@ -97,6 +98,14 @@ def run_command(main: Callable[[Sequence[str]], int | None], argv: Sequence[str]
     except BrokenPipeError:  # the reader has had enough, as in `sample.py | head`
         _discard(sys.stdout)
         return 0
+    except OSError as error:  # a path that the system refuses, wherever it was first used
+        say(f"Error: {error}", sys.stderr)
+        return 2 if error.filename else 1
+    except RuntimeError as error:
+        if not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        say("Error: out of memory. Lower the batch size, context or model size.", sys.stderr)
+        return 1
     finally:
         logger.removeHandler(handler)
 

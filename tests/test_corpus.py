@@ -244,3 +244,36 @@ def test_a_list_is_split_learned_and_sampled_by_item(cli):
     score = cli("eval", "--data", saved(b"anna\nbob"), "--json").json
     assert score["tokens"] == 9  # each end marker counts
     cli("train", "--config=names").refused("--data", "one item a line")
+
+
+def test_a_named_legacy_encoding_spares_the_unicode_files_beside_it(cli):
+    Path("folder").mkdir()
+    saved(FRENCH.encode() * 5, "folder/a"), saved(FRENCH.encode("utf-8-sig"), "folder/b")
+    saved("café".encode("cp1252"), "folder/c")
+    assert "is valid utf-8" in cli("train", *flags(data="folder", encoding="cp1252")).err
+    assert set(chargpt.load().tokenizer.tokens) == set(FRENCH)
+
+
+def test_a_file_that_mixes_encodings_is_refused():
+    with pytest.raises(UserError, match="mixes encodings: from line 2001"):
+        TextFile(saved(FRENCH.encode("latin-1") * 2000 + FRENCH.encode() * 9)).read()
+
+
+def test_accented_latin_is_not_taken_for_cyrillic():
+    text = "Perché non è venuto? La città è più bella così, però lui andrà là lunedì.\n" * 20
+    try:
+        assert TextFile(saved(text.encode("latin-1"))).read() == text
+    except UserError as doubt:
+        assert "cp1252  reads: Perché non è" in str(doubt)
+
+
+def test_a_broken_byte_in_a_legacy_file_gets_the_right_advice():
+    good = (LEGACY["gb18030"] * 50).encode("gb18030")
+    with pytest.raises(UserError, match="gb18030:replace  reads: 今天"):
+        TextFile(saved(good + b"\xff\n" + good)).read()
+
+
+def test_runs_inside_the_corpus_folder_are_not_corpus(cli):
+    assert cli("train", *flags(data=".")).status == 0
+    assert cli("train", "--resume", "--max-iters=8").status == 0
+    assert "6,000 characters" in cli("train", *flags(data=".")).out

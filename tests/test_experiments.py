@@ -42,6 +42,8 @@ def test_a_grid_is_trained_summarised_and_reported(cli):
         Path("out/curves.png").stat().st_size and "verdicts" in Path("out/report.html").read_text()
     )
     cli(*COMPARE, *grid, *flags(n_layer=None, max_iters=3)).refused("different comparison")
+    Path("text.txt").write_text("another corpus " * 99)
+    cli(*COMPARE, *grid, *flags(n_layer=None, max_iters=2)).refused("different comparison")
 
 
 @pytest.mark.parametrize("preset", ["quick", "classic", "seq2seq"])

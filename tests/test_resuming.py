@@ -202,3 +202,32 @@ def test_fine_tuning_keeps_old_ids_and_adds_new_characters(cli, form):
     )
     cli(*tune, "--n-embd=32").refused("n_embd is 16")
     cli(*tune, "--out-dir=old", "--overwrite").refused("would destroy")
+
+
+def test_resume_finds_the_run_that_is_meant(cli):
+    named, first, newest = train(name="named"), train(), train()
+    assert cli("train", "--resume", "--config", first / "config.toml", "--max-iters=7").status == 0
+    assert "max_iters is 6" in cli("train", "--resume", "--name=named", "--max-iters=8").err
+    assert [records(folder)[-1]["step"] for folder in (named, first, newest)] == [8, 7, 6]
+
+
+def test_an_extension_outlives_a_crash_before_its_first_evaluation(cli):
+    folder = train()
+    with pytest.raises(ZeroDivisionError):
+        train(AtStep(10, lambda: 1 / 0), resume=True, out_dir=str(folder), max_iters=12)
+    assert cli("train", "--resume").status == 0
+    assert records(folder)[-1]["step"] == 12
+
+
+def test_the_last_checkpoint_alone_is_enough_to_resume(cli):
+    Path("copy").mkdir()
+    (train(learning_rate=0) / "last.safetensors").rename("copy/last.safetensors")
+    assert cli("train", "--resume", "--out-dir=copy").status == 0
+    assert cli("sample", "--checkpoint=copy/best.safetensors", "--max-new-tokens=1").status == 0
+
+
+def test_overwriting_spares_a_corpus_with_a_run_files_name(cli):
+    Path("text.txt").rename("samples.txt")
+    cli("train", *flags(data="samples.txt", out_dir="."), "--overwrite").refused("its own corpus")
+    assert Path("samples.txt").read_text() == TEXT
+    cli("train", *flags(data="x" * 300)).refused("too long")

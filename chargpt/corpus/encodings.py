@@ -4,6 +4,7 @@ import codecs
 import logging
 import re
 import unicodedata
+from collections.abc import Iterator
 from typing import BinaryIO
 
 from chargpt.errors import UserError
@@ -50,6 +51,7 @@ RELATIVES = {
 MIN_EVIDENCE_BYTES = 12
 MIN_CONFIDENCE = 0.05
 RIVAL_SHARE = 0.99  # a different reading with this share of the best confidence makes a tie
+UTF8_PASSAGE_LINES = 5  # one short line of legacy text can be valid UTF-8 by chance
 _CONTROLS = bytes(set(range(32)) - set(b"\t\n\v\f\r\x1a\x1b\b"))
 
 
@@ -83,26 +85,39 @@ def refuse_binary(name: str, head: bytes, encoding: str = "auto") -> None:
         raise NotTextError(name, "a binary file")
 
 
-def detect_encoding(name: str, file: BinaryIO) -> str:
+def choose_encoding(name: str, file: BinaryIO, requested: str = "auto") -> str:
+    if requested != "auto" and parse_encoding(requested)[0].startswith("utf"):
+        return requested
     head = file.read(HEAD_BYTES)
-    if marked := _marked_encoding(head):
-        return marked
-    if _has_controls(head) and (wide := _wide_encoding(head)):
+    unicode = _marked_encoding(head) or ("utf-8" if _is_utf8(file) else None)
+    if requested != "auto":
+        # One flag covers every file of a folder, and must not garble those that are Unicode.
+        if not unicode or not _non_ascii_lines(file):
+            return requested
+        log.warning(f"{name} is valid {unicode}, so it is read as that and not as {requested}.")
+        return unicode
+    maybe_wide = _has_controls(head) or (b"\0" in head and not unicode)
+    if maybe_wide and not _marked_encoding(head) and (wide := _wide_encoding(head)):
         return _announce(name, wide, head)
-    file.seek(0)
-    if _decodes(file, "utf-8"):
-        return "utf-8"
-    file.seek(0)
+    return unicode or _guess_legacy_encoding(name, file)
+
+
+def _guess_legacy_encoding(name: str, file: BinaryIO) -> str:
     sample = _non_ascii_lines(file)
     as_utf8 = sample.decode(errors="replace")
     broken = as_utf8.count("\ufffd")
     intact = sum(not character.isascii() for character in as_utf8) - broken
     if intact >= 2 * broken:
         return "utf-8"  # with a few broken bytes: reading it will stop and say where they are
+    if line := _start_of_utf8_passage(file):
+        raise UserError(
+            f"{name} mixes encodings: from line {line} it is UTF-8, and elsewhere it is not. Split "
+            "it there and pass both files, or name one --encoding for all of it."
+        )
     guess, *rivals = _likely_encodings(sample) or [""]
     if not guess or rivals or sum(byte > 127 for byte in sample) < MIN_EVIDENCE_BYTES:
-        file.seek(0)
-        raise UserError(_describe_doubt(name, file, sample, [guess or "cp1252", *rivals]))
+        guesses = [guess, *rivals] if guess else _nearly_fitting(sample)
+        raise UserError(_describe_doubt(name, file, sample, guesses))
     return _announce(name, guess, sample)
 
 
@@ -112,8 +127,7 @@ def _marked_encoding(head: bytes) -> str | None:
 
 def _has_controls(head: bytes) -> bool:
     """Whether there are more control bytes than a stray one in a text would explain."""
-    many = len(head.translate(None, _CONTROLS)) < 0.98 * len(head)
-    return many or (b"\0" in head and "\ufffd" in head.decode(errors="replace")[:-1])
+    return len(head.translate(None, _CONTROLS)) < 0.98 * len(head)
 
 
 def _wide_encoding(head: bytes) -> str | None:
@@ -134,10 +148,16 @@ def _wide_encoding(head: bytes) -> str | None:
     return None
 
 
-def _decodes(file: BinaryIO, encoding: str) -> bool:
-    decoder = codecs.getincrementaldecoder(encoding)()
+def _blocks(file: BinaryIO) -> Iterator[bytes]:
+    """The whole file, cut at line ends where it has any."""
+    file.seek(0)
+    return iter(lambda: file.read(HEAD_BYTES) + file.readline(1 << 20), b"")
+
+
+def _is_utf8(file: BinaryIO) -> bool:
+    decoder = codecs.getincrementaldecoder("utf-8")()
     try:
-        while block := file.read(1 << 20):
+        for block in _blocks(file):
             decoder.decode(block)
         decoder.decode(b"", final=True)
     except UnicodeError:
@@ -148,10 +168,26 @@ def _decodes(file: BinaryIO, encoding: str) -> bool:
 def _non_ascii_lines(file: BinaryIO) -> bytes:
     """The evidence, wherever it is: a long English header must not outvote the text."""
     sample = bytearray()
-    while len(sample) < HEAD_BYTES and (block := file.read(HEAD_BYTES) + file.readline(1 << 20)):
+    for block in _blocks(file):
         if not block.isascii():
             sample += b"".join(line + b"\n" for line in block.splitlines() if not line.isascii())
+        if len(sample) >= HEAD_BYTES:
+            break
     return bytes(sample)
+
+
+def _start_of_utf8_passage(file: BinaryIO) -> int | None:
+    streak = []
+    for number, line in enumerate((ln for block in _blocks(file) for ln in block.splitlines()), 1):
+        if not line.isascii():
+            try:
+                line.decode()
+                streak.append(number)
+            except UnicodeDecodeError:
+                streak.clear()
+            if len(streak) == UTF8_PASSAGE_LINES:
+                return streak[0]
+    return None
 
 
 def _likely_encodings(sample: bytes) -> list[str]:
@@ -165,11 +201,29 @@ def _likely_encodings(sample: bytes) -> list[str]:
         family = codecs.lookup(guess["encoding"]).name
         for encoding in RELATIVES.get(family, (family,)):
             text = sample.decode(encoding, errors="replace")
-            if not re.search("[\x80-\x9f\ufffd]", text[:-2]):  # the end may be cut mid-character
+            if _plausible(text[:-2]):  # the end may be cut mid-character
                 readings.setdefault(text, (encoding, guess["confidence"]))
                 break
     best = max((confidence for _, confidence in readings.values()), default=0)
     return [name for name, confidence in readings.values() if confidence >= RIVAL_SHARE * best]
+
+
+def _plausible(text: str) -> bool:
+    """No control characters, and no Greek or Cyrillic letters standing in for accented ones."""
+    foreign = "[\u0370-\u06ff\u0e00-\u0e7f]"
+    in_latin_words = len(re.findall(f"(?<=[A-Za-z]){foreign}", text))
+    mixed_up = in_latin_words > len(re.findall(foreign, text)) / 4
+    return not mixed_up and not re.search("[\x80-\x9f\ufffd]", text)
+
+
+def _nearly_fitting(sample: bytes) -> list[str]:
+    """Common encodings to offer when none stands out, or the right one meets a broken byte."""
+    offers = []
+    for encoding in ("cp1252", "cp1251", "gb18030", "big5", "shift_jis"):
+        broken = sample.decode(encoding, errors="replace").count("\ufffd")
+        if broken <= len(sample) / 100:
+            offers.append(f"{encoding}:replace" if broken else encoding)
+    return offers
 
 
 def _excerpt(sample: bytes, encoding: str) -> str:
@@ -190,7 +244,7 @@ def _announce(name: str, encoding: str, sample: bytes) -> str:
 
 def _describe_doubt(name: str, file: BinaryIO, sample: bytes, guesses: list[str]) -> str:
     offset, line = 0, 1
-    for block in iter(lambda: file.read(HEAD_BYTES) + file.readline(1 << 20), b""):
+    for block in _blocks(file):
         try:
             block.decode()
         except UnicodeDecodeError as error:

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from chargpt.corpus.encodings import HEAD_BYTES, detect_encoding, parse_encoding, refuse_binary
+from chargpt.corpus.encodings import HEAD_BYTES, choose_encoding, parse_encoding, refuse_binary
 from chargpt.errors import UserError
 
 CHUNK_BYTES = 1 << 20
@@ -32,10 +32,8 @@ class TextFile:
 
     @cached_property
     def encoding(self) -> str:
-        if self._requested_encoding != "auto":
-            return self._requested_encoding
         with self._open() as file:
-            return detect_encoding(str(self.path), file)
+            return choose_encoding(str(self.path), file, self._requested_encoding)
 
     def read(self) -> str:
         return "".join(self.chunks())

@@ -13,6 +13,7 @@ from chargpt.files import BUNDLE, cache_folder, write_atomically
 
 log = logging.getLogger(__name__)
 
+OUTPUT_MARKS = ("last.safetensors", "metrics.jsonl", "plan.json")  # of runs and comparisons
 BUILTIN = "builtin:"
 SHAKESPEARE = "builtin:shakespeare"
 TINY_SHAKESPEARE = "builtin:tinyshakespeare"
@@ -57,9 +58,12 @@ def _locate(source: str) -> Path:
 
 
 def _text_files_in(folder: Path, encoding: str) -> list[TextFile]:
+    # With `--data .`, what runs write must not become part of the corpus.
+    outputs = {path.parent for name in OUTPUT_MARKS for path in folder.rglob(name)} - {folder}
     files = []
     for path in sorted(folder.rglob("*"), key=lambda p: unicodedata.normalize("NFC", p.as_posix())):
-        if path.is_file() and not any(part[0] == "." for part in path.relative_to(folder).parts):
+        hidden = any(part[0] == "." for part in path.relative_to(folder).parts)
+        if path.is_file() and not hidden and outputs.isdisjoint(path.parents):
             try:
                 files.append(TextFile(path, encoding))
             except NotTextError as error:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from chargpt.architectures.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
 from chargpt.architectures.pointwise import POOLINGS, SetModel, TokenTransformer, defect
 from chargpt.cli import Parser
+from chargpt.errors import UserError
 from chargpt.loaded import load
 from chargpt.model import GPT, GPTConfig
 
@@ -181,13 +182,15 @@ def main(argv: Sequence[str]) -> int:
         results = [result for result in results if result not in silent]
         for result in silent:
             log.warning(f"Inconclusive, as this model barely reacts: {result.name}")
+    if not results:
+        raise UserError("No check applies to a model with a context of one position.")
     passed = all(result.passed for result in results)
     if arguments.json:
         keys = ("name", "defect", "control", "passed", "verdict")
         checks = [{key: getattr(result, key) for key in keys} for result in results]
         print(json.dumps({"passed": passed, "checks": checks}))
     else:
-        width = max((len(result.name) for result in results), default=0)
+        width = max(len(result.name) for result in results)
         print(f"{'identity':{width}}  {'defect':>7}  verdict")
         for result in results:
             print(f"{result.name:{width}}  {result.defect:7.1e}  {result.verdict}")

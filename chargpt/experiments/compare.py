@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -18,6 +19,7 @@ from chargpt.monitor.progress import Display, ProgressBar
 from chargpt.options import add_setting_flags, flag_values
 from chargpt.settings import Settings
 from chargpt.storage.runs import DIVERGED, METRICS, REPORT, holds_run, locked, numbered
+from chargpt.tasks import load_task
 from chargpt.train import run
 
 PLAN, SUMMARY, CURVES = "plan.json", "summary.json", "curves.png"
@@ -86,17 +88,23 @@ def _train(settings: Settings, display: Display) -> str:
     return f"best val loss {last['best_val_loss']:.4f}"
 
 
-def _plan(arms: Sequence[Arm]) -> str:
-    return json.dumps({arm.name: asdict(arm.settings) for arm in arms}, indent=2) + "\n"
+def _plan(arms: Sequence[Arm]) -> Record:
+    """What each arm's results depend on. Reading the data also finds a bad arm before any runs."""
+    plan = {
+        arm.folder_name(arm.settings.seed): asdict(arm.settings)
+        | {"corpus": load_task(arm.settings).fingerprint}
+        for arm in arms
+    }
+    return json.loads(json.dumps(plan))  # as it will read back
 
 
-def _fits(folder: Path, arms: Sequence[Arm]) -> bool:
-    """Whether the folder is free, or holds a comparison that these arms continue."""
+def _fits(folder: Path, plan: Record) -> bool:
+    """Whether the folder is free, or all of its runs belong to this plan."""
     if not (folder / PLAN).exists():
         return not holds_run(folder)
     with suppress(ValueError, OSError):
-        planned, wanted = json.loads((folder / PLAN).read_bytes()), json.loads(_plan(arms))
-        return all(wanted.get(name) == settings for name, settings in planned.items())
+        earlier = json.loads((folder / PLAN).read_bytes())
+        return all(plan.get(run) == arm for run, arm in earlier.items() if (folder / run).exists())
     return False
 
 
@@ -122,18 +130,16 @@ def main(argv: Sequence[str]) -> None:
     out_dir = flags.pop("out_dir", None)
     arms = make_arms(arguments.config, flags, grid, arguments.equal_width)
 
-    name = "-".join(["compare", arms[0].settings.name, *grid])
-    candidates = [Path(out_dir).expanduser()] if out_dir else numbered(name)
-    folder = next((candidate for candidate in candidates if _fits(candidate, arms)), None)
+    plan, name = _plan(arms), "-".join(["compare", arms[0].settings.name, *grid])
+    candidates = [Path(os.path.expanduser(out_dir))] if out_dir else numbered(name)
+    folder = next((candidate for candidate in candidates if _fits(candidate, plan)), None)
     if folder is None:
-        raise UserError(f"{out_dir} holds a run or a different comparison. Change --out-dir.")
+        raise UserError(
+            f"{out_dir} holds a run, or a different comparison or corpus. Change --out-dir."
+        )
     with locked(folder):
-        write_atomically(folder / PLAN, _plan(arms))
-        try:
-            summary = compare(arms, arguments.seeds, folder, arguments.target_loss)
-        finally:
-            if not any(path.is_dir() for path in folder.iterdir()):
-                (folder / PLAN).unlink()  # nothing ran, so the folder is free for a mended command
+        write_atomically(folder / PLAN, json.dumps(plan, indent=2) + "\n")
+        summary = compare(arms, arguments.seeds, folder, arguments.target_loss)
     say(f"\n{format_table(table_rows(summary))}\n")
     say("Best validation loss, paired by seed:\n  " + "\n  ".join(summary["verdicts"]))
     say(f"\nWrote {SUMMARY}, {CURVES} and {REPORT} in {folder}")

@@ -13,13 +13,15 @@ def conclude(recorder: Recorder, state: RunState, display: Display) -> None:
     last_loss = validator.whole_loss(display) if validator.on_subset else state.val_loss
     assert last_loss is not None
     results: Record = {"val_loss": last_loss, "val_scope": "whole"}
+    if not recorder.records:  # the log was lost
+        recorder.log({"step": state.step, "elapsed": state.elapsed} | results)
     if validator.on_subset:
         results["subset_val_loss"] = state.val_loss
 
     best, best_loss = recorder.snapshot(state), last_loss
-    if state.best_step != state.step:  # a subset can mislead, so both are scored on the whole
+    if state.best_step != state.step and (earlier := recorder.load_best()):
+        # A subset can mislead, so both are scored on the whole.
         best.model = {name: weight.clone() for name, weight in best.model.items()}
-        earlier = recorder.load_best()
         model.load_state_dict(earlier.model)
         if (earlier_loss := validator.whole_loss(display)) < last_loss:
             best, best_loss = earlier, earlier_loss

@@ -12,7 +12,7 @@ from torch import nn
 
 from chargpt.errors import UserError
 from chargpt.options import DEFAULT_PRESET, absolute_paths, preset_names, read_config
-from chargpt.settings import ARCHITECTURE, Settings
+from chargpt.settings import ARCHITECTURE, FIELDS, Settings
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint
 from chargpt.storage.runs import BEST, CONFIG, LAST, find_checkpoint, newest_run
 from chargpt.tasks.base import Task
@@ -29,14 +29,16 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
     """Flags win over the config, and the config over the run or checkpoint that is continued."""
     values = read_config(config) if config else {}
     if resume:
-        folder = flags.get("out_dir") or values.get("out_dir") or newest_run(values.get("name"))
-        saved = _saved_settings(Path(folder).expanduser())
+        folder = _folder_to_resume(config, values | flags)
+        saved = _saved_settings(folder)
         if config in preset_names() and saved.get("name") == config:
             values = {}  # the run knows its preset, and the flags that it was started with
         values = saved | values | {"out_dir": str(folder)}
     elif parent := flags.get("init_from", values.get("init_from")):
         inherited = asdict(load_checkpoint(find_checkpoint(str(parent))).settings)
         inherited |= {"name": f"{inherited['name']}-tuned", "out_dir": ""}
+        if "data" in flags:  # these described the old files
+            inherited |= {"encoding": "auto", "header": "auto"}
         values = (values or inherited) | {name: inherited[name] for name in FIXED_ON_FINE_TUNING}
         values["block_size"] = inherited["block_size"]
     elif not config:
@@ -46,6 +48,14 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
     settings = Settings.from_values(values | flags)
     paths = {"data": absolute_paths(settings.data)}
     return Settings.from_values(asdict(settings) | paths)
+
+
+def _folder_to_resume(config: str | None, given: dict[str, Any]) -> Path:
+    if given.get("out_dir"):
+        return Path(os.path.expanduser(str(given["out_dir"])))
+    if config and Path(config).name == CONFIG and Path(config).with_name(LAST).exists():
+        return Path(config).parent
+    return newest_run(given.get("name"))
 
 
 def _saved_settings(folder: Path) -> dict[str, Any]:
@@ -65,6 +75,9 @@ def checkpoint_to_resume(settings: Settings, folder: Path) -> Checkpoint | None:
     if not checkpoint.optimizer:
         raise UserError(f"{folder / LAST} holds no optimizer state. Use --init-from {folder}.")
     _refuse_changes(checkpoint.settings, settings, FIXED_ON_RESUME, "resume")
+    others = [name for name in FIELDS if name != "out_dir"]
+    if changes := _changes(checkpoint.settings, settings, others):
+        log.warning(f"Resuming with other settings: {changes}.")
     return checkpoint
 
 
@@ -81,14 +94,17 @@ def checkpoint_to_fine_tune(settings: Settings, folder: Path) -> Checkpoint | No
     return checkpoint
 
 
-def _refuse_changes(old: Settings, new: Settings, names: Sequence[str], action: str) -> None:
-    changes = [
+def _changes(old: Settings, new: Settings, names: Sequence[str]) -> str:
+    return "; ".join(
         f"{name} is {getattr(old, name)} in the checkpoint, but {getattr(new, name)} now"
         for name in names
         if getattr(old, name) != getattr(new, name)
-    ]
-    if changes:
-        raise UserError(f"Can't {action}: {'; '.join(changes)}. Undo that, or start a new run.")
+    )
+
+
+def _refuse_changes(old: Settings, new: Settings, names: Sequence[str], action: str) -> None:
+    if changes := _changes(old, new, names):
+        raise UserError(f"Can't {action}: {changes}. Undo that, or start a new run.")
 
 
 @torch.no_grad()

@@ -1,9 +1,11 @@
 """Everything that a run writes to its folder."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
+from chargpt.errors import UserError
 from chargpt.files import write_atomically
 from chargpt.monitor.metrics import MetricsLog, Record, tensorboard_writer
 from chargpt.monitor.plots import plot_losses
@@ -13,6 +15,8 @@ from chargpt.storage.runs import BEST, CONFIG, LAST, METRICS, PLOT, SAMPLES, cle
 from chargpt.tasks.base import Task
 from chargpt.training.state import RunState
 from chargpt.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
 
 
 class Recorder:
@@ -25,7 +29,7 @@ class Recorder:
             if task.settings.tensorboard:
                 tensorboard_writer()  # its absence must be found before an old run is cleared
             if resumed_at is None:
-                clear_run(folder)
+                clear_run(folder, task.settings.data)
             write_atomically(folder / CONFIG, to_toml(task.settings))
             self.metrics = MetricsLog(
                 folder / METRICS, folder / SAMPLES, resumed_at or 0, task.settings.tensorboard
@@ -48,8 +52,13 @@ class Recorder:
         checkpoint.optimizer = self.trainer.optimizer.state_dict()
         self._write(lambda: save_checkpoint(checkpoint, self.folder / LAST))
 
-    def load_best(self) -> Checkpoint:
-        return self.trainer.group.on_leader(lambda: load_checkpoint(self.folder / BEST))
+    def load_best(self) -> Checkpoint | None:
+        """None if it is gone or damaged, as when only the last checkpoint was copied."""
+        try:
+            return self.trainer.group.on_leader(lambda: load_checkpoint(self.folder / BEST))
+        except UserError as error:
+            log.warning(f"The last weights will stand in for the best. {error}")
+            return None
 
     def save_results(self, best: Checkpoint, results: Record) -> None:
         """Note the final figures, in the best checkpoint and the last record."""

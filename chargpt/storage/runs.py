@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -37,7 +37,7 @@ def newest_run(name: str | None = None) -> Path:
 
 def find_checkpoint(given: str | os.PathLike[str] | None) -> Path:
     """A checkpoint file, a run folder's best one, or the newest run's."""
-    path = Path(given).expanduser() if given else newest_run()
+    path = Path(os.path.expanduser(given)) if given else newest_run()
     if not path.exists():
         raise UserError(f"{path} does not exist. Name a checkpoint file or a run folder.")
     if not path.is_dir():
@@ -63,7 +63,7 @@ def claim_folder(out_dir: str, name: str, reuse: bool, group: Group) -> Iterator
     """Lock the run's folder. `reuse` allows one that already holds a run."""
 
     def claim() -> Path:
-        folder = Path(out_dir).expanduser() if out_dir else _new_folder(name)
+        folder = Path(os.path.expanduser(out_dir)) if out_dir else _new_folder(name)
         stack.enter_context(locked(folder))
         if holds_run(folder) and not reuse:
             raise UserError(
@@ -102,8 +102,11 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def clear_run(folder: Path) -> None:
+def clear_run(folder: Path, corpus: Sequence[str]) -> None:
     """Delete a run's own files, and nothing else that the user keeps beside them."""
+    for source in (Path(source).resolve() for source in corpus):
+        if source.parent == folder.resolve() and source.name in RUN_FILES:
+            raise UserError(f"This run would overwrite its own corpus, {source}. Change --out-dir.")
     for path in [
         *(folder / name for name in (*RUN_FILES, REPORT, DIVERGED)),
         *folder.glob("events.out.*"),
