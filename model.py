@@ -73,6 +73,15 @@ def sinusoids(start: int, length: int, width: int, device: torch.device) -> Tens
     return torch.where(channel % 2 == 0, angle.sin(), angle.cos())
 
 
+def rotations(config: LayerConfig, length: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Cosines and sines [length, 1, D] that turn channel i with channel i + D/2, by position."""
+    half = config.n_embd // config.n_head // 2
+    speed = ROTARY_BASE ** torch.linspace(0, 1 / half - 1, half, device=like.device)
+    angle = torch.arange(length, device=like.device)[:, None, None] * speed
+    cos, sin = angle.cos().type_as(like), angle.sin().type_as(like)
+    return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
+
+
 class Embedding(nn.Module):
     """Ids to vectors that say which token stands where."""
 
@@ -94,13 +103,11 @@ class Embedding(nn.Module):
             x = x + self.positions(torch.arange(start, end, device=ids.device))
         elif config.position == "sinusoidal":
             x = x + sinusoids(start, end - start, config.n_embd, ids.device).type_as(x)
+        elif cache:
+            cache.rotation = cache.rotation or rotations(config, cache.capacity, x)
+            context.rotation = cache.rotation[0][start:end], cache.rotation[1][start:end]
         else:
-            # Attention turns channel i with channel i + D/2, by an angle that grows with position.
-            half = config.n_embd // config.n_head // 2
-            speed = ROTARY_BASE ** torch.linspace(0, 1 / half - 1, half, device=ids.device)
-            angle = torch.arange(start, end, device=ids.device)[:, None, None] * speed
-            cos, sin = angle.cos().type_as(x), angle.sin().type_as(x)
-            context.rotation = torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)  # [T, 1, D]
+            context.rotation = rotations(config, end, x)
         return x
 
 
@@ -174,9 +181,9 @@ def dropout(x: Tensor, share: float, training: bool) -> Tensor:
     return F.dropout(x, share) if training and share else x
 
 
-def make_norm(config: LayerConfig) -> nn.Module:
+def make_norm(config: LayerConfig, gains: bool = False) -> nn.Module:
     if config.norm == "rms":
-        return nn.RMSNorm(config.n_embd, eps=RMS_EPSILON, elementwise_affine=False)
+        return nn.RMSNorm(config.n_embd, eps=RMS_EPSILON, elementwise_affine=gains)
     return nn.LayerNorm(config.n_embd, bias=config.bias)
 
 
@@ -238,7 +245,7 @@ class GPT(nn.Module):
             Block(config, attends=blocks_after % config.attention_every == 0)
             for blocks_after in reversed(range(config.n_layer))
         )
-        self.norm = make_norm(config)
+        self.norm = make_norm(config, gains=config.tie_head)
         self.head = None if config.tie_head else nn.Linear(config.n_embd, config.vocab_size, False)
         initialise(self, config, seed)
 
@@ -265,14 +272,17 @@ def initialise(model: nn.Module, config: LayerConfig, seed: int) -> None:
             if module.bias is not None:
                 module.bias.zero_()
         elif isinstance(module, nn.Embedding):
-            # A tied table is also the head, and the first logits have to be near zero.
-            spread = 0.1 / config.n_embd if config.tie_head else 0.02 if gpt2 else 1.0
+            spread = 0.02 if gpt2 or config.tie_head else 1.0
         else:
             continue
         if name == "head":  # a zero head starts the loss at ln(V)
             spread = 0.0
         stream = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
         module.weight.copy_(spread * torch.randn(module.weight.shape, generator=stream))
+    if config.tie_head:
+        # That head can't be zero. Small gains keep the first logits small, and alternating
+        # signs stop each token from predicting itself.
+        model.get_parameter("norm.weight").fill_(min(1, 6 / config.n_embd**0.5))[::2] *= -1
 
 
 class KVCache:
@@ -281,6 +291,7 @@ class KVCache:
     def __init__(self, capacity: int) -> None:
         self.capacity, self.length = capacity, 0
         self.stored: dict[nn.Module, tuple[Tensor, ...]] = {}
+        self.rotation: tuple[Tensor, Tensor] | None = None  # for every position, computed once
 
     def extend(self, owner: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Store the new keys and values [B, H, T, D], and return all of them so far."""

@@ -89,6 +89,13 @@ def test_attention_matches_a_plain_reference():
     assert defect((weights @ v)[0].transpose(0, 1).flatten(1), mixed) < 1e-5
 
 
+def test_hooks_still_fire_while_sampling():
+    model, seen = GPT(config()), []
+    model.blocks[1].feed_forward.register_forward_hook(lambda *call: seen.append(call[2].shape))
+    Decoder(model).feed(torch.zeros(1, 3, dtype=torch.long))
+    assert seen == [(1, 3, 16)]
+
+
 def test_too_long_an_input_is_refused():
     with pytest.raises(ValueError, match="block_size 12"):
         GPT(config())(torch.zeros(1, 13, dtype=torch.long))

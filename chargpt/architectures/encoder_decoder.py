@@ -87,7 +87,7 @@ class EncoderDecoder(nn.Module):
         self.encoder_norm = make_norm(config)
         self.embedding = Embedding(config, config.vocab_size)
         self.decoder = nn.ModuleList(DecoderBlock(config) for _ in range(config.n_layer))
-        self.norm = make_norm(config)
+        self.norm = make_norm(config, gains=config.tie_head)
         self.head = None if config.tie_head else nn.Linear(config.n_embd, config.vocab_size, False)
         initialise(self, config, seed)
 

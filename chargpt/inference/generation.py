@@ -9,6 +9,7 @@ from chargpt.corpus.reading import normalise
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import UserError
 from chargpt.inference.filters import Sampling, draw
+from chargpt.inference.lean import lean
 from chargpt.inference.stops import StopFilter
 from chargpt.model import GPT, KVCache
 
@@ -23,7 +24,7 @@ class Decoder:
     """
 
     def __init__(self, model: GPT, most_tokens: int | None = None) -> None:
-        self.model, self.block_size = model, model.config.block_size
+        self.model, self.block_size = lean(model), model.config.block_size
         self.device = next(model.parameters()).device
         self.cache = KVCache(min(self.block_size, most_tokens or self.block_size))
         self.context: list[Tensor] = []
