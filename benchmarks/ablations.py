@@ -35,7 +35,7 @@ def step_without(step: Callable[[], object], operation: Any) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=("losses", "times", "kernels"))
+    parser.add_argument("part", choices=("losses", "times", "kernels", "activations"))
     parser.add_argument("--data", default=SHAKESPEARE)
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--dtype", default="auto")
@@ -58,15 +58,22 @@ def main() -> None:
             name: stepper("speedrun", corpus, 0.25, 0.75, dtype=arguments.dtype, **changes)
             for name, changes in WITHOUT.items()
         }
+    elif arguments.part == "activations":
+        widths = {"relu": 384, "gelu": 384, "relu2": 384, "swiglu": 256}  # equal parameters
+        jobs = {
+            name: stepper("quick", corpus, dtype=arguments.dtype, activation=name, ffn_dim=width)
+            for name, width in widths.items()
+        }
     else:
         step = stepper("shakespeare", corpus, dtype=arguments.dtype)
         jobs = {"nothing": step} | {
             op.__name__: partial(step_without, step, op) for op in SUBSTITUTES
         }
         jobs["all"] = stepper("shakespeare", corpus, dtype=arguments.dtype, fast_kernels=False)
-    seconds = take_turns(jobs, rounds=15, calls=2)
+    seconds = take_turns(jobs, rounds=25, calls=2)
+    first, preposition = next(iter(seconds.values())), "with" if "relu" in jobs else "without"
     for name, taken in seconds.items():
-        print(f"without {name:30} a step takes {taken / seconds['nothing']:.2f}x as long")
+        print(f"{preposition} {name:30} a step takes {taken / first:.2f}x as long")
 
 
 if __name__ == "__main__":

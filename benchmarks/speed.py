@@ -3,10 +3,12 @@
 import argparse
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.baselines import Classic, NanoGPT, stepper, text_task
@@ -72,15 +74,21 @@ def time_to_loss(
     return results
 
 
+def peak_speed(precision: str) -> float:
+    """FLOP/s of the fastest of a few large matrix products."""
+    hardware = choose_hardware("cpu", precision)
+    square = torch.randn(2048, 2048, dtype=hardware.dtype)
+    with hardware.forward_pass():
+        seconds = timeit.repeat(lambda: F.linear(square, square), number=1, repeat=20)
+    return 2 * 2048**3 / min(seconds)
+
+
 def step_times(baseline: Baseline, corpus: Path) -> None:
     jobs = {"baseline": baseline.stepper(corpus)}
     operations, peaks = {}, {}
     for dtype in dict.fromkeys((choose_hardware("cpu").dtype, torch.float32)):
         precision = str(dtype).removeprefix("torch.")
-        hardware, square = choose_hardware("cpu", precision), torch.randn(2048, 2048, dtype=dtype)
-        with hardware.forward_pass():
-            product = {"": lambda square=square: torch.nn.functional.linear(square, square)}
-            peak = 2 * 2048**3 / min(take_turns(product, 1)[""] for _ in range(20))  # type: ignore[arg-type]
+        peak = peak_speed(precision)
         for preset in ("classic", "shakespeare"):
             name = f"{preset}, {precision}"
             jobs[name], peaks[name] = stepper(preset, corpus, dtype=precision), peak

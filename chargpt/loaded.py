@@ -95,7 +95,11 @@ class LanguageModel(LoadedModel):
         if self.settings.task == "lines":
             prompt, stops = f"\n{prompt}", [*stops, "\n"]
         return stream_text(
-            *(self.model, self.tokenizer, prompt, max_new_tokens, Sampling(**sampling)),
+            self.model,
+            self.tokenizer,
+            prompt,
+            max_new_tokens,
+            Sampling(**sampling),
             num_samples=num_samples,
             stop=stops,
             seed=seed,

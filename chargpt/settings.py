@@ -111,7 +111,8 @@ FIELDS = {field.name: field for field in fields(Settings)}
 # What a checkpoint's weights depend on, so neither resuming nor fine-tuning can change it.
 ARCHITECTURE = (
     *(field.name for field in fields(StackConfig) if field.name not in ("dropout", "init")),
-    *("tokenizer", "target_tokenizer"),
+    "tokenizer",
+    "target_tokenizer",
 )
 
 

@@ -37,10 +37,10 @@ SIGNATURES = {
     rb"SQLite format 3\x00": "an SQLite database",
 }
 LEGACY_ENCODINGS = (
-    *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp874"),
-    *("koi8-r", "cp866", "iso8859-2", "iso8859-5", "iso8859-7"),
-    *("gb18030", "big5hkscs", "shift_jis_2004", "cp932", "euc_jis_2004", "cp949"),
-)
+    "cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp874",
+    "koi8-r", "cp866", "iso8859-2", "iso8859-5", "iso8859-7",
+    "gb18030", "big5hkscs", "shift_jis_2004", "cp932", "euc_jis_2004", "cp949",
+)  # fmt: skip
 # Relatives differ in a few signs; the plain standard is tried first, then its extensions.
 RELATIVES = {
     "cp932": ("shift_jis", "cp932", "shift_jis_2004"),

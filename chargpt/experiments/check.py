@@ -21,11 +21,8 @@ log = logging.getLogger(__name__)
 
 HOLDS_UNDER, BREAKS_OVER = 1e-5, 1e-3
 POINT_COUNTS = (3, 8, 21)
-POINT_SHAPES = (
-    (2, 16, 3, 2, 1),
-    (3, 24, 1, 3, 2),
-    (7, 32, 5, 4, 2),
-)  # in, hidden, out, heads, layers
+# Each is in_dim, hidden, out_dim, heads and layers.
+POINT_SHAPES = ((2, 16, 3, 2, 1), (3, 24, 1, 3, 2), (7, 32, 5, 4, 2))
 CONTROL = "control: "
 Module = TypeVar("Module", bound=nn.Module)
 Defects = Iterator[tuple[str, float]]

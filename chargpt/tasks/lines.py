@@ -72,7 +72,11 @@ class LinesTask(Task):
     def sample(self, model: GPT) -> str:
         count = max(1, min(8, self.settings.sample_tokens // self.longest))
         steps = stream_text(
-            *(model, self.tokenizer, "\n", self.longest, Sampling()),
+            model,
+            self.tokenizer,
+            "\n",
+            self.longest,
+            Sampling(),
             num_samples=count,
             stop=["\n"],
             seed=self.settings.seed,

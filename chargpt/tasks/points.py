@@ -40,7 +40,11 @@ class PointsTask(Task):
     def build_model(settings: Settings, vocabulary: Vocabulary) -> TokenTransformer:
         shared = ("activation", "norm", "bias", "attention_bias", "dropout", "qk_norm")
         return TokenTransformer(
-            *(DIMENSIONS, settings.n_embd, DIMENSIONS, settings.n_head, settings.n_layer),
+            DIMENSIONS,
+            settings.n_embd,
+            DIMENSIONS,
+            settings.n_head,
+            settings.n_layer,
             ffn_dim=settings.hidden_dim,
             **{name: getattr(settings, name) for name in shared},
         )

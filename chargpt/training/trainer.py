@@ -84,14 +84,7 @@ class Trainer:
 
         optimizer: Any = self.optimizer
         self.scaler.unscale_(optimizer)
-        parameters: list[Any] = [p for p in self.optimizer.names if p.grad is not None]
-        self.grad_norm = nn.utils.get_total_norm(
-            [p.grad for p in parameters], foreach=self._foreach
-        )
-        if self.grad_clip:
-            nn.utils.clip_grads_with_norm_(
-                parameters, self.grad_clip, self.grad_norm, self._foreach
-            )
+        self._clip_gradients()
         self.scaler.step(optimizer, lr_factor)
         self.scaler.update()
 
@@ -103,9 +96,12 @@ class Trainer:
         self.lr_factor = lr_factor
         return loss
 
-    @property
-    def _foreach(self) -> bool | None:
-        return True if self.hardware.device.type == "cpu" else None
+    def _clip_gradients(self) -> None:
+        parameters: list[Any] = [p for p in self.optimizer.names if p.grad is not None]
+        foreach = True if self.hardware.device.type == "cpu" else None  # None lets torch choose
+        self.grad_norm = nn.utils.get_total_norm([p.grad for p in parameters], foreach=foreach)
+        if self.grad_clip:
+            nn.utils.clip_grads_with_norm_(parameters, self.grad_clip, self.grad_norm, foreach)
 
     def _accumulate_gradients(self, batch: tuple[Any, Any]) -> Tensor:
         pieces, whole = self.accumulation * self.group.size, count_targets(batch[1])

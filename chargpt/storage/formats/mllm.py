@@ -84,8 +84,12 @@ def export_mllm(checkpoint: Checkpoint, path: Path) -> None:
             "Train with --config minillm, which fits."
         )
     sizes = Sizes(
-        *(tokenizer.vocab_size, settings.n_embd, settings.n_head, settings.n_layer),
-        *(settings.hidden_dim, settings.block_size),
+        tokenizer.vocab_size,
+        settings.n_embd,
+        settings.n_head,
+        settings.n_layer,
+        settings.hidden_dim,
+        settings.block_size,
     )
     weights, parts = explicit_weights(checkpoint), [HEADER.pack(MAGIC, VERSION, *sizes)]
     for name, shape, transposed in slots(sizes):
