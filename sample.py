@@ -84,7 +84,7 @@ def converse(model: object, arguments: argparse.Namespace) -> None:
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
-    parser, usual = Parser(__doc__, verbatim=("--prompt", "--stop")), Sampling()
+    parser = Parser(__doc__, verbatim=("--prompt", "--stop"))
     add, add_prompt = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     parser.add_checkpoint_argument()
     add_prompt("--prompt", type=verbatim_text, default="", help="Text to continue or translate.")
@@ -93,30 +93,17 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     )
     add_prompt("--interactive", action="store_true", help="Read prompts from the keyboard.")
     add("--max-new-tokens", type=int, default=500, help="Length of a sample. (default: 500)")
-    add(
-        "--num-samples",
-        type=int,
-        help=f"Drawn as one batch. (default: 1, or {LIST_ITEMS} list items)",
-    )
-    add(
-        "--temperature",
-        type=float,
-        default=usual.temperature,
-        help="0 is greedy. (default: %(default)s)",
-    )
-    add("--top-k", type=int, default=usual.top_k, help="Keep the K likeliest tokens; 0 is off.")
-    add(
-        "--top-p",
-        type=float,
-        default=usual.top_p,
-        help="Keep the fewest tokens with total chance P.",
-    )
-    add("--min-p", type=float, default=usual.min_p, help="Drop tokens under P times the likeliest.")
+    add("--num-samples", type=int, help=f"Drawn as one batch. (default: 1; lists: {LIST_ITEMS})")
+    add("--temperature", type=float, help="0 is greedy. (default: %(default)s)")
+    add("--top-k", type=int, help="Keep the K likeliest tokens; 0 is off.")
+    add("--top-p", type=float, help="Keep the fewest tokens with total chance P.")
+    add("--min-p", type=float, help="Drop tokens under P times the likeliest.")
     add("--stop", type=verbatim_text, action="append", default=[], help="End before this text.")
     add("--seed", type=int, help="Makes samples repeatable. (default: a new one each time)")
     add("--beam-size", type=int, default=1, help="Encoder-decoders: 1 is greedy. (default: 1)")
     add("--encoding", default="auto", help="The prompt file's encoding.")
     add("--device", default="cpu", help="cpu, mps, cuda or auto. (default: cpu)")
+    parser.set_defaults(**vars(Sampling()))
     return parser.parse_args(argv)
 
 
