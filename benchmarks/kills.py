@@ -22,11 +22,14 @@ FLAGS = ["--config=quick", "--batch-size=1", "--dropout=0.1", "--val-fraction=0.
 FLAGS += ["--checkpoint-interval=1", "--log-interval=1", "--eval-interval=5", "--sample-tokens=0"]
 
 
-def kill_once(command: list[str], folder: Path) -> bool:
+def kill_once(command: list[str], folder: Path, during_a_save: bool) -> bool:
     """Returns whether the kill caught a checkpoint half written."""
 
     def last_saved() -> int:
         return (folder / LAST).stat().st_mtime_ns if (folder / LAST).exists() else 0
+
+    def writing() -> bool:
+        return any(folder.glob(".*.safetensors.*.tmp"))
 
     before = last_saved()
     with subprocess.Popen(command, cwd=BUNDLE, stdout=subprocess.DEVNULL) as process:
@@ -35,8 +38,10 @@ def kill_once(command: list[str], folder: Path) -> bool:
                 sys.exit("The run ended before it could be killed.")
             time.sleep(0.005)
         time.sleep(random.uniform(0, 0.12))
+        while during_a_save and not writing() and process.poll() is None:
+            pass  # a write is so brief that chance alone would rarely hit one
         process.kill()
-    return any(folder.glob(".*.safetensors.*.tmp"))
+    return writing()
 
 
 def main() -> None:
@@ -50,7 +55,7 @@ def main() -> None:
         mid_write = 0
         for kill in range(kills):
             command = [sys.executable, *(resume if kill else start), f"--out-dir={killed}"]
-            mid_write += kill_once(command, killed)
+            mid_write += kill_once(command, killed, during_a_save=kill % 2 == 1)
             for checkpoint in (BEST, LAST):
                 load_checkpoint(killed / checkpoint)
         run_python(*resume, f"--out-dir={killed}")
