@@ -43,7 +43,7 @@ def closing(folder: Path, task: Task, records: list[Record]) -> str:
             f"{task.vocabulary['target'].unit}, perplexity {score.perplexity:.2f}"
         )
     else:
-        detail = f"{score.loss:.3g}, {score.loss / baseline_loss:.2%} of the {baseline}"
+        detail = f"{score.loss:.3g}, {100 * score.loss / baseline_loss:.3g}% of the {baseline}"
     lines = [
         "",
         text_curve(records),
