@@ -102,8 +102,9 @@ def test_too_long_an_input_is_refused():
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
-def test_cpu_kernels_give_the_plain_loss_and_gradients(dtype, tolerance):
-    sizes = {"vocab_size": 600, "n_embd": 64, "block_size": 64}
+@pytest.mark.parametrize("tie_head", [False, True])
+def test_cpu_kernels_give_the_plain_loss_and_gradients(dtype, tolerance, tie_head):
+    sizes = {"vocab_size": 600, "n_embd": 64, "block_size": 64, "tie_head": tie_head}
     model, ids = randomised(GPT(config(activation="swiglu", **sizes))), torch.randint(600, (8, 65))
     targets = ids[:, 1:].clone()
     targets[0, 20:] = -100

@@ -45,11 +45,12 @@ def rms_norm(
     input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor | None:
     """Weight normalisation is the same arithmetic, and has a fused kernel where this has none."""
-    if weight is not None or eps != RMS_EPSILON or len(normalized_shape) != 1:
+    if eps != RMS_EPSILON or len(normalized_shape) != 1:
         return None
     rows = (input + 1e-12).reshape(-1, input.size(-1))  # the kernel has no epsilon for zero rows
     lengths = rows.new_full((len(rows), 1), math.sqrt(input.size(-1)))
-    return torch._weight_norm(rows, lengths, 0).view(input.shape)
+    normalised = torch._weight_norm(rows, lengths, 0).view(input.shape)
+    return normalised if weight is None else normalised * weight.type_as(input)
 
 
 def attention(
