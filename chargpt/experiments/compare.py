@@ -58,7 +58,7 @@ def compare(arms: Sequence[Arm], seeds: int, folder: Path, target: float | None)
             say(f"{display.label}: {_train(settings, display)}")
     except Interrupted as stop:
         message = "Interrupted, and saved. The same command continues the comparison."
-        raise Interrupted(message, stop.exit_status - 128) from None
+        raise Interrupted(message, stop.signal_number) from None
     finally:
         display.bar.close()
 
@@ -79,7 +79,8 @@ def _train(settings: Settings, display: Display) -> str:
     folder = Path(settings.out_dir)
     try:
         run(settings, resume=holds_run(folder), display=display)
-        first, *_, last = 2 * read_records(folder / METRICS)
+        records = read_records(folder / METRICS)
+        first, last = records[0], records[-1]
         if last["val_loss"] > EXPLODED * first["val_loss"]:
             raise DivergedError(f"The loss rose from {first['val_loss']} to {last['val_loss']}.")
     except DivergedError as error:

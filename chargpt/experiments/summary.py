@@ -112,7 +112,7 @@ def table_rows(summary: Record) -> list[list[str]]:
 
 
 def _cell(arm: Record, key: str, style: str) -> str:
-    mean, spread, values = arm[key].values()
+    mean, spread, values = arm[key]["mean"], arm[key]["std"], arm[key]["values"]
     if all(arm["diverged"]):
         return "diverged"
     if mean is None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from chargpt.architectures.encoder_decoder import EncoderDecoder
-from chargpt.corpus.batches import END, source_batch
+from chargpt.corpus.batches import END, in_groups, source_batch
 from chargpt.errors import UserError
 from chargpt.model import KVCache
 
@@ -25,9 +25,7 @@ def translate_ids(
     limit = model.config.block_size if most is None else min(most, model.config.block_size)
     order = sorted(range(len(sources)), key=lambda index: len(sources[index]))
     targets: dict[int, list[int]] = {}
-    size = HYPOTHESES_AT_ONCE // beam_size
-    for start in range(0, len(order), size):
-        chunk = order[start : start + size]
+    for chunk in in_groups(order, HYPOTHESES_AT_ONCE // beam_size):
         found = beam_search(model, *source_batch([sources[i] for i in chunk]), beam_size, limit)
         targets.update(zip(chunk, found, strict=True))
     return [targets[index] for index in range(len(sources))]

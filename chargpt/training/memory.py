@@ -22,10 +22,9 @@ def least_parameters(settings: Settings, vocab_size: int) -> int:
         return layers * (attention + feed_forward)
     rows = vocab_size * (1 if settings.tie_head else 2)
     rows += settings.block_size if settings.position == "learned" else 0
-    tables = rows * width
     if settings.task == "pairs":
-        return tables + layers * (3 * attention + 2 * feed_forward)
-    return tables + layers * feed_forward + -(-layers // settings.attention_every) * attention
+        return rows * width + layers * (3 * attention + 2 * feed_forward)
+    return rows * width + layers * feed_forward + -(-layers // settings.attention_every) * attention
 
 
 def check_memory(
