@@ -1,39 +1,54 @@
-"""A GPT, top to bottom: settings, embeddings, attention, feed-forward, blocks, model, KV cache.
+"""A GPT, top to bottom: settings, positions, attention, feed-forward, blocks, model, KV cache.
 
 Shapes: B batch, T positions, S key positions, C width, H heads, D = C / H, V vocabulary.
 The defaults give the fast form; configs/classic.toml switches to the textbook one.
+docs/lesson.md walks through this file, with edits to try.
 """
 
 import math
 import zlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import wrap_torch_function
 
 ROTARY_BASE = 1000.0
 RMS_EPSILON = 1e-10
 SHIFT = 2  # how many earlier positions token shift looks at
+LONGEST_PLAIN_ATTENTION = 512  # beyond it the [T, S] scores take too much memory
+
+# Add a line, and its name is a valid --activation. A name that ends in "glu" is used as a gate.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu2": lambda x: F.relu(x).square(),
+    "swiglu": F.silu,
+}
 
 
-def setting(default: Any, help: str, low: float = 0, high: float = 2**31 - 1) -> Any:
-    return field(default=default, metadata={"help": help, "low": low, "high": high})
+def setting(
+    default: Any, help: str, low: float = 0, high: float = 2**31 - 1, choices: Iterable[str] = ()
+) -> Any:
+    """A field that is also a flag and a key of config files."""
+    metadata = {"help": help, "low": low, "high": high, "choices": choices}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerConfig:
+    """The sizes and switches of a stack of Transformer blocks."""
+
     n_layer: int = setting(4, "Number of blocks.", low=1, high=1024)
     n_head: int = setting(2, "Attention heads; must divide n_embd.", low=1)
     n_embd: int = setting(128, "Width of the model.", low=1)
     block_size: int = setting(256, "Context: the most tokens seen at once.", low=1, high=2**20)
     ffn_dim: int = setting(0, "Feed-forward width; 0 means ffn_ratio * n_embd.")
     ffn_ratio: float = setting(4.0, "Feed-forward width as a multiple of n_embd.", low=0.1)
-    activation: Literal["relu", "gelu", "gelu_tanh", "relu2", "swiglu"] = setting(
-        "relu2", "Feed-forward activation; relu2 is ReLU squared."
-    )
+    activation: str = setting("relu2", "The feed-forward's activation.", choices=ACTIVATIONS)
     position: Literal["rotary", "learned", "sinusoidal"] = setting("rotary", "How order is shown.")
     norm: Literal["rms", "layer"] = setting("rms", "RMSNorm without gains, or LayerNorm.")
     bias: bool = setting(False, "Biases in the blocks' linear layers and in LayerNorm.")
@@ -44,14 +59,21 @@ class LayerConfig:
     qk_norm: bool = setting(True, "Normalise queries and keys.")
     token_shift: bool = setting(True, "Mix the two previous positions into each sub-layer.")
     attention_every: int = setting(1, "Only every n-th block of a GPT attends.", low=1)
+    causal: bool = setting(True, "False drops the mask, so that the model can cheat: a lesson.")
 
     @property
     def hidden_dim(self) -> int:
         return self.ffn_dim or max(1, round(self.ffn_ratio * self.n_embd))
 
+    @property
+    def gated(self) -> bool:
+        return self.activation.endswith("glu")
+
 
 @dataclass(frozen=True, kw_only=True)
 class GPTConfig(LayerConfig):
+    """The same, with the one size that the text decides."""
+
     vocab_size: int
 
 
@@ -59,9 +81,9 @@ class GPTConfig(LayerConfig):
 class Context:
     """What the layers of one forward pass share."""
 
-    causal: bool = False
-    forbidden: Tensor | None = None  # broadcasts to [B, H, T, S]; True hides a key from a query
-    rotation: tuple[Tensor, Tensor] | None = None
+    causal: bool = False  # whether a position is kept from seeing later ones
+    forbidden: Tensor | None = None  # other keys to hide, such as padding: True in [B, H, T, S]
+    rotation: tuple[Tensor, Tensor] | None = None  # for apply_rotary
     cache: "KVCache | None" = None
 
 
@@ -74,7 +96,7 @@ def sinusoids(start: int, length: int, width: int, device: torch.device) -> Tens
 
 
 def rotations(config: LayerConfig, length: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Cosines and sines [length, 1, D] that turn channel i with channel i + D/2, by position."""
+    """Cosines and sines [length, 1, D] of each position's angles: one for each pair of channels."""
     half = config.n_embd // config.n_head // 2
     speed = ROTARY_BASE ** torch.linspace(0, 1 / half - 1, half, device=like.device)
     angle = torch.arange(length, device=like.device)[:, None, None] * speed
@@ -82,8 +104,17 @@ def rotations(config: LayerConfig, length: int, like: Tensor) -> tuple[Tensor, T
     return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
 
 
+def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair of channels (i, i + D/2) of x [B, T, H, D] by its position's angle.
+
+    The product of a query and a key then depends on how far apart the two stand.
+    """
+    partners = x.roll(x.size(-1) // 2, dims=-1)
+    return torch.addcmul(x * cos, partners, sin)  # x * cos + partners * sin
+
+
 class Embedding(nn.Module):
-    """Ids to vectors that say which token stands where."""
+    """Each id becomes a learned vector, and the model is told where it stands."""
 
     def __init__(self, config: LayerConfig, vocab_size: int) -> None:
         super().__init__()
@@ -100,81 +131,94 @@ class Embedding(nn.Module):
             raise ValueError(f"{end} positions do not fit in block_size {config.block_size}")
         x: Tensor = self.tokens(ids)  # [B, T] -> [B, T, C]
         if config.position == "learned":
-            x = x + self.positions(torch.arange(start, end, device=ids.device))
-        elif config.position == "sinusoidal":
-            x = x + sinusoids(start, end - start, config.n_embd, ids.device).type_as(x)
-        elif cache:
-            cache.rotation = cache.rotation or rotations(config, cache.capacity, x)
-            context.rotation = cache.rotation[0][start:end], cache.rotation[1][start:end]
-        else:
-            context.rotation = rotations(config, end, x)
+            return x + self.positions(torch.arange(start, end, device=ids.device))
+        if config.position == "sinusoidal":
+            return x + sinusoids(start, end - start, config.n_embd, ids.device).type_as(x)
+        # Rotary positions add nothing here. They turn the queries and keys of every attention.
+        cos, sin = cache.rotations(config, x) if cache else rotations(config, end, x)
+        context.rotation = cos[start:end], sin[start:end]
         return x
+
+
+def attention_mask(query: Tensor, key: Tensor, context: Context) -> Tensor | None:
+    """[T, S]: True hides a key from a query. In a GPT, that is every key later in the text."""
+    queries, keys = query.size(2), key.size(2)  # with a cache, the queries are the last few
+    if not context.causal or queries == 1:
+        return context.forbidden
+    future = query.new_ones(queries, keys, dtype=torch.bool).triu(1 + keys - queries)
+    return future if context.forbidden is None else future | context.forbidden
 
 
 def attention_weights(query: Tensor, key: Tensor, forbidden: Tensor | None) -> Tensor:
     """[B, H, T, S]: the share of each query's attention that goes to each key."""
-    scores = query @ key.mT / math.sqrt(query.size(-1))
-    return (scores if forbidden is None else scores.masked_fill(forbidden, -math.inf)).softmax(-1)
+    scores = (query / math.sqrt(query.size(-1))) @ key.mT
+    if forbidden is not None:
+        scores += torch.where(forbidden, -math.inf, 0.0).type_as(scores)  # softmax turns -inf to 0
+    return scores.softmax(dim=-1)
+
+
+def fused_attention(query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+    """attention_weights(...) @ value in one kernel, which never stores the weights."""
+    if context.causal and context.forbidden is None and query.size(2) == key.size(2):
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+    forbidden = attention_mask(query, key, context)
+    allowed = None if forbidden is None else ~forbidden
+    return F.scaled_dot_product_attention(query, key, value, allowed)
 
 
 class Attention(nn.Module):
+    """Each position takes a weighted mean of the values of those whose keys match its query."""
+
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
         self.n_head, self.qk_norm = config.n_head, config.qk_norm
         bias = config.bias and config.attention_bias
         self.qkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=bias)
         self.out = nn.Linear(config.n_embd, config.n_embd, bias=bias)
+        head_dim = config.n_embd // config.n_head
+        self.norm = nn.RMSNorm(head_dim, RMS_EPSILON, elementwise_affine=False)
+        self.observed = nn.Identity()  # the report hooks in here, to draw what passes through
 
     def project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
-        heads = self.qkv(x).unflatten(-1, (3 * self.n_head, -1))  # [B, T, 3H, D]
-        query_key, value = heads.split_with_sizes((2 * self.n_head, self.n_head), dim=2)
+        """[B, T, C] -> queries [B, H, T, D], and keys and values [B, H, S, D]."""
+        batch, length, _ = x.shape
+        query, key, value = self.qkv(x).view(batch, length, 3, self.n_head, -1).unbind(2)
         if self.qk_norm:
-            query_key = F.rms_norm(query_key, query_key.shape[-1:], eps=RMS_EPSILON)
+            query, key = self.norm(query), self.norm(key)
         if context.rotation:
-            cos, sin = context.rotation
-            query_key = (query_key * cos).addcmul(query_key.roll(cos.size(-1) // 2, -1), sin)
-        query, key = query_key.transpose(1, 2).chunk(2, dim=1)  # [B, H, T, D] each
-        value = value.transpose(1, 2)
+            query = apply_rotary(query, *context.rotation)
+            key = apply_rotary(key, *context.rotation)
+        query, key, value = (part.transpose(1, 2).contiguous() for part in (query, key, value))
         if context.cache:
-            key, value = context.cache.extend(self, key, value)  # [B, H, S, D] each
+            key, value = context.cache.extend(self, key, value)
         return query, key, value
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         query, key, value = self.project(x, context)
-        queries, keys = query.size(2), key.size(2)
-        allowed = None if context.forbidden is None else ~context.forbidden
-        if context.causal and 1 < queries < keys:  # several new positions after cached ones
-            allowed = query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-        # This is attention_weights(...) @ value, in one fused kernel.
-        mixed = F.scaled_dot_product_attention(
-            query, key, value, attn_mask=allowed, is_causal=context.causal and queries == keys
-        )
+        if x.is_cpu and key.size(2) <= LONGEST_PLAIN_ATTENTION:
+            weights = attention_weights(query, key, attention_mask(query, key, context))
+            mixed = self.observed(weights) @ value
+        else:  # the same result, sooner on a GPU and in less memory over a long context
+            mixed = fused_attention(query, key, value, context)
         return self.out(mixed.transpose(1, 2).flatten(2))  # [B, H, T, D] -> [B, T, C]
 
 
 class FeedForward(nn.Module):
+    """A two-layer network that works on each position alone."""
+
     def __init__(self, config: LayerConfig, dropout: float = 0.0) -> None:
         super().__init__()
         self.activation, self.dropout = ACTIVATIONS[config.activation], dropout
-        self.up = nn.Linear(config.n_embd, config.hidden_dim, bias=config.bias)
-        gated = config.activation == "swiglu"  # then silu(up(x)) is a gate on a second projection
-        self.gated = nn.Linear(config.n_embd, config.hidden_dim, config.bias) if gated else None
-        self.out = nn.Linear(config.hidden_dim, config.n_embd, bias=config.bias)
+        width, hidden_dim = config.n_embd, config.hidden_dim
+        self.up = nn.Linear(width, hidden_dim, bias=config.bias)
+        self.gated = nn.Linear(width, hidden_dim, bias=config.bias) if config.gated else None
+        self.out = nn.Linear(hidden_dim, width, bias=config.bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         hidden = self.activation(self.up(x))  # [B, T, hidden_dim]
-        if self.gated is not None:
+        if self.gated is not None:  # then that is a gate on a second projection
             hidden = hidden * self.gated(x)
         return self.out(dropout(hidden, self.dropout, self.training))
-
-
-ACTIVATIONS: dict[str, Any] = {
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "relu2": lambda x: F.relu(x).square(),
-    "swiglu": F.silu,
-}
 
 
 def dropout(x: Tensor, share: float, training: bool) -> Tensor:
@@ -187,37 +231,41 @@ def make_norm(config: LayerConfig, gains: bool = False) -> nn.Module:
     return nn.LayerNorm(config.n_embd, bias=config.bias)
 
 
-@wrap_torch_function(lambda history, shares: (history, shares))  # lets a faster kernel step in
 def shift_tokens(history: Tensor, shares: Tensor) -> Tensor:
-    """Each channel becomes a weighted sum of its last three positions."""
-    if history.size(1) == SHIFT + 1:  # sampling: the same sum in fewer operations
+    """[B, SHIFT + T, C] -> [B, T, C]: each channel becomes a weighted sum of its latest values."""
+    if history.size(1) == SHIFT + 1:  # one position, as in sampling
         return (history * shares).sum(1, keepdim=True)
-    return history[:, :-2] * shares[0] + history[:, 1:-1] * shares[1] + history[:, 2:] * shares[2]
+    # That sum at every position is a convolution, with one filter for each channel.
+    return F.conv1d(history.mT, shares.T[:, None], groups=shares.size(1)).mT
 
 
 class Residual(nn.Module):
-    """A sub-layer with its norm, dropout and skip connection."""
+    """The residual connection: a layer adds to what a position holds, and does not replace it."""
 
     def __init__(self, config: LayerConfig, layer: nn.Module, pre_norm: bool = True) -> None:
         super().__init__()
         self.pre_norm, self.dropout = pre_norm, config.dropout
         self.norm, self.layer = make_norm(config), layer
-        only_the_present = torch.tensor([[0.0], [0.0], [1.0]]).repeat(1, config.n_embd)
+        only_the_present = F.pad(torch.ones(1, config.n_embd), (0, 0, SHIFT, 0))
         self.shift = nn.Parameter(only_the_present) if config.token_shift else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        inner = self.norm(x) if self.pre_norm else x
-        if (shift := self.shift) is not None:
-            if context.cache:
-                history = context.cache.prepend_history(self, inner)
-            else:
-                history = F.pad(inner, (0, 0, SHIFT, 0))
-            inner = shift_tokens(history, shift)  # [B, SHIFT + T, C] -> [B, T, C]
-        x = x + dropout(self.layer(inner, context), self.dropout, self.training)
-        return x if self.pre_norm else self.norm(x)
+        if self.pre_norm:
+            return x + self.branch(self.norm(x), context)
+        return self.norm(x + self.branch(x, context))  # the original Transformer's order
+
+    def branch(self, x: Tensor, context: Context) -> Tensor:
+        """The layer, between token shift and dropout."""
+        if self.shift is not None:
+            cache = context.cache
+            history = cache.prepend_history(self, x) if cache else F.pad(x, (0, 0, SHIFT, 0))
+            x = shift_tokens(history, self.shift)
+        return dropout(self.layer(x, context), self.dropout, self.training)
 
 
 class Block(nn.Module):
+    """Attention moves information between positions; then each works on what it has got."""
+
     def __init__(
         self,
         config: LayerConfig,
@@ -231,11 +279,13 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         if self.attention is not None:
-            x = self.attention(x, context)
-        return self.feed_forward(x, context)
+            x = self.attention(x, context)  # x + attention(norm(x))
+        return self.feed_forward(x, context)  # x + feed_forward(norm(x))
 
 
 class GPT(nn.Module):
+    """A stack of blocks that, at every position of a text, scores each token as the next one."""
+
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         seed = int(torch.randint(2**31, ()))
@@ -251,13 +301,14 @@ class GPT(nn.Module):
 
     def forward(self, ids: Tensor, cache: "KVCache | None" = None) -> Tensor:
         """Ids [B, T] -> logits [B, T, V]. With a cache, the ids follow those that it has seen."""
-        context = Context(causal=True, cache=cache)
+        context = Context(causal=self.config.causal, cache=cache)
         x = self.embedding(ids, context)
         for block in self.blocks:
             x = block(x, context)
         if cache:
             cache.length += ids.size(1)
-        return F.linear(self.norm(x), (self.head or self.embedding.tokens).weight)
+        head = self.head or self.embedding.tokens  # a tied head is the embedding, used backwards
+        return F.linear(self.norm(x), head.weight)
 
 
 @torch.no_grad()
@@ -291,7 +342,12 @@ class KVCache:
     def __init__(self, capacity: int) -> None:
         self.capacity, self.length = capacity, 0
         self.stored: dict[nn.Module, tuple[Tensor, ...]] = {}
-        self.rotation: tuple[Tensor, Tensor] | None = None  # for every position, computed once
+        self.rotation: tuple[Tensor, Tensor] | None = None
+
+    def rotations(self, config: LayerConfig, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Those of every position that fits, computed once."""
+        self.rotation = self.rotation or rotations(config, self.capacity, like)
+        return self.rotation
 
     def extend(self, owner: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Store the new keys and values [B, H, T, D], and return all of them so far."""
@@ -305,6 +361,7 @@ class KVCache:
         return keys.narrow(2, 0, start + count), values.narrow(2, 0, start + count)
 
     def prepend_history(self, owner: nn.Module, x: Tensor) -> Tensor:
+        """x [B, T, C] after the SHIFT positions that came before it."""
         (before,) = self.stored.get(owner) or (x.new_zeros(x.size(0), SHIFT, x.size(2)),)
         history = torch.cat((before, x), dim=1)
         self.stored[owner] = (history.narrow(1, -SHIFT, SHIFT),)

@@ -10,10 +10,13 @@ from chargpt.corpus.reading import TextFile, normalise
 from chargpt.errors import UserError
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined
-from chargpt.loaded import LanguageModel, Translator, load
+from chargpt.inference.soundness import sampling_flaw
+from chargpt.loaded import LanguageModel, ListModel, Translator, load
+from chargpt.options import boolean
 
 SEPARATOR = "\n---------------\n"
 LIST_ITEMS = 20
+OPTIONS = ("stop", "seed", "cache", *vars(Sampling()))  # the flags that a LanguageModel takes
 
 
 def write_text(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) -> None:
@@ -38,36 +41,34 @@ def write_items(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) -
 def start_sampling(
     lm: LanguageModel, prompt: str, arguments: argparse.Namespace, usual_count: int
 ) -> Iterator[list[str]]:
-    return lm.stream_batch(
-        prompt,
-        usual_count if arguments.num_samples is None else arguments.num_samples,
-        arguments.max_new_tokens,
-        stop=arguments.stop,
-        seed=arguments.seed,
-        **{name: getattr(arguments, name) for name in vars(Sampling())},
-    )
+    count = usual_count if arguments.num_samples is None else arguments.num_samples
+    options = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
+    return lm.stream_batch(prompt, count, arguments.max_new_tokens, **options)
 
 
 def write_translations(translator: Translator, prompt: str, arguments: argparse.Namespace) -> None:
     if not prompt.strip():
         raise UserError("This model translates: pass --prompt, --prompt-file or --interactive.")
     sources = prompt.removesuffix("\n").split("\n")
-    print(*translator.translate(sources, arguments.beam_size, arguments.max_new_tokens), sep="\n")
+    cache = getattr(arguments, "cache", True)
+    targets = translator.translate(sources, arguments.beam_size, arguments.max_new_tokens, cache)
+    print(*targets, sep="\n")
 
 
 def respond(model: object, prompt: str, arguments: argparse.Namespace) -> None:
-    if isinstance(model, Translator):
-        write_translations(model, prompt, arguments)
-    elif not isinstance(model, LanguageModel):
-        raise UserError("This model works on points and writes no text. Try `chargpt eval`.")
-    elif arguments.beam_size != 1:
-        raise UserError(
-            "--beam-size is for encoder-decoders. For greedy text pass --temperature 0."
-        )
-    elif model.settings.task == "lines":
-        write_items(model, prompt.strip("\n"), arguments)
-    else:
-        write_text(model, prompt, arguments)
+    match model:
+        case Translator():
+            write_translations(model, prompt, arguments)
+        case LanguageModel() if arguments.beam_size != 1:
+            raise UserError(
+                "--beam-size is for encoder-decoders. For greedy text: --temperature 0."
+            )
+        case ListModel():
+            write_items(model, prompt.strip("\n"), arguments)
+        case LanguageModel():
+            write_text(model, prompt, arguments)
+        case _:
+            raise UserError("This model works on points and writes no text. Try `chargpt eval`.")
 
 
 def converse(model: object, arguments: argparse.Namespace) -> None:
@@ -100,6 +101,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("--min-p", type=float, help="Drop tokens under P times the likeliest.")
     add("--stop", type=verbatim_text, action="append", default=[], help="End before this text.")
     add("--seed", type=int, help="Makes samples repeatable. (default: a new one each time)")
+    add("--cache", type=boolean, default=True, help="false: slower, but right for any layer.")
     add("--beam-size", type=int, default=1, help="Encoder-decoders: 1 is greedy. (default: 1)")
     add("--encoding", default="auto", help="The prompt file's encoding.")
     add("--device", default="cpu", help="cpu, mps, cuda or auto. (default: cpu)")
@@ -111,6 +113,8 @@ def main(argv: Sequence[str]) -> None:
     arguments = parse_arguments(argv)
     model = load(arguments.checkpoint, device=arguments.device)
     say(f"Sampling from {model.path}", sys.stderr)
+    if flaw := sampling_flaw(model.model, arguments.cache):
+        say(flaw, sys.stderr)
     if arguments.interactive:
         converse(model, arguments)
     elif arguments.prompt_file:

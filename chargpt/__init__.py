@@ -1,7 +1,10 @@
 """Train a character-level GPT on any text, and sample from it."""
 
+import sys
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
+
+from chargpt.released.aliases import MovedModules
 
 __version__ = "0.1.0"
 
@@ -20,10 +23,34 @@ _HOMES = {
     "load_settings": "options",
     "UserError": "errors",
 }
+_MODULES = ("loaded", "model", "sample", "train")
 __all__ = list(_HOMES)
 
+if TYPE_CHECKING:
+    from chargpt import loaded as loaded
+    from chargpt import model as model
+    from chargpt import sample as sample
+    from chargpt import train as train
+    from chargpt.architectures.encoder_decoder import EncoderDecoder as EncoderDecoder
+    from chargpt.architectures.encoder_decoder import EncoderDecoderConfig as EncoderDecoderConfig
+    from chargpt.architectures.pointwise import SetModel as SetModel
+    from chargpt.architectures.pointwise import TokenTransformer as TokenTransformer
+    from chargpt.architectures.pointwise import defect as defect
+    from chargpt.errors import UserError as UserError
+    from chargpt.loaded import load as load
+    from chargpt.model import GPT as GPT
+    from chargpt.model import GPTConfig as GPTConfig
+    from chargpt.options import load_settings as load_settings
+    from chargpt.settings import Settings as Settings
+    from chargpt.training.trainer import Trainer as Trainer
+else:
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            return import_module(f"chargpt.{name}")
+        if name in _HOMES:
+            return getattr(import_module(f"chargpt.{_HOMES[name]}"), name)
         raise AttributeError(f"module 'chargpt' has no attribute {name!r}")
-    return getattr(import_module(f"chargpt.{_HOMES[name]}"), name)
+
+
+sys.meta_path.append(MovedModules())

@@ -11,7 +11,7 @@ from chargpt.errors import UserError
 COMMANDS = {
     "train": ("train", "train a model"),
     "sample": ("sample", "write or translate text with one"),
-    "eval": ("experiments.evaluate", "score its validation split, or any file"),
+    "eval": ("evaluate", "score its validation split, or any file"),
     "compare": ("experiments.compare", "compare settings over several seeds"),
     "report": ("experiments.report", "show runs in one HTML file"),
     "check": ("experiments.check", "check the architectures' symmetries"),

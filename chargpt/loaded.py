@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -37,6 +37,8 @@ from chargpt.training.hardware import choose_device
 
 
 class LoadedModel:
+    """What every kind of trained model has: `model`, `settings`, and a split to score."""
+
     def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
         self.path, self.checkpoint, self.settings = path, checkpoint, checkpoint.settings
         self.model = checkpoint.build_model()
@@ -62,15 +64,29 @@ class LoadedModel:
         return self._score(self.training_task().validation())
 
     def score_files(self, paths: Sequence[str], encoding: str = "auto") -> Score:
-        raise UserError("This model works on generated points. Leave out --data.")
+        raise UserError("This model reads no files. Leave out --data.")
 
     def _score(self, batches: Iterable[Batch], unknown: Iterable[str] = ()) -> Score:
         loss, tokens = mean_loss(self.model, TASKS[self.settings.task].loss, batches)
         return Score(loss, tokens, dict(Counter(unknown).most_common()))
 
 
+class PointsModel(LoadedModel):
+    """A Transformer over generated sets of points. Call its `model` on your own."""
+
+
 class LanguageModel(LoadedModel):
-    """Options for sampling: `temperature`, `top_k`, `top_p`, `min_p`, `stop` and `seed`."""
+    """A GPT of running text.
+
+    Options for sampling: `temperature`, `top_k`, `top_p`, `min_p`, `stop`, `seed` and `cache`.
+    """
+
+    def __new__(
+        cls, path: Path | None = None, checkpoint: Checkpoint | None = None, *_: Any, **__: Any
+    ) -> Self:
+        """A list's checkpoint gives a ListModel, even where this class is called by name."""
+        kind: Any = KINDS[checkpoint.settings.task] if checkpoint else cls
+        return super().__new__(kind if issubclass(kind, cls) else cls)
 
     def generate(self, prompt: str = "", max_new_tokens: int = 500, **options: Any) -> str:
         """The text that follows the prompt."""
@@ -88,12 +104,11 @@ class LanguageModel(LoadedModel):
         *,
         stop: str | Sequence[str] = (),
         seed: int | None = None,
+        cache: bool = True,
         **sampling: Any,
     ) -> Iterator[list[str]]:
         """At each step, a list of the next piece of every sample."""
-        stops = [stop] if isinstance(stop, str) else list(stop)
-        if self.settings.task == "lines":
-            prompt, stops = f"\n{prompt}", [*stops, "\n"]
+        prompt, stops = self._framed(prompt, [stop] if isinstance(stop, str) else list(stop))
         return stream_text(
             self.model,
             self.tokenizer,
@@ -103,21 +118,21 @@ class LanguageModel(LoadedModel):
             num_samples=num_samples,
             stop=stops,
             seed=seed,
+            cache=cache,
         )
 
     def is_new(self, items: Sequence[str]) -> list[bool]:
         """For a model of a list: which of these items its file did not have."""
+        if "item_hashes" not in self.checkpoint.data:
+            raise UserError("Only a model of a list knows which items it has seen.")
         hashes = item_hashes(normalise(item).strip() for item in items)
         return (~torch.isin(hashes, self.checkpoint.data["item_hashes"])).tolist()
 
     def score(self, text: str) -> Score:
         """The loss on a text, measured as validation is. Unknown characters are left out."""
         unknown, block_size = self.tokenizer.unknown(text), self.settings.block_size
-        passages = [text]
-        if self.settings.task == "lines":
-            passages = [f"\n{item}\n" for item in split_items(normalise(text))]
-        encoded = (np.array(self.tokenizer.encode(part, skip_unknown=True)) for part in passages)
-        windows = [window for ids in encoded for window in scoring_windows(ids, block_size)]
+        encoded = (self.tokenizer.encode(part, skip_unknown=True) for part in self._passages(text))
+        windows = [w for ids in encoded for w in scoring_windows(np.array(ids), block_size)]
         if not windows:
             left_out = f" It has no {name_tokens(unknown)}." if unknown else ""
             raise UserError(f"Scoring needs 2 characters that the model knows.{left_out}")
@@ -127,8 +142,26 @@ class LanguageModel(LoadedModel):
     def score_files(self, paths: Sequence[str], encoding: str = "auto") -> Score:
         return self.score("".join(joined_chunks(find_files(paths, encoding))))
 
+    def _framed(self, prompt: str, stops: list[str]) -> tuple[str, list[str]]:
+        return prompt, stops
+
+    def _passages(self, text: str) -> list[str]:
+        return [text]
+
+
+class ListModel(LanguageModel):
+    """A GPT of a list. Each sample is one item, and a text is scored item by item."""
+
+    def _framed(self, prompt: str, stops: list[str]) -> tuple[str, list[str]]:
+        return f"\n{prompt}", [*stops, "\n"]
+
+    def _passages(self, text: str) -> list[str]:
+        return [f"\n{item}\n" for item in split_items(normalise(text))]
+
 
 class Translator(LoadedModel):
+    """An encoder-decoder of source-target pairs."""
+
     @property
     def source_tokenizer(self) -> Tokenizer:
         return self.checkpoint.vocabulary["source"]
@@ -137,13 +170,16 @@ class Translator(LoadedModel):
         return self.translate([prompt], beam_size, max_new_tokens)[0]
 
     def translate(
-        self, sources: Sequence[str], beam_size: int = 1, max_new_tokens: int | None = None
+        self,
+        sources: Sequence[str],
+        beam_size: int = 1,
+        max_new_tokens: int | None = None,
+        cache: bool = True,
     ) -> list[str]:
         """One output for each source; a blank source gives a blank one."""
         encoded = [self._encode_source(text, line) for line, text in enumerate(sources, 1)]
-        outputs = iter(
-            translate_ids(self.model, list(filter(None, encoded)), beam_size, max_new_tokens)
-        )
+        not_blank = [ids for ids in encoded if ids]
+        outputs = iter(translate_ids(self.model, not_blank, beam_size, max_new_tokens, cache))
         return [self.tokenizer.decode(next(outputs)) if ids else "" for ids in encoded]
 
     def score(self, pairs: Iterable[tuple[str, str]], beam_size: int = 1) -> Score:
@@ -182,18 +218,22 @@ class Translator(LoadedModel):
         return ids
 
 
+KINDS: dict[str, type[LanguageModel | Translator | PointsModel]] = {
+    "text": LanguageModel,
+    "lines": ListModel,
+    "pairs": Translator,
+    "points": PointsModel,
+}
+
+
 def load(
     checkpoint: str | os.PathLike[str] | None = None,
     device: str = "cpu",
     dtype: torch.dtype = torch.float32,
-) -> Any:
-    """Open a checkpoint file, a run folder's best checkpoint, or by default the newest run's.
-
-    Gives a `LanguageModel`, a `Translator` for pairs, or a plain `LoadedModel` for points.
-    """
+) -> LanguageModel | Translator | PointsModel:
+    """Open a checkpoint file, a run folder's best checkpoint, or by default the newest run's."""
     path = find_checkpoint(checkpoint)
     stored = load_checkpoint(path)
-    kind = {"pairs": Translator, "points": LoadedModel}.get(stored.settings.task, LanguageModel)
-    loaded = kind(path, stored)
+    loaded = KINDS[stored.settings.task](path, stored)
     loaded.model.to(choose_device(str(device)), dtype)
     return loaded

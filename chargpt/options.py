@@ -40,8 +40,9 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.toml"))
 
 
-def read_config(config: str) -> dict[str, Any]:
+def read_config(config: str | os.PathLike[str]) -> dict[str, Any]:
     """The unchecked values in a preset or a TOML file."""
+    config = os.fspath(config)
     path = PRESETS / f"{config}.toml" if config in preset_names() else Path(config)
     if not path.is_file():
         raise UserError(
@@ -56,7 +57,7 @@ def read_config(config: str) -> dict[str, Any]:
     return {"name": path.stem} | {key.replace("-", "_"): value for key, value in values.items()}
 
 
-def load_settings(config: str = DEFAULT_PRESET, **overrides: Any) -> Settings:
+def load_settings(config: str | os.PathLike[str] = DEFAULT_PRESET, **overrides: Any) -> Settings:
     return Settings.from_values(read_config(config) | overrides)
 
 
@@ -78,6 +79,13 @@ def absolute_paths(paths: Sequence[str]) -> tuple[str, ...]:
         path if path.startswith(BUILTIN) else os.path.abspath(os.path.expanduser(path))
         for path in paths
     )
+
+
+def boolean(text: str) -> bool:
+    """The type of a true-or-false flag that is no setting."""
+    if text.lower() not in BOOLEANS:
+        raise argparse.ArgumentTypeError(f"must be true or false, not {text!r}")
+    return BOOLEANS[text.lower()]
 
 
 def parse_value(name: str, text: str) -> Any:

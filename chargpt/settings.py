@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
@@ -35,7 +36,20 @@ class DataSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingSettings:
+class OptimizerSettings:
+    optimizer: Literal["muon", "adamw"] = setting(
+        "muon", "muon: Muon for the blocks' matrices and AdamW for the rest."
+    )
+    learning_rate: float = setting(0.004, "Peak learning rate.", high=1e30)
+    muon_lr_scale: float = setting(5.0, "Muon's rate as a multiple of learning_rate.")
+    embedding_lr_scale: float = setting(1.0, "The embeddings' rate as a multiple of learning_rate.")
+    weight_decay: float = setting(0.1, "Decoupled weight decay on matrices.", high=100)
+    beta1: float = setting(0.9, "Momentum, of both AdamW and Muon.", high=0.9999)
+    beta2: float = setting(0.95, "AdamW's memory of squared gradients.", high=0.999999)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings(OptimizerSettings):
     max_iters: int = setting(1000, "Optimizer steps.")
     max_minutes: float = setting(0.0, "Train for this long instead of max_iters; 0 is off.")
     batch_size: int = setting(8, "Examples in a forward pass, over all processes.", low=1)
@@ -43,19 +57,10 @@ class TrainingSettings:
     short_context_fraction: float = setting(
         0.0, "Text: share of the run, at its start, on windows a quarter as long.", high=1
     )
-    optimizer: Literal["muon", "adamw"] = setting(
-        "muon", "muon: Muon for the blocks' matrices and AdamW for the rest."
-    )
-    learning_rate: float = setting(0.004, "Peak learning rate.", high=1e30)
-    muon_lr_scale: float = setting(5.0, "Muon's rate as a multiple of learning_rate.")
-    embedding_lr_scale: float = setting(1.0, "The embeddings' rate as a multiple of learning_rate.")
     warmup_iters: int = setting(0, "Steps over which the rate rises to its peak.")
     schedule: Literal["linear", "cosine"] = setting("linear", "Shape of the rate's decay.")
     decay_fraction: float = setting(1.0, "Share of the run, at its end, spent decaying.", high=1)
     min_lr_ratio: float = setting(0.0, "Final rate as a share of the peak.", high=1)
-    weight_decay: float = setting(0.1, "Decoupled weight decay on matrices.", high=100)
-    beta1: float = setting(0.9, "Momentum, of both AdamW and Muon.", high=0.9999)
-    beta2: float = setting(0.95, "AdamW's memory of squared gradients.", high=0.999999)
     grad_clip: float = setting(1.0, "Largest gradient norm; 0 is off.")
     seed: int = setting(1337, "Decides initial weights, batch order and dropout.", high=2**63 - 1)
 
@@ -117,8 +122,8 @@ ARCHITECTURE = (
 
 
 def choices(name: str) -> tuple[str, ...]:
-    kind = FIELDS[name].type
-    return get_args(kind) if get_origin(kind) is Literal else ()
+    kind, listed = FIELDS[name].type, FIELDS[name].metadata["choices"]
+    return get_args(kind) if get_origin(kind) is Literal else tuple(listed)
 
 
 def suggestion(word: str, known: Any) -> str:
@@ -166,14 +171,19 @@ def _check_value(name: str, value: Any) -> Any:
         if not isinstance(value, bool):
             raise ValueError("true or false")
     elif kind is str:
+        value = _spelled(value)
         if not isinstance(value, str) or "\0" in value:
             raise ValueError("text")
     else:
-        paths = [value] if isinstance(value, str) else value
-        if not isinstance(paths, list | tuple) or not all(p and isinstance(p, str) for p in paths):
+        paths = [_spelled(path) for path in (value if isinstance(value, list | tuple) else [value])]
+        if not all(path and isinstance(path, str) for path in paths):
             raise ValueError("a path or a list of paths")
         return tuple(paths)
     return value
+
+
+def _spelled(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _conflicts(values: dict[str, Any]) -> Iterator[str]:
@@ -188,6 +198,8 @@ def _conflicts(values: dict[str, Any]) -> Iterator[str]:
         yield "tokenizer byte is only for task text."
     if task and get("tokenizer") == "whitespace" and task != "pairs":
         yield "tokenizer whitespace is only for task pairs."
+    if task == "points" and get("causal") is False:
+        yield "causal false is not for task points, which has no mask to drop."
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", get("device", "auto")):
         yield f"device must be auto, cpu, mps, cuda or cuda:N, not {get('device')!r}."
     if not re.fullmatch(r"[^/\\]*[^/\\.][^/\\]*", get("name", "run")):

@@ -15,8 +15,8 @@ from chargpt.cli import run_command
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.experiments.check import randomised
 from chargpt.monitor.progress import Display
+from chargpt.run import recorder
 from chargpt.settings import Settings
-from chargpt.storage import recorder
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from chargpt.tasks import TASKS
 from chargpt.train import run

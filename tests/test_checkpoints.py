@@ -36,12 +36,13 @@ def test_a_checkpoint_moved_alone_samples(cli):
 
 
 @pytest.mark.parametrize("version", range(1, module.VERSION + 1))
-def test_a_run_of_every_format_version_still_opens_and_resumes(cli, version):
+def test_a_run_of_every_format_version_still_opens_and_resumes(cli, version, caplog):
     shutil.copytree(FIXTURES / f"format-{version}", "run")
     expected = json.loads(Path("run/expected.json").read_text())
     lm = chargpt.load("run")
     logits = lm.model(torch.tensor([lm.tokenizer.encode(expected["text"])]))[0, -1]
     assert logits.tolist() == pytest.approx(expected["last_logits"], abs=1e-5)
+    assert not caplog.text and bool(lm.checkpoint.witness) == (version > 1)
     assert (
         cli("train", "--resume", "--out-dir=run", "--data=run/text.txt", "--max-iters=40").status
         == 0
@@ -54,9 +55,9 @@ def test_a_run_of_every_format_version_still_opens_and_resumes(cli, version):
 def test_each_kind_of_bad_file_is_named(cli, monkeypatch):
     random_checkpoint()
     good = PATH.read_bytes()
-    monkeypatch.setattr(module, "VERSION", 99)
-    save_checkpoint(load_checkpoint(PATH), Path("newer"))
-    monkeypatch.setattr(module, "VERSION", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(module, "VERSION", 99)
+        save_checkpoint(load_checkpoint(PATH), Path("newer"))
     torch.save({"model": {}}, "pickled")
     for content, words in [
         (b"", "truncated"),

@@ -37,10 +37,12 @@ def test_a_grid_is_trained_summarised_and_reported(cli):
         assert arm["val_losses"] == [
             records(f"out/{run}")[-1]["best_val_loss"] for run in arm["runs"]
         ]
+    losses = arms[3]["val_losses"], arms[0]["val_losses"]
+    assert arms[3]["difference"] == paired_difference(*losses, comparisons=3)
     assert arms[0]["parameters"] == arms[2]["parameters"]
-    assert (
-        Path("out/curves.png").stat().st_size and "verdicts" in Path("out/report.html").read_text()
-    )
+    assert Path("out/curves.png").read_bytes().startswith(b"\x89PNG")
+    page, verdicts = Path("out/report.html").read_text(), summary()["verdicts"]
+    assert len(verdicts) == 3 and all(sentence in page for sentence in verdicts)
     cli(*COMPARE, *grid, *flags(n_layer=None, max_iters=3)).refused("different comparison")
     Path("text.txt").write_text("another corpus " * 99)
     cli(*COMPARE, *grid, *flags(n_layer=None, max_iters=2)).refused("different comparison")
@@ -115,6 +117,12 @@ def test_the_verdict_is_paired_by_seed():
     assert "is better" in verdict("a", "b", paired_difference([0.9, 1.91, 2.9], reference))
     assert "is worse" in verdict("a", "b", paired_difference([1.1, 2.11, 3.1], reference))
     assert "within noise" in verdict("a", "b", paired_difference([0.9, 2.05, 2.9], reference))
+
+
+@pytest.mark.parametrize(("comparisons", "t"), [(1, 2.776), (5, 4.604)])  # 97.5% and 99.5%, 4 d.f.
+def test_intervals_widen_to_hold_together(comparisons, t):
+    interval = paired_difference([1, 2, 3, 4, 5], [0] * 5, comparisons)["interval"]
+    assert interval == pytest.approx([3 - t * 0.5**0.5, 3 + t * 0.5**0.5], abs=1e-3)
 
 
 def test_the_target_is_reached_between_evaluations():

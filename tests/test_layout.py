@@ -9,8 +9,8 @@ from conftest import ROOT, python
 LAYERS = [
     ["__main__"],
     ["experiments"],
-    ["train", "sample"],
-    ["loaded"],
+    ["train", "sample", "evaluate", "released"],
+    ["loaded", "run"],
     ["storage"],
     ["tasks"],
     ["training", "inference", "monitor"],
@@ -18,9 +18,10 @@ LAYERS = [
     ["settings"],
     ["architectures", "corpus"],
     ["model", "cli", "files"],
-    ["errors", "__init__"],
+    ["errors", "checkout", "__init__"],
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row}
+FROM_ANYWHERE = ("chargpt.__version__", "chargpt.released.aliases")
 
 
 def imports(path):
@@ -39,8 +40,9 @@ def test_imports_run_one_way():
     upward = [
         f"{path} imports {name}"
         for path, owner in owners.items()
+        if owner != "__init__.py"  # it imports on first use
         for name in imports(path)
-        if name.startswith("chargpt.") and name != "chargpt.__version__"
+        if name.startswith("chargpt.") and not name.startswith(FROM_ANYWHERE)
         if DEPTH[name.split(".")[1]] < DEPTH[owner.removesuffix(".py")]
     ]
     assert len(owners) > 40 and not upward
@@ -50,6 +52,12 @@ def test_the_model_imports_only_torch():
     assert {
         name.split(".")[0] for name in imports(ROOT / "model.py")
     } - sys.stdlib_module_names == {"torch"}
+
+
+def test_every_class_of_the_model_says_what_it_is():
+    nodes = ast.parse((ROOT / "model.py").read_text()).body
+    documented = [ast.get_docstring(node) for node in nodes if isinstance(node, ast.ClassDef)]
+    assert documented and all(documented)
 
 
 def test_heavy_imports_wait_until_they_are_needed():

@@ -78,9 +78,9 @@ def test_the_preset_exports_and_the_import_samples_scores_and_fine_tunes(cli):
     assert cli("export", "--format=mllm", "--out=model.bin").err == ""
     assert Path("model.bin").stat().st_size == 962_080
     assert cli(*IMPORT).status == 0
-    assert (
-        cli("sample", "--checkpoint=imported", "--prompt=红", "--max-new-tokens=9").out[0] == "红"
-    )
+    sample = ["sample", "--prompt=红", "--max-new-tokens=30", "--seed=1"]
+    text = cli(*sample, "--checkpoint=imported").out
+    assert len(text) > 10 and text == cli(*sample, "--checkpoint=checkpoints/minillm").out
     assert cli("eval", "--checkpoint=imported", "--data=text.txt", "--json").json["tokens"] == 5999
     assert cli("train", "--init-from=imported", "--data=text.txt", "--max-iters=1").status == 0
 

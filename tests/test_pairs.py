@@ -74,6 +74,7 @@ def test_padding_and_the_cache_change_nothing(form):
         memory, cache = net.encode(source, valid), KVCache(8)
         stepwise = [net.decode(ids, memory, valid, cache) for ids in target.split(1, dim=1)]
     assert defect(torch.cat(stepwise, 1), logits) < 1e-5
+    assert net(source, target, torch.zeros_like(valid)).isfinite().all()
 
 
 def test_a_wide_beam_finds_the_likeliest_target_and_a_narrow_one_is_greedy():
@@ -97,6 +98,7 @@ def test_a_wide_beam_finds_the_likeliest_target_and_a_narrow_one_is_greedy():
     candidates = [list(ids) for length in range(4) for ids in product((1, 2, 3), repeat=length)]
     best = [max(candidates, key=lambda target: log_chance(source, target)) for source in sources]
     assert translate_ids(net, sources, 40, most=3) == best
+    assert translate_ids(net, sources, 40, most=3, cache=False) == best
     assert translate_ids(net, sources, 1, most=3) == list(map(greedy, sources)) != best
 
 

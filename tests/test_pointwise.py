@@ -1,6 +1,7 @@
+import re
+
 import pytest
 import torch
-import torch.nn.functional as F
 
 from chargpt import SetModel, TokenTransformer, defect
 from chargpt.architectures import pointwise
@@ -61,17 +62,14 @@ def test_the_preset_reaches_one_percent_of_doing_nothing(cli):
 
 def test_check_passes_with_identities_that_hold_and_controls_that_break(cli):
     checks = cli("check", "--json").json["checks"]
-    assert sum(check["defect"] < 1e-5 for check in checks if not check["control"]) == 11
+    assert sum(check["defect"] < 1e-5 for check in checks if not check["control"]) == 13
     assert sum(check["defect"] > 1e-3 for check in checks if check["control"]) == 6
 
 
 def test_check_fails_on_a_model_that_sees_the_future(cli, monkeypatch):
-    attend = F.scaled_dot_product_attention
-    monkeypatch.setattr(
-        F, "scaled_dot_product_attention", lambda *x, attn_mask, is_causal: attend(*x, attn_mask)
-    )
+    monkeypatch.setattr("chargpt.model.attention_mask", lambda _q, _k, context: context.forbidden)
     result = cli("check")
-    assert result.status == 1 and result.out.count("FAILS") == 2
+    assert result.status == 1 and len(re.findall("see the future .* FAILS", result.out)) == 2
 
 
 def test_check_fails_when_masks_are_ignored(cli, monkeypatch):

@@ -67,7 +67,7 @@ def test_the_page_works_offline_on_a_phone_and_text_stays_text(cli):
         )
         assert page.locator("#settings tr.differs td:first-child").first.inner_text() == "dropout"
         page.locator("#samples input").fill("1")
-        assert "step 2" in page.inner_text("#samples")
+        assert "step 1" in page.inner_text("#samples")
         first_head = page.inner_html("#attention svg")
         page.select_option("#attention select[aria-label=head]", index=1)
         assert page.inner_html("#attention svg") != first_head

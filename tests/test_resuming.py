@@ -57,6 +57,14 @@ def test_an_interrupted_run_continues_bit_for_bit(cli, values):
     assert (whole / "samples.txt").read_text() == Path("run/samples.txt").read_text()
 
 
+def test_resuming_reads_its_checkpoint_once(cli, monkeypatch):
+    interrupted(**EXACT)
+    read, read_bytes = [], Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.name) or read_bytes(path))
+    assert cli("train", "--resume", "--out-dir=run").status == 0
+    assert read.count("last.safetensors") == 1
+
+
 def test_a_crash_between_saves_repeats_no_step_in_the_log(cli):
     with pytest.raises(ZeroDivisionError):
         train(AtStep(12, lambda: 1 / 0), **EXACT)

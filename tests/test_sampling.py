@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import chargpt
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.inference.filters import Sampling, draw, probabilities
+from chargpt.inference.lean import lean
 from chargpt.inference.stops import StopFilter
 
 SAMPLE = ["sample", "--checkpoint=random.safetensors", "--max-new-tokens=40", "--seed=1"]
@@ -39,6 +40,18 @@ def test_seeds_repeat_and_greedy_needs_none(lm):
     assert lm.generate("a", seed=1) == "".join(lm.stream("a", seed=1)) != lm.generate("a", seed=2)
     assert lm.generate("a", 50) != lm.generate("a", 50)
     assert lm.generate("a", 50, temperature=0) == lm.generate("a", 50, top_k=1)
+
+
+def test_without_the_cache_the_text_is_the_same(cli, lm):
+    assert cli(*SAMPLE, "--cache", "false").out == cli(*SAMPLE).out != ""
+    cli(*SAMPLE, "--cache=perhaps").refused("true or false")
+
+
+def test_samplings_own_rms_norm_is_torchs():
+    norm, x = torch.nn.RMSNorm(8, 1e-4, elementwise_affine=False), torch.randn(3, 2, 8)
+    x[0], x[1] = 0, x[1] / 100  # where epsilon counts
+    assert not isinstance(lean(norm), torch.nn.Module)
+    assert chargpt.defect(lean(norm)(x), norm(x)) < 1e-6
 
 
 def test_several_samples_stop_each_on_its_own(cli, lm):

@@ -1,22 +1,20 @@
 import math
-import re
+import platform
+import signal
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import ROOT, TEXT, flags, python, records, same_weights, tiny, train, weights
-from torch import nn
+from conftest import ROOT, TEXT, AtStep, flags, python, records, same_weights, tiny, train, weights
 
 import chargpt
-from chargpt import Trainer, defect
-from chargpt.corpus.batches import next_token_batch
-from chargpt.experiments.check import randomised
-from chargpt.model import GPT, GPTConfig
-from chargpt.training.evaluation import token_loss
-from chargpt.training.hardware import Hardware, choose_hardware
-from chargpt.training.optimizers import orthogonalise
+from chargpt import defect
+from chargpt.errors import Interrupted
+from chargpt.model import GPT
+from chargpt.monitor.advice import new_warnings
+from chargpt.training.hardware import choose_hardware
 from chargpt.training.schedule import Schedule
 
 
@@ -34,7 +32,7 @@ def test_a_run_shows_its_progress_and_fills_its_folder(cli):
         *("best.safetensors", "last.safetensors"),
     }
     assert (folder / "loss.png").read_bytes().startswith(b"\x89PNG")
-    assert [record["step"] for record in records(folder)] == [0, 3, 6]
+    assert [record["step"] for record in records(folder)] == [0, 1, 2, 3, 6]
     assert records(folder)[0]["val_loss"] == pytest.approx(math.log(len(set(TEXT))), abs=1e-4)
 
     assert cli("train", "--config", folder / "config.toml").status == 0
@@ -49,7 +47,7 @@ def test_a_folder_that_holds_a_run_is_kept_unless_overwritten(cli):
     cli("train", *flags(out_dir="run", data="absent.txt"), "--overwrite").refused("absent.txt")
     assert records(folder)[-1]["step"] == 6
     assert cli("train", *flags(out_dir="run", max_iters=2), "--overwrite").status == 0
-    assert [record["step"] for record in records(folder)] == [0, 2]
+    assert [record["step"] for record in records(folder)] == [0, 1, 2]
     assert (folder / "notes.txt").exists()
 
 
@@ -77,7 +75,11 @@ def test_val_loss_is_the_mean_over_windows_of_the_last_tenth(cli):
     ids = torch.tensor(lm.tokenizer.encode(TEXT[5400:]))
     for inputs, targets in zip(ids[:-1].split(16), ids[1:].split(16), strict=True):
         total += F.cross_entropy(lm.model(inputs[None])[0], targets, reduction="sum").item()
-    assert [record["val_scope"] for record in records(folder)] == ["subset", "whole"]
+    assert [record["val_scope"] for record in records(folder)] == [
+        "subset",
+        *3 * ["glimpse"],
+        "whole",
+    ]
     assert records(folder)[-1]["val_loss"] == pytest.approx(total / 599, abs=1e-5)
     assert cli("eval", "--json").json["loss"] == pytest.approx(total / 599, abs=1e-5)
 
@@ -102,64 +104,62 @@ def test_the_rate_warms_up_and_then_decays(shape):
     assert [rates[10], rates[35], rates[110]] == pytest.approx([1, 0.1 + 0.9 * quarter, 0.1])
 
 
-def test_adamw_matches_torchs():
-    ours, theirs, batch = (
-        nn.Linear(4, 3, False),
-        nn.Linear(4, 3, False),
-        (torch.randn(8, 4), torch.randn(8, 3)),
-    )
-    theirs.load_state_dict(ours.state_dict())
-    trainer = Trainer(
-        ours, F.mse_loss, lambda _: batch, learning_rate=0.1, weight_decay=0.2, grad_clip=0.1
-    )
-    reference = torch.optim.AdamW(theirs.parameters(), 0.1, (0.9, 0.95), weight_decay=0.2)
-    for _ in range(5):
-        trainer.step()
-        reference.zero_grad()
-        F.mse_loss(theirs(batch[0]), batch[1]).backward()
-        nn.utils.clip_grad_norm_(theirs.parameters(), 0.1)
-        reference.step()
-    assert defect(ours.weight, theirs.weight) < 1e-6
+def test_the_rate_holds_until_its_share_of_decay():
+    log = records(train(max_iters=10, decay_fraction=0.4, learning_rate=0.01, log_interval=1))
+    expected = [0.01] * 7 + [0.0075, 0.005, 0.0025]
+    assert [record["learning_rate"] for record in log[1:]] == pytest.approx(expected)
 
 
-def test_muon_evens_out_singular_values():
-    values = torch.linalg.svdvals(
-        orthogonalise(torch.randn(3, 8, 20) * torch.logspace(0, 1, 8)[:, None])
-    )
-    assert 0.6 < values.min() < values.max() < 1.25
+def test_a_run_starts_on_the_same_text_in_windows_a_quarter_as_long(monkeypatch):
+    seen, forward = [], GPT.forward
+
+    def spy(model, ids, cache=None):
+        if model.training:
+            seen.append(ids)
+        return forward(model, ids, cache)
+
+    monkeypatch.setattr(GPT, "forward", spy)
+    train(max_iters=5, short_context_fraction=0.5)
+    train(max_iters=5)
+    assert [tuple(ids.shape) for ids in seen[:5]] == 3 * [(16, 4)] + 2 * [(4, 16)]
+    assert torch.equal(*(torch.cat([x.flatten() for x in run]) for run in (seen[:5], seen[5:])))
 
 
-def small_gpt():
-    torch.manual_seed(0)
-    return randomised(GPT(GPTConfig(vocab_size=9, n_layer=1, n_embd=16, block_size=8)))
+@pytest.mark.parametrize("budget", [{"max_iters": 50}, {"max_minutes": 5}], ids=str)
+def test_the_first_steps_are_glimpsed_at_doubling_intervals(budget):
+    stop = AtStep(48, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(Interrupted):
+        train(stop, eval_interval=24, out_dir="run", **budget)
+    sampled = {
+        record["step"]: record["val_scope"] for record in records("run") if "sample" in record
+    }
+    glimpses = dict.fromkeys([1, 2, 4, 8, 16], "glimpse")
+    assert sampled == glimpses | dict.fromkeys([0, 24, 48], "whole")
 
 
-def test_accumulation_over_padded_pieces_gives_the_whole_batchs_gradient():
-    batch = next_token_batch([[1, 2], [3, 4, 5], [1, 2, 3, 4, 5, 6, 7, 8], [8, 7, 6, 5], [2, 2]])
-    whole, pieces = (
-        Trainer(small_gpt(), token_loss, lambda _: batch, accumulation=n) for n in (1, 3)
-    )
-    assert defect(whole.step(), pieces.step()) < 1e-6
-    for a, b in zip(whole.model.parameters(), pieces.model.parameters(), strict=True):
-        assert defect(a.grad, b.grad) < 1e-6
+def test_glimpses_decide_nothing():
+    values = {"learning_rate": 0, "eval_interval": 12, "patience": 2, "max_iters": 99}
+    assert records(train(**values))[-1]["step"] == 24
+    lucky = {"step": 8, "val_loss": 1.0, "train_loss": 3.0, "val_scope": "glimpse"}
+    later = {"step": 12, "val_loss": 2.0, "train_loss": 2.0, "val_scope": "subset"}
+    assert not new_warnings([lucky, later])
+    assert new_warnings([lucky | {"val_scope": "subset"}, later])
 
 
-def test_float16_skips_a_step_that_overflows_and_lowers_its_scale():
-    batch, model = next_token_batch([[1, 2, 3, 4]]), small_gpt()
-    hardware = Hardware(dtype=torch.float16)
-    trainer = Trainer(
-        model, token_loss, lambda _: batch, hardware=hardware, optimizer="muon", weight_decay=0.1
-    )
-    trainer.scaler = torch.GradScaler("cpu", init_scale=2.0**30)
-    first = trainer.step()
-    assert all(map(torch.equal, model.parameters(), small_gpt().parameters()))
-    assert trainer.scaler.get_scale() == 2.0**29
-    assert [trainer.step() for _ in range(40)][-1] < first - 0.1
-    assert trainer.all_finite
+def test_without_the_mask_the_loss_collapses_and_the_run_says_why(cli):
+    shape = {"n_embd": 64, "block_size": 32, "batch_size": 16, "max_iters": 100}
+    result = cli("train", "--config=quick", "--causal", "false", *flags(out_dir="run", **shape))
+    assert records("run")[-1]["val_loss"] < 0.5
+    assert "can cheat, because of --causal false" in result.out.splitlines()[-1]
+    assert "can cheat" in cli("sample", "--checkpoint=run").err
+    assert cli("check", "--checkpoint=run").status == 1
+    cli("train", "--config=pointwise", "--causal=false").refused("no mask")
 
 
 def test_precision_follows_the_hardware(monkeypatch, cli):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    if platform.machine() in ("x86_64", "AMD64"):
+        assert "avx512_bf16" in torch.cpu.get_capabilities()
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "ALL")
     assert choose_hardware("cpu").dtype == torch.bfloat16
@@ -177,11 +177,6 @@ def test_a_failed_compilation_falls_back_to_eager(cli, monkeypatch):
     assert "torch.compile failed" in result.err
     assert cli("train", *flags(out_dir="eager")).status == 0
     assert same_weights("compiled", "eager")
-
-
-def test_the_model_compiles_into_one_graph():
-    model, ids = small_gpt(), torch.randint(9, (2, 8))
-    assert defect(torch.compile(model, backend="eager", fullgraph=True)(ids), model(ids)) < 1e-6
 
 
 def test_overfitting_is_announced_and_patience_stops_it(cli):
@@ -210,16 +205,6 @@ def test_tensorboard_gets_the_losses():
     assert [e.value for e in logged] == pytest.approx([r["val_loss"] for r in records(folder)])
 
 
-def test_the_documented_trainer_example_learns():
-    page = (ROOT / "docs" / "pointwise.md").read_text()
-    (example,) = [
-        code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "Trainer(" in code
-    ]
-    scope = {}
-    exec(example, scope)
-    assert scope["loss"] < 0.02
-
-
 @pytest.mark.parametrize("task", ["text", "pairs"])
 def test_two_processes_train_like_one_and_resume_on_one(cli, task):
     Path("pairs.tsv").write_text("".join(f"{n}\t{hex(n**3)}\n" for n in range(90)))
@@ -237,4 +222,4 @@ def test_two_processes_train_like_one_and_resume_on_one(cli, task):
     for key in ("train_loss", "val_loss"):
         assert records("one")[-1][key] == pytest.approx(records("two")[-1][key], abs=1e-4)
     assert cli("train", "--resume", "--out-dir=two", "--max-iters=9").status == 0
-    assert [record["step"] for record in records("two")] == [0, 6, 9]
+    assert [record["step"] for record in records("two")] == [0, 1, 2, 4, 6, 8, 9]

@@ -108,7 +108,10 @@ class EncoderDecoder(nn.Module):
         cache: KVCache | None = None,
     ) -> Tensor:
         context = DecoderContext(
-            causal=True, cache=cache, memory=memory, memory_padding=_padding(source_valid)
+            causal=self.config.causal,
+            cache=cache,
+            memory=memory,
+            memory_padding=_padding(source_valid),
         )
         x = self._run(self.embedding, self.decoder, target, context)
         if cache:
@@ -125,4 +128,7 @@ class EncoderDecoder(nn.Module):
 
 
 def _padding(valid: Tensor | None) -> Tensor | None:
-    return None if valid is None else ~valid[:, None, None, :]
+    if valid is None:
+        return None
+    # A source that is all padding hides nothing: a softmax over no keys would be NaN.
+    return (~valid & valid.any(1, keepdim=True))[:, None, None, :]

@@ -9,8 +9,8 @@ from typing import Any
 
 from chargpt.errors import UserError
 from chargpt.options import parse_value
+from chargpt.run.continuation import resolve_settings
 from chargpt.settings import Settings
-from chargpt.storage.continuation import resolve_settings
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def make_arms(
     for values in product(*grid.values()):
         varied = dict(zip(grid, values, strict=True))
         settings = resolve_settings(config, flags | varied)
-        if "activation" in grid and settings.activation == "swiglu" and not equal_width:
+        if "activation" in grid and settings.gated and not equal_width:
             settings = replace(settings, ffn_dim=matching_gated_width(settings))
         if "eval_interval" not in flags | varied and not settings.max_minutes:
             dense = max(1, settings.max_iters // CURVE_POINTS)

@@ -14,8 +14,9 @@ from chargpt.architectures.encoder_decoder import EncoderDecoder, EncoderDecoder
 from chargpt.architectures.pointwise import POOLINGS, SetModel, TokenTransformer, defect
 from chargpt.cli import Parser
 from chargpt.errors import UserError
+from chargpt.inference.soundness import changed_from, through_cache
 from chargpt.loaded import load
-from chargpt.model import GPT, GPTConfig
+from chargpt.model import GPT, GPTConfig, KVCache
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,8 @@ class Result:
 def randomised(model: Module) -> Module:
     """Weights that start at zero would let every check pass, whatever the bug."""
     for parameter in model.parameters():
-        parameter.add_(torch.randn_like(parameter) * 0.5 * parameter.size(-1) ** -0.5)
+        width = parameter.size(-1) if parameter.ndim else 1
+        parameter.add_(torch.randn_like(parameter) * 0.5 * width**-0.5)
     return model.eval()
 
 
@@ -104,10 +106,16 @@ def pooling_defects(model: SetModel, count: int) -> Defects:
 def causal_defects(name: str, forward: Any, vocab_size: int, length: int) -> Defects:
     ids = torch.randint(vocab_size, (2, length))
     for cut in {1, length // 2, length - 1} - {0, length}:
-        changed = torch.cat((ids[:, :cut], (ids[:, cut:] + 1) % vocab_size), dim=1)
-        before, after = forward(ids), forward(changed)
+        before, after = forward(ids), forward(changed_from(ids, cut, vocab_size))
         yield f"the {name} can't see the future", defect(before[:, :cut], after[:, :cut])
         yield f"{CONTROL}the {name} sees its changed input", defect(before[:, cut:], after[:, cut:])
+
+
+def cache_defects(name: str, forward: Any, vocab_size: int, length: int) -> Defects:
+    ids = torch.randint(vocab_size, (2, length))
+    if length > 1:
+        cached = through_cache(forward, ids)
+        yield f"the {name}'s cached and uncached logits agree", defect(cached, forward(ids))
 
 
 def model_defects(model: nn.Module) -> Defects:
@@ -120,9 +128,16 @@ def model_defects(model: nn.Module) -> Defects:
     length, vocab_size = min(24, model.config.block_size), model.config.vocab_size
     if isinstance(model, GPT):
         yield from causal_defects("GPT", model, vocab_size, length)
+        yield from cache_defects("GPT", model, vocab_size, length)
         return
     source = torch.randint(model.config.source_vocab_size, (2, length))
-    yield from causal_defects("decoder", lambda ids: model(source, ids), vocab_size, length)
+    memory = model.encode(source)
+
+    def decode(ids: Tensor, cache: KVCache | None = None) -> Tensor:
+        return model.decode(ids, memory, cache=cache)
+
+    yield from causal_defects("decoder", decode, vocab_size, length)
+    yield from cache_defects("decoder", decode, vocab_size, length)
     target, real = torch.randint(vocab_size, (2, length)), length // 2
     alone, valid = model(source[:, :real], target), (torch.arange(length) < real).expand(2, -1)
     yield "source padding changes nothing", defect(alone, model(source, target, valid))

@@ -17,7 +17,7 @@ from chargpt.files import write_atomically
 from chargpt.monitor.metrics import Record, read_records
 from chargpt.monitor.progress import Display, ProgressBar
 from chargpt.options import add_setting_flags, flag_values
-from chargpt.settings import Settings
+from chargpt.settings import FIELDS, Settings
 from chargpt.storage.runs import DIVERGED, METRICS, REPORT, holds_run, locked, numbered
 from chargpt.tasks import load_task
 from chargpt.train import run
@@ -39,22 +39,16 @@ class Overall(Display):
 
 def compare(arms: Sequence[Arm], seeds: int, folder: Path, target: float | None) -> Record:
     """Train what is not yet trained, then write the summary, the plot and the report."""
-    seed_of = [[arm.settings.seed + index for index in range(seeds)] for arm in arms]
-    runs = [
-        [folder / arm.folder_name(s) for s in own] for arm, own in zip(arms, seed_of, strict=True)
-    ]
+    plans = [[_seeded(arm, index, folder) for index in range(seeds)] for arm in arms]
+    runs = [[Path(settings.out_dir) for settings in plan] for plan in plans]
     # Seed by seed, so that a machine that slows down over time is fair to every arm.
-    waiting = [
-        replace(arm.settings, seed=seed_of[a][s], out_dir=str(runs[a][s]))
-        for s in range(seeds)
-        for a, arm in enumerate(arms)
-        if not _is_over(runs[a][s])
-    ]
+    in_order = [plan[index] for index in range(seeds) for plan in plans]
+    waiting = [settings for settings in in_order if not _is_over(Path(settings.out_dir))]
     say(f"{len(arms)} arms x {seeds} seeds in {folder}: {len(waiting)} runs to train")
     display = Overall(len(waiting))
     try:
-        for display.done, settings in enumerate(waiting):
-            display.label = Path(settings.out_dir).name
+        for done, settings in enumerate(waiting):
+            display.done, display.label = done, Path(settings.out_dir).name
             say(f"{display.label}: {_train(settings, display)}")
     except Interrupted as stop:
         message = "Interrupted, and saved. The same command continues the comparison."
@@ -68,6 +62,11 @@ def compare(arms: Sequence[Arm], seeds: int, folder: Path, target: float | None)
     verdicts = {"table": table_rows(summary), "verdicts": summary["verdicts"]}
     write_report([folders[0] for folders in runs], folder / REPORT, verdicts)
     return summary
+
+
+def _seeded(arm: Arm, index: int, folder: Path) -> Settings:
+    seed = arm.settings.seed + index
+    return replace(arm.settings, seed=seed, out_dir=str(folder / arm.folder_name(seed)))
 
 
 def _is_over(folder: Path) -> bool:
@@ -105,7 +104,9 @@ def _fits(folder: Path, plan: Record) -> bool:
         return not holds_run(folder)
     with suppress(ValueError, OSError):
         earlier = json.loads((folder / PLAN).read_bytes())
-        return all(plan.get(run) == arm for run, arm in earlier.items() if (folder / run).exists())
+        defaults = {name: field.default for name, field in FIELDS.items()}  # for newer settings
+        begun = {run: defaults | arm for run, arm in earlier.items() if (folder / run).exists()}
+        return all(plan.get(run) == arm for run, arm in begun.items())
     return False
 
 

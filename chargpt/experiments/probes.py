@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from chargpt.architectures.encoder_decoder import CrossAttention
 from chargpt.corpus.batches import IGNORE, Batch
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.inference.generation import joined
-from chargpt.loaded import LanguageModel, LoadedModel
-from chargpt.model import Attention, Context, attention_weights
+from chargpt.loaded import LanguageModel, ListModel, LoadedModel, Translator
+from chargpt.model import Attention
 from chargpt.training.hardware import map_tensors
 from chargpt.training.trainer import call
 
@@ -48,8 +49,8 @@ def surprise(loaded: LoadedModel, batch: Batch) -> list[tuple[str, float | None]
     losses = F.cross_entropy(call(loaded.model, inputs).mT, targets, reduction="none")
     passage: list[tuple[str, float | None]] = []
     for row, real in enumerate(targets != IGNORE):
-        if isinstance(inputs, tuple):
-            source = loaded.checkpoint.vocabulary["source"].decode(inputs[0][row].tolist())
+        if isinstance(loaded, Translator):
+            source = loaded.source_tokenizer.decode(inputs[0][row].tolist())
             passage.append((("\n" if row else "") + f"{source} → ", None))
         pieces = _pieces(loaded.tokenizer, targets[row, real].tolist())
         passage += zip(pieces, losses[row, real].double().round(decimals=2).tolist(), strict=True)
@@ -60,35 +61,30 @@ def surprise(loaded: LoadedModel, batch: Batch) -> list[tuple[str, float | None]
 
 @torch.no_grad()
 def attention_maps(loaded: LoadedModel, batch: Batch) -> list[dict[str, Any]]:
-    """Every layer's heads on the start of one example, in whole percents."""
+    """The weights that every head used on the start of one example, in whole percents."""
     row = int((batch[1] != IGNORE).sum(1).argmax())
     inputs = map_tensors(lambda tensor: tensor[row : row + 1, :MAP_TOKENS], batch[0])
     vocabulary, maps = loaded.checkpoint.vocabulary, []
-    ids = (
-        {"source": inputs[0], "target": inputs[1]}
-        if isinstance(inputs, tuple)
-        else {"target": inputs}
-    )
-    labels = {side: _pieces(vocabulary[side], row[0].tolist()) for side, row in ids.items()}
+    sides = ("source", "target") if isinstance(loaded, Translator) else ("target",)
+    rows = inputs if isinstance(loaded, Translator) else (inputs,)
+    labels = {
+        side: _pieces(vocabulary[side], ids[0].tolist())
+        for side, ids in zip(sides, rows, strict=False)
+    }
 
-    def record(name: str, layer: Attention, arguments: tuple[torch.Tensor, Context]) -> None:
-        query, key, _ = layer.project(*arguments)
-        forbidden = arguments[1].forbidden
-        if arguments[1].causal:
-            forbidden = torch.ones(query.size(2), key.size(2), dtype=torch.bool).triu(1)
-        weights = attention_weights(query, key, forbidden)[0]
+    def record(name: str, layer: Attention, _module: Any, _inputs: Any, weights: Tensor) -> None:
         side = "source" if name.startswith("encoder") else "target"
         maps.append(
             {
                 "layer": name.removesuffix(".layer"),
                 "queries": labels[side],
                 "keys": labels["source" if isinstance(layer, CrossAttention) else side],
-                "heads": (100 * weights).round().int().tolist(),
+                "heads": (100 * weights[0]).round().int().tolist(),
             }
         )
 
     hooks = [
-        layer.register_forward_pre_hook(partial(record, name))
+        layer.observed.register_forward_hook(partial(record, name, layer))
         for name, layer in loaded.model.named_modules()
         if isinstance(layer, Attention)
     ]
@@ -117,7 +113,7 @@ def copied_positions(sample: np.ndarray, train: np.ndarray, span: int) -> np.nda
 
 
 def copying(lm: LanguageModel, train: np.ndarray, unigram_loss: float) -> dict[str, Any]:
-    if lm.settings.task == "lines":
+    if isinstance(lm, ListModel):
         items = joined(lm.stream_batch("", SAMPLE_ITEMS, lm.settings.block_size, seed=0))
         pieces, copied = [f"{item}\n" for item in items], ~np.array(lm.is_new(items))
         rule = "items that are in the training file"

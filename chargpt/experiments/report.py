@@ -10,8 +10,8 @@ from chargpt.cli import Parser
 from chargpt.errors import UserError
 from chargpt.experiments import probes
 from chargpt.files import write_atomically
-from chargpt.loaded import LanguageModel, load
-from chargpt.monitor.metrics import Record, read_records, series
+from chargpt.loaded import LanguageModel, PointsModel, load
+from chargpt.monitor.metrics import Record, read_records, series, without_glimpses
 from chargpt.options import read_config
 from chargpt.storage.runs import CONFIG, METRICS, REPORT, newest_run
 
@@ -38,11 +38,12 @@ def describe_run(folder: Path) -> Record:
         raise UserError(f"{folder} is not a run folder: it needs {METRICS} and {CONFIG}.")
     keys = ("train_loss", "val_loss", "learning_rate", "chars_per_second")
     curves = {key: _thinned(series(records, key)) for key in keys}
+    evaluations = without_glimpses(records)
     curves["dead_units"] = [
         (step, 100 * sum(layers.values()) / len(layers))
-        for step, layers in series(records, "dead_units")
+        for step, layers in series(evaluations, "dead_units")
     ]
-    losses = [loss for _, loss in series(records, "val_loss")]
+    losses = [loss for _, loss in series(evaluations, "val_loss")]
     run = {
         "settings": read_config(str(folder.resolve() / CONFIG)),
         "steps": records[-1]["step"],
@@ -61,15 +62,15 @@ def describe_run(folder: Path) -> Record:
 
 def _probe(folder: Path, run: Record) -> None:
     loaded = load(folder)
-    if loaded.checkpoint.vocabulary:
+    if not isinstance(loaded, PointsModel):
         run["baselines"]["ln(vocab)"] = math.log(loaded.tokenizer.vocab_size)
     task = loaded.training_task()
     run["baselines"] = dict([task.baseline])
-    if not task.vocabulary:
+    if isinstance(loaded, PointsModel):
         return
     train, validation = task.target_ids(MOST_CORPUS_TOKENS)
     run["baselines"] |= probes.ngram_losses(train, validation, task.vocab_size)
-    batch = next(task.validation(0 if task.settings.task == "text" else probes.PASSAGE_TOKENS))
+    batch = task.passage(probes.PASSAGE_TOKENS)
     run["surprise"] = probes.surprise(loaded, batch)
     run["attention"] = probes.attention_maps(loaded, batch)
     if isinstance(loaded, LanguageModel):

@@ -12,7 +12,7 @@ import numpy as np
 from chargpt.experiments.arms import Arm
 from chargpt.experiments.statistics import mean_and_spread, paired_difference, verdict
 from chargpt.inference.scoring import perplexity
-from chargpt.monitor.metrics import Record, read_records, series
+from chargpt.monitor.metrics import Record, read_records, series, without_glimpses
 from chargpt.monitor.plots import figure
 from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.runs import DIVERGED, METRICS, find_checkpoint
@@ -45,8 +45,9 @@ def measure_run(folder: Path, arm: Arm, target: float | None) -> dict[str, Any]:
     """Empty for a run that diverged."""
     if (folder / DIVERGED).exists():
         return {}
-    records = read_records(folder / METRICS)
-    last, speeds = records[-1], series(records, "chars_per_second")
+    logged = read_records(folder / METRICS)
+    last, speeds = logged[-1], series(logged, "chars_per_second")
+    records = without_glimpses(logged)
     by_step, by_second = series(records, "val_loss"), series(records, "val_loss", "train_seconds")
     halfway, budget_curve = arm.settings.max_iters / 2, by_step
     if arm.settings.max_minutes:
@@ -135,7 +136,7 @@ def plot_curves(path: Path, arms: Sequence[Arm], runs: Sequence[list[Path]]) -> 
             logs = [read_records(f / METRICS) for f in folders if not (f / DIVERGED).exists()]
             for axes, against in zip(panels, ("step", "train_seconds"), strict=True):
                 # Step 0 is the same for all, and would squeeze the part where they differ.
-                curves = [series(log, "val_loss", against) for log in logs]
+                curves = [series(without_glimpses(log), "val_loss", against) for log in logs]
                 points = [np.array(curve[1:] or curve).T for curve in curves]
                 if not points:
                     axes.plot([], [], label=f"{arm.name} (diverged)")

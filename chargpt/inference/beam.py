@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -17,7 +16,11 @@ HYPOTHESES_AT_ONCE = 256
 
 
 def translate_ids(
-    model: EncoderDecoder, sources: Sequence[list[int]], beam_size: int = 1, most: int | None = None
+    model: EncoderDecoder,
+    sources: Sequence[list[int]],
+    beam_size: int = 1,
+    most: int | None = None,
+    cache: bool = True,
 ) -> list[list[int]]:
     """The likeliest target found for each source, of at most `most` tokens."""
     if not 1 <= beam_size <= WIDEST_BEAM or (most or 0) < 0:
@@ -26,20 +29,26 @@ def translate_ids(
     order = sorted(range(len(sources)), key=lambda index: len(sources[index]))
     targets: dict[int, list[int]] = {}
     for chunk in in_groups(order, HYPOTHESES_AT_ONCE // beam_size):
-        found = beam_search(model, *source_batch([sources[i] for i in chunk]), beam_size, limit)
+        source, valid = source_batch([sources[index] for index in chunk])
+        found = beam_search(model, source, valid, beam_size, limit, cache)
         targets.update(zip(chunk, found, strict=True))
     return [targets[index] for index in range(len(sources))]
 
 
 @torch.inference_mode()
 def beam_search(
-    model: EncoderDecoder, source: Tensor, valid: Tensor, width: int, limit: int
+    model: EncoderDecoder,
+    source: Tensor,
+    valid: Tensor,
+    width: int,
+    limit: int,
+    cached: bool = True,
 ) -> list[list[int]]:
     device, batch = next(model.parameters()).device, len(source)
     source, valid = source.to(device), valid.to(device)
     memory = model.encode(source, valid).repeat_interleave(width, 0)  # a row for each hypothesis
     valid = valid.repeat_interleave(width, 0)
-    cache = KVCache(limit)
+    cache = KVCache(limit) if cached else None
     tokens = torch.full((batch * width, 1), END, device=device)
     ended = torch.zeros(batch * width, dtype=torch.bool, device=device)
     scores = torch.full((batch, width), -math.inf, device=device)
@@ -47,7 +56,7 @@ def beam_search(
     first_rows = torch.arange(batch, device=device)[:, None] * width
 
     for _ in range(limit):
-        logits = model.decode(tokens[:, -1:], memory, valid, cache)[:, -1]
+        logits = model.decode(tokens[:, -1:] if cache else tokens, memory, valid, cache)[:, -1]
         gains = logits.float().log_softmax(-1)
         gains[ended] = -math.inf
         gains[ended, END] = 0  # an ended hypothesis keeps its place and its score
@@ -57,6 +66,7 @@ def beam_search(
         ended = tokens[:, -1] == END
         if ended[::width].all():  # scores only fall, so nothing can overtake an ended leader
             break
-        if width > 1:
+        if cache and width > 1:
             cache.select(parents)
-    return [list(takewhile(END.__ne__, row)) for row in tokens[::width, 1:].tolist()]
+    leaders = tokens[::width, 1:].tolist()  # each source's best, without the END that began it
+    return [row[: row.index(END)] if END in row else row for row in leaders]

@@ -21,13 +21,15 @@ class Decoder:
 
     When the context is full, the cache is refilled from its newer half. The model then always
     sees between half and all of block_size, at a cost of one prefill every half context.
+    Without `cache` it sees the same ids, and reads them all again for each new one.
     """
 
-    def __init__(self, model: GPT, most_tokens: int | None = None) -> None:
+    def __init__(self, model: GPT, most_tokens: int | None = None, cache: bool = True) -> None:
         self.model, self.block_size = lean(model), model.config.block_size
         self.device = next(model.parameters()).device
         self.cache = KVCache(min(self.block_size, most_tokens or self.block_size))
         self.context: list[Tensor] = []
+        self.cached = cache
 
     @torch.inference_mode()
     def feed(self, ids: Tensor) -> Tensor:
@@ -37,7 +39,10 @@ class Decoder:
             keep = min(self.block_size, max(ids.size(1), self.block_size // 2))
             ids = torch.cat(self.context, dim=1)[:, -keep:]
             self.context, self.cache = [ids], KVCache(self.block_size)
-        return self.model(ids.to(self.device), self.cache)[:, -1]
+        if self.cached:
+            return self.model(ids.to(self.device), self.cache)[:, -1]
+        self.cache.length += ids.size(1)  # it only counts
+        return self.model(torch.cat(self.context, dim=1).to(self.device))[:, -1]
 
 
 def start_ids(tokenizer: Tokenizer) -> list[int]:
@@ -55,6 +60,7 @@ def stream_text(
     num_samples: int = 1,
     stop: Sequence[str] = (),
     seed: int | None = None,
+    cache: bool = True,
 ) -> Iterator[list[str]]:
     """At each step, the next piece of every sample. Bad arguments are refused at the call."""
     if max_new_tokens < 0 or not 1 <= num_samples <= MOST_SAMPLES:
@@ -68,7 +74,7 @@ def stream_text(
     generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
 
     def pieces() -> Iterator[list[str]]:
-        decoder, stop_id = Decoder(model, len(context) + max_new_tokens), tokenizer.stop_id
+        decoder, stop_id = Decoder(model, len(context) + max_new_tokens, cache), tokenizer.stop_id
         ids = torch.tensor([context]).expand(num_samples, -1)
         for _ in range(max_new_tokens):
             ids = draw(decoder.feed(ids), sampling, generator)

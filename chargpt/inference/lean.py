@@ -1,9 +1,11 @@
 """Cutting the call overhead that is nearly all of the cost of sampling from a small model."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 
 def lean(module: nn.Module) -> Any:
@@ -14,11 +16,29 @@ def lean(module: nn.Module) -> Any:
     """
     if module._forward_hooks or module._forward_pre_hooks:
         return module
+    if type(module) is nn.RMSNorm and module.weight is None and len(module.normalized_shape) == 1:
+        return _lean_rms_norm(module)
     twin: Any = object.__new__(_directly_callable(type(module)))  # type: ignore[arg-type]
     children = {name: child and lean(child) for name, child in module._modules.items()}
     vars(twin).update(vars(module), **module._parameters, **module._buffers, **children)
     vars(twin)["_modules"] = children
     return twin
+
+
+def _lean_rms_norm(norm: nn.RMSNorm) -> Callable[[Tensor], Tensor]:
+    """The same in half the time: on a CPU, torch's own is made of many small operations."""
+    if norm.eps is None:
+        return norm
+    (width,) = norm.normalized_shape
+    root = torch.tensor(width**0.5)
+    floor = root * norm.eps**0.5
+
+    def normalise(x: Tensor) -> Tensor:
+        if not x.is_cpu or x.dtype != torch.float32:
+            return norm(x)
+        return x * (root / torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot(floor))
+
+    return normalise
 
 
 @cache

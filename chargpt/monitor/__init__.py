@@ -1,1 +1,1 @@
-"""Watching a run: progress, the metrics log, activation statistics and plots."""
+"""Watching a run: the terminal, the metrics log, activation statistics and plots."""

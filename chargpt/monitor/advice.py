@@ -1,6 +1,6 @@
 """Plain words for what the numbers of an evaluation show."""
 
-from chargpt.monitor.metrics import Record, series
+from chargpt.monitor.metrics import Record, series, without_glimpses
 
 MANY_DEAD = 0.2
 OVERFIT_RISE = 0.01  # as a share of the best validation loss
@@ -8,7 +8,7 @@ OVERFIT_RISE = 0.01  # as a share of the best validation loss
 
 def new_warnings(records: list[Record]) -> list[str]:
     """What holds at the latest evaluation and did not at the one before."""
-    evaluations = [record for record in records if "val_loss" in record]
+    evaluations = [record for record in without_glimpses(records) if "val_loss" in record]
     return [
         warning
         for check in (_overfitting, _dying_units)

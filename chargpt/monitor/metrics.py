@@ -10,6 +10,7 @@ from chargpt.errors import UserError
 from chargpt.files import reporting_write_errors, write_atomically
 
 Record = dict[str, Any]
+GLIMPSE = "glimpse"  # the `val_scope` of an early, rough evaluation
 
 
 def read_records(path: Path) -> list[Record]:
@@ -25,8 +26,13 @@ def read_records(path: Path) -> list[Record]:
     return records
 
 
+def without_glimpses(records: list[Record]) -> list[Record]:
+    """For comparing validation losses, which must then be measured on the same text."""
+    return [record for record in records if record.get("val_scope") != GLIMPSE]
+
+
 def series(records: list[Record], key: str, against: str = "step") -> list[tuple[float, Any]]:
-    """(step, value) points. The validation curve stays on one subset, its last point too."""
+    """(step, value) points. The validation curve's last point stays on the others' subset."""
     steady = "subset_val_loss" if key == "val_loss" else key
     return [(r[against], r.get(steady, r[key])) for r in records if r.get(key) is not None]
 

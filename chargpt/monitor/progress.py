@@ -10,9 +10,10 @@ from tqdm import tqdm
 
 from chargpt.cli import say
 from chargpt.corpus.batches import Batch
-from chargpt.monitor.metrics import Record
+from chargpt.monitor.metrics import GLIMPSE, Record
 
 SECONDS_BETWEEN_LINES = 5
+SCOPE_NOTES = {"subset": " (on a fixed subset)", GLIMPSE: " (a glimpse, on a small subset)"}
 
 
 class ProgressBar:
@@ -77,12 +78,12 @@ class Terminal(Display):
                 f"{record['chars_per_second']:,.0f} {unit}/s",
             )
         if "val_loss" in record:
-            scope = " (on a fixed subset)" if record["val_scope"] == "subset" else ""
+            scope = SCOPE_NOTES.get(record["val_scope"], "")
             say(f"\nstep {record['step']}: val loss {record['val_loss']:.4f}{scope}")
         if sample := record.get("sample"):
             # An untrained model emits any character of the corpus, terminal controls included.
             printable = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", sample.strip("\n"))
-            say(textwrap.indent(printable, "    | ", lambda _: True))
+            say(textwrap.indent(printable or "(nothing but line breaks)", "    | ", lambda _: True))
 
     def scoring(self, batches: Iterable[Batch], targets: int) -> Iterator[Batch]:
         self.bar.close()

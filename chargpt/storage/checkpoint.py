@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,16 @@ from chargpt.corpus.tokenizers import tokenizer_from_json
 from chargpt.errors import DivergedError, UserError
 from chargpt.files import write_atomically
 from chargpt.settings import Settings
-from chargpt.tasks import TASKS
+from chargpt.storage.witness import disagreement
+from chargpt.tasks import TASKS, least_parameters
 from chargpt.tasks.base import Vocabulary, vocab_size
-from chargpt.training.memory import least_parameters
 
-FORMAT, VERSION = "chargpt", 1
+log = logging.getLogger(__name__)
+
+FORMAT, VERSION = "chargpt", 2
 LARGEST_HEADER = 100_000_000  # safetensors' own limit
-SECTIONS = ("model", "optimizer", "data")
+SECTIONS = ("model", "optimizer", "data", "witness")
+_NONSENSE = (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError)
 
 
 @dataclass
@@ -31,6 +35,7 @@ class Checkpoint:
     optimizer: dict[str, Tensor] = field(default_factory=dict)  # only in last.safetensors
     data: dict[str, Tensor] = field(default_factory=dict)  # see Task.keepsakes
     state: dict[str, Any] = field(default_factory=dict)  # see RunState
+    witness: dict[str, Tensor] = field(default_factory=dict)  # see witness.py; none in version 1
 
     def build_model(self) -> Any:
         """The trained model, in eval mode. Torch's global random state is left as it was."""
@@ -39,7 +44,16 @@ class Checkpoint:
         try:
             model.load_state_dict(self.model)
         except RuntimeError as error:
-            raise UserError(f"The model's weights don't fit its settings. {error}") from None
+            raise UserError(
+                "The checkpoint's weights don't fit the model that its settings build. If model.py "
+                f"has changed since it was saved, put that version back. {error}"
+            ) from None
+        if self.witness and (distance := disagreement(model, self.witness)):
+            log.warning(
+                f"Warning: this checkpoint was saved by other code: the logits stored in it now "
+                f"come out up to {distance:.3g} away. If model.py has changed since, put that "
+                "version back or train again; until then its samples and scores are wrong."
+            )
         return model.eval()
 
 
@@ -74,7 +88,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
             sections[section][name] = tensor
         stored = json.loads(metadata["vocabulary"])
         checkpoint = Checkpoint(
-            settings=Settings.from_values(json.loads(metadata["settings"])),
+            settings=_stored_settings(path, metadata),
             vocabulary={side: tokenizer_from_json(tokens) for side, tokens in stored.items()},
             state=dict(json.loads(metadata["state"])),
             **sections,
@@ -84,15 +98,27 @@ def load_checkpoint(path: Path) -> Checkpoint:
         raise UserError(f"Could not read {path}: {error.strerror}.") from None
     except UserError:
         raise
-    except (
-        safetensors.SafetensorError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-    ) as error:
+    except _NONSENSE as error:
         raise _damaged(path, f"its header makes no sense: {error}") from None
     return checkpoint
+
+
+def read_settings(path: Path) -> Settings:
+    """From the header alone. They are not to be trusted until the whole file has been loaded."""
+    try:
+        return _stored_settings(path, _read_metadata(path))
+    except (OSError, *_NONSENSE):
+        return load_checkpoint(path).settings  # which says what is wrong
+
+
+def _stored_settings(path: Path, metadata: dict[str, str]) -> Settings:
+    try:
+        return Settings.from_values(json.loads(metadata["settings"]))
+    except UserError as error:
+        raise UserError(
+            f"{path} has settings that this code does not know. If it was saved with an edited "
+            f"model.py, put that version back. {error}"
+        ) from None
 
 
 def check_sizes(checkpoint: Checkpoint, origin: Path) -> None:

@@ -18,3 +18,8 @@ TASKS: dict[str, type[Task]] = {
 def load_task(settings: Settings, known: Vocabulary | None = None) -> Task:
     """Read the data. Tokens in `known` keep their ids, and any others follow them."""
     return TASKS[settings.task](settings, known or {})
+
+
+def least_parameters(settings: Settings, vocab_size: int) -> int:
+    """The number of weights in the model's matrices and tables: a close lower bound."""
+    return TASKS[settings.task].least_parameters(settings, vocab_size)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from chargpt.corpus.batches import IGNORE, Batch, Item, spread
@@ -21,6 +22,7 @@ from chargpt.training.evaluation import token_loss
 
 Vocabulary = dict[str, Tokenizer]  # "target" is what the model predicts; pairs add "source"
 SCORING_TOKENS = 2048  # in one validation batch
+TRIAL_TOKENS = 128
 SPLIT_SEED = 0  # not the run's seed: runs that are compared must hold out the same items
 
 
@@ -45,6 +47,10 @@ class Task(ABC):
     def validation(self, most: int = 0) -> Iterator[Batch]:
         """The validation split, or a fixed subset with about `most` targets."""
 
+    def passage(self, tokens: int) -> Batch:
+        """About this much of the validation split, to show."""
+        return next(self.validation(tokens))
+
     def sample(self, model: Any) -> str | None:
         return None
 
@@ -66,6 +72,18 @@ class Task(ABC):
     @staticmethod
     def build_model(settings: Settings, vocabulary: Vocabulary) -> nn.Module:
         return GPT(settings.model_config(GPTConfig, vocab_size=vocabulary["target"].vocab_size))
+
+    @staticmethod
+    def least_parameters(settings: Settings, vocab_size: int) -> int:
+        attention, feed_forward = layer_weights(settings)
+        attending = math.ceil(settings.n_layer / settings.attention_every)
+        blocks = attending * attention + settings.n_layer * feed_forward
+        return blocks + table_weights(settings, vocab_size)
+
+    @staticmethod
+    def trial_inputs(settings: Settings, vocabulary: Vocabulary) -> tuple[Tensor, ...]:
+        """Arguments for the model that hold nothing of the data."""
+        return (trial_ids(settings, vocabulary["target"]),)
 
     @staticmethod
     def loss(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -103,6 +121,24 @@ class Task(ABC):
 
 def vocab_size(vocabulary: Vocabulary) -> int:
     return vocabulary["target"].vocab_size if vocabulary else 0
+
+
+def layer_weights(settings: Settings) -> tuple[int, int]:
+    """The size of the matrices of one attention, and of one feed-forward."""
+    width, matrices = settings.n_embd, 3 if settings.gated else 2
+    return 4 * width * width, matrices * width * settings.hidden_dim
+
+
+def table_weights(settings: Settings, vocab_size: int) -> int:
+    """The size of an embedding with its head."""
+    tokens = vocab_size if settings.tie_head else 2 * vocab_size
+    positions = settings.block_size if settings.position == "learned" else 0
+    return (tokens + positions) * settings.n_embd
+
+
+def trial_ids(settings: Settings, tokenizer: Tokenizer) -> Tensor:
+    shape = (1, min(TRIAL_TOKENS, settings.block_size))
+    return torch.from_numpy(np.random.default_rng(0).integers(tokenizer.vocab_size, size=shape))
 
 
 def grow(known: Tokenizer | None, kind: str, tokens: Iterable[str]) -> Tokenizer:

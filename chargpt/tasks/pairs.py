@@ -18,7 +18,16 @@ from chargpt.errors import UserError
 from chargpt.inference.beam import translate_ids
 from chargpt.inference.scoring import error_rates
 from chargpt.settings import Settings
-from chargpt.tasks.base import SCORING_TOKENS, Task, Vocabulary, fingerprint_of, grow
+from chargpt.tasks.base import (
+    SCORING_TOKENS,
+    Task,
+    Vocabulary,
+    fingerprint_of,
+    grow,
+    layer_weights,
+    table_weights,
+    trial_ids,
+)
 
 log = logging.getLogger(__name__)
 
@@ -151,3 +160,13 @@ class PairsTask(Task):
             "vocab_size": vocabulary["target"].vocab_size,
         }
         return EncoderDecoder(settings.model_config(EncoderDecoderConfig, **sizes))
+
+    @staticmethod
+    def least_parameters(settings: Settings, vocab_size: int) -> int:
+        attention, feed_forward = layer_weights(settings)
+        encoder, decoder = attention + feed_forward, 2 * attention + feed_forward
+        return settings.n_layer * (encoder + decoder) + table_weights(settings, vocab_size)
+
+    @staticmethod
+    def trial_inputs(settings: Settings, vocabulary: Vocabulary) -> tuple[Tensor, ...]:
+        return trial_ids(settings, vocabulary["source"]), trial_ids(settings, vocabulary["target"])

@@ -1,5 +1,6 @@
 """A toy task for the pointwise Transformer: each point minus the mean of its set."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 from chargpt.architectures.pointwise import TokenTransformer
 from chargpt.corpus.batches import Batch
 from chargpt.settings import Settings
-from chargpt.tasks.base import Task, Vocabulary
+from chargpt.tasks.base import TRIAL_TOKENS, Task, Vocabulary, layer_weights
 
 DIMENSIONS = 3
 VALIDATION_BATCHES, VALIDATION_SETS = 4, 256
@@ -30,7 +31,7 @@ class PointsTask(Task):
         return self._sets(self.settings.examples_per_step, [1, self.settings.seed, step])
 
     def validation(self, most: int = 0) -> Iterator[Batch]:
-        count = min(VALIDATION_BATCHES, -(-most // VALIDATION_SETS) or VALIDATION_BATCHES)
+        count = min(VALIDATION_BATCHES, math.ceil(most / VALIDATION_SETS) or VALIDATION_BATCHES)
         return (self._sets(VALIDATION_SETS, [0, index]) for index in range(count))
 
     def real_positions(self, batch: Batch, layer: str) -> Tensor:
@@ -48,6 +49,15 @@ class PointsTask(Task):
             ffn_dim=settings.hidden_dim,
             **{name: getattr(settings, name) for name in shared},
         )
+
+    @staticmethod
+    def least_parameters(settings: Settings, vocab_size: int) -> int:
+        return settings.n_layer * sum(layer_weights(settings))
+
+    @staticmethod
+    def trial_inputs(settings: Settings, vocabulary: Vocabulary) -> tuple[Tensor, ...]:
+        points = np.random.default_rng(0).standard_normal((1, TRIAL_TOKENS, DIMENSIONS))
+        return (torch.tensor(points).float(),)
 
     @staticmethod
     def loss(outputs: Tensor, targets: Tensor) -> Tensor:

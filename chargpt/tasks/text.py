@@ -50,6 +50,9 @@ class TextTask(Task):
         windows = (self.to_model[w] for w in scoring_windows(self.val_ids, block_size, most))
         return map(next_token_batch, in_groups(windows, max(1, SCORING_TOKENS // block_size)))
 
+    def passage(self, tokens: int) -> Batch:
+        return next(self.validation())  # not a subset, whose windows don't follow one another
+
     def sample(self, model: GPT) -> str:
         length, seed = self.settings.sample_tokens, self.settings.seed
         return joined(stream_text(model, self.tokenizer, "", length, Sampling(), seed=seed))[0]

@@ -1,7 +1,7 @@
 """Faster CPU equivalents of a few PyTorch operations, swapped in while `CpuKernels` is active.
 
-This keeps model.py in plain PyTorch, and helps any other model that the Trainer is given.
-Each substitute returns None for a call that it can't improve, and the original runs.
+Only torch's own operations are replaced, never a function of model.py, so an edit there always
+runs. Each substitute returns None for a call that it can't improve, and the original runs.
 """
 
 import math
@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from chargpt.model import RMS_EPSILON, shift_tokens
+from chargpt.model import RMS_EPSILON
+from chargpt.released.aliases import retired_names
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 LARGE_VOCABULARY = 512
-LONGEST_PLAIN_ATTENTION = 512  # beyond it the [T, S] scores take too much memory
 
 
 def _in_bfloat16() -> bool:
@@ -53,33 +53,6 @@ def rms_norm(
     return normalised if weight is None else normalised * weight.type_as(input)
 
 
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **options: Any,
-) -> Tensor | None:
-    """In bfloat16 at these lengths, two products and a softmax beat the fused kernel."""
-    if query.dtype != torch.bfloat16 or key.size(-2) > LONGEST_PLAIN_ATTENTION:
-        return None
-    if options or dropout_p or (attn_mask is not None and attn_mask.dtype != torch.bool):
-        return None
-    scores = (query * query.size(-1) ** -0.5) @ key.mT
-    if is_causal:
-        scores += _future(*scores.shape[-2:])
-    if attn_mask is not None:
-        scores += torch.where(attn_mask, 0.0, -1e30).bfloat16()
-    return scores.softmax(-1) @ value
-
-
-@lru_cache(maxsize=8)
-def _future(queries: int, keys: int) -> Tensor:
-    return torch.full((queries, keys), -math.inf, dtype=torch.bfloat16).triu(1)
-
-
 def dropout(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor | None:
@@ -97,8 +70,17 @@ def _masks(p: float, dtype: torch.dtype, size: int) -> Tensor:
     return draws.ge_(p).div_(1 - p).to(dtype)
 
 
+def conv1d(input: Tensor, weight: Tensor, *args: Any, **options: Any) -> Tensor | None:
+    """Catches token shift's convolution: one plain filter for each channel."""
+    channels = len(weight)
+    if args or options != {"groups": channels} or input.ndim != 3 or input.size(1) != channels:
+        return None
+    mixed = token_shift(input.mT, weight[:, 0].T)
+    return None if mixed is None else mixed.mT
+
+
 def token_shift(history: Tensor, shares: Tensor) -> Tensor | None:
-    """The weighted sum over three positions, as one depthwise convolution."""
+    """In two dimensions a convolution can take its channels last, which saves two copies."""
     if not HAS_ONEDNN or (len(history) == 1 and history.numel() < 32768):
         return None
     image = history[:, None].permute(0, 3, 1, 2)  # [B, C, 1, 2 + T], channels last
@@ -124,16 +106,24 @@ SUBSTITUTES: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
     F.embedding: embedding,
     F.linear: linear,
     F.rms_norm: rms_norm,
-    F.scaled_dot_product_attention: attention,
     F.dropout: dropout,
     F.cross_entropy: cross_entropy,
-    shift_tokens: token_shift,
+    F.conv1d: conv1d,
 }
 
 
 class CpuKernels(TorchFunctionMode):
+    """Stored masks are the one substitute that changes what is computed, so they can be refused."""
+
+    def __init__(self, stored_masks: bool = True) -> None:
+        super().__init__()
+        self.spared = None if stored_masks else F.dropout
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        substitute = SUBSTITUTES.get(func)
+        substitute = None if func is self.spared else SUBSTITUTES.get(func)
         result = substitute(*args, **kwargs) if substitute else None
         return func(*args, **kwargs) if result is None else result
+
+
+__getattr__ = retired_names(__name__)

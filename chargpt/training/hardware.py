@@ -29,13 +29,13 @@ class Hardware:
         return f"{self.device}{detail}, {str(self.dtype).removeprefix('torch.')}"
 
     @contextmanager
-    def forward_pass(self) -> Iterator[None]:
+    def forward_pass(self, stored_masks: bool = True) -> Iterator[None]:
         """Mixed precision over float32 weights, and on a CPU the faster kernels."""
         with ExitStack() as stack:
             if self.dtype != torch.float32:
                 stack.enter_context(torch.autocast(self.device.type, self.dtype))
             if self.fast_kernels and self.device.type == "cpu":
-                stack.enter_context(CpuKernels())
+                stack.enter_context(CpuKernels(stored_masks))
             yield
 
     def move(self, batch: Any) -> Any:
@@ -90,9 +90,8 @@ def cpu_has_bfloat16() -> bool:
     allowed = any(
         word in cap.upper() for word in ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10")
     )
-    return (
-        allowed and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
-    )
+    native = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return allowed and native and torch.backends.mkldnn.is_available()
 
 
 def _keep_freed_memory() -> None:

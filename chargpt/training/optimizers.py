@@ -12,20 +12,30 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from chargpt.errors import UserError
+from chargpt.settings import OptimizerSettings, choices
+
 # The quintic iteration from Keller Jordan's Muon: it drives every singular value to about 1.
 NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 5
 SHIFT_LR_SCALE = 12.0  # token shift's shares start at 0 and have to travel to about 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class OptimizerConfig:
+class OptimizerConfig(OptimizerSettings):
+    """A run's optimizer settings, with three defaults that are safer for an unknown model."""
+
     optimizer: Literal["muon", "adamw"] = "adamw"
     learning_rate: float = 1e-3
-    muon_lr_scale: float = 5.0
-    embedding_lr_scale: float = 1.0
     weight_decay: float = 0.0
-    beta1: float = 0.9
-    beta2: float = 0.95
+
+    def __post_init__(self) -> None:
+        name = self.optimizer.lower() if isinstance(self.optimizer, str) else None
+        if name not in (known := choices("optimizer")):
+            raise UserError(
+                f"There is no optimizer {self.optimizer!r}. Name {' or '.join(known)}, or pass "
+                "one of torch's, such as torch.optim.SGD(model.parameters(), lr=0.1)."
+            )
+        object.__setattr__(self, "optimizer", name)
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -43,12 +53,11 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tenso
 class Optimizer:
     """AdamW for everything, or Muon for the hidden matrices and AdamW for the rest."""
 
-    _step_supports_amp_scaling = True  # GradScaler then sets `found_inf` rather than waiting for it
-
     def __init__(
-        self, model: nn.Module, config: OptimizerConfig, dtype: torch.dtype = torch.float32
+        self, model: nn.Module, config: OptimizerSettings, dtype: torch.dtype = torch.float32
     ) -> None:
-        self.config = config
+        self.config, self.lr_factor = config, 1.0  # the latest step's
+        self.found_inf: Tensor | None = None  # float16 only: where true, the step is skipped
         self.muon_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
         self.names: dict[Tensor, str] = {
             p: name for name, p in model.named_parameters() if p.requires_grad
@@ -83,14 +92,19 @@ class Optimizer:
                         "step": parameter.new_zeros(()),
                     }
 
+    def zero_grad(self) -> None:
+        for parameter in self.names:
+            parameter.grad = None
+
     @torch.no_grad()
     def step(self, lr_factor: float = 1.0) -> None:
-        overflowed = getattr(self, "found_inf", None)  # float16 only: such a step is skipped
+        """Move the weights, at this share of the peak learning rate."""
+        self.lr_factor = lr_factor
         for group in self.param_groups:
             if parameters := [p for p in group["params"] if p.grad is not None]:
                 rate = self.config.learning_rate * group["lr_scale"] * lr_factor
                 update = self._muon if group["rule"] == "muon" else self._adamw
-                update(parameters, rate, group["weight_decay"], overflowed)
+                update(parameters, rate, group["weight_decay"], self.found_inf)
 
     def _adamw(self, params: list[Any], rate: float, decay: float, skip: Tensor | None) -> None:
         states = [self.state[parameter] for parameter in params]
@@ -102,7 +116,7 @@ class Optimizer:
             max_exp_avg_sqs=[],
             state_steps=[state["step"] for state in states],
             fused=True,
-            found_inf=None if skip is None else (skip > 0).float(),
+            found_inf=None if skip is None else skip.float(),
             amsgrad=False,
             beta1=self.config.beta1,
             beta2=self.config.beta2,
@@ -116,7 +130,7 @@ class Optimizer:
         grads = [parameter.grad for parameter in params]
         momenta = [self.state[parameter]["momentum"] for parameter in params]
         if skip is not None:
-            grads = [torch.where(skip > 0, m, g) for m, g in zip(momenta, grads, strict=True)]
+            grads = [torch.where(skip, m, g) for m, g in zip(momenta, grads, strict=True)]
         torch._foreach_lerp_(momenta, grads, 1 - self.config.beta1)
         ahead = torch._foreach_lerp(grads, momenta, self.config.beta1)  # Nesterov momentum
 
@@ -128,7 +142,7 @@ class Optimizer:
             updates = orthogonalise(torch.stack(directions), self.muon_dtype).float()
             shrink: Any = 1 - rate * decay
             if skip is not None:
-                updates, shrink = updates * (skip == 0), torch.where(skip == 0, shrink, 1.0)
+                updates, shrink = updates * ~skip, torch.where(skip, 1.0, shrink)
             torch._foreach_mul_(matrices, shrink)
             torch._foreach_add_(
                 matrices, updates.unbind(), alpha=-rate * max(1, rows / columns) ** 0.5
@@ -140,3 +154,29 @@ class Optimizer:
             for parameter, state in self.state.items()
             for key, tensor in state.items()
         }
+
+
+class BorrowedOptimizer:
+    """One of torch's optimizers, stepping as ours does. Its own rates are the peak ones."""
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        theirs = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if theirs.isdisjoint(model.parameters()):
+            raise UserError("The optimizer has none of this model's parameters. Give it those.")
+        self.optimizer = optimizer
+        self.found_inf: Tensor | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "optimizer"), name)
+
+    def step(self, lr_factor: float = 1.0) -> None:
+        if self.found_inf:
+            return
+        peaks = [group["lr"] for group in self.param_groups]
+        for group in self.param_groups:
+            group["lr"] = group["lr"] * lr_factor
+        try:
+            self.optimizer.step()
+        finally:
+            for group, peak in zip(self.param_groups, peaks, strict=True):
+                group["lr"] = peak

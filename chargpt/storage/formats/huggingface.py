@@ -132,7 +132,8 @@ def _as_remote_code(checkpoint: Checkpoint) -> Converted:
         },
         "gpt": asdict(checkpoint.settings.model_config(GPTConfig, vocab_size=vocab_size)),
     }
-    return config, {f"gpt.{name}": weight for name, weight in checkpoint.model.items()}
+    weights = checkpoint.build_model().state_dict()  # checked against the model.py that goes along
+    return config, {f"gpt.{name}": weight for name, weight in weights.items()}
 
 
 def _tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:

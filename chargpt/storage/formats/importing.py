@@ -9,6 +9,8 @@ from chargpt.files import command_line, refuse_to_replace
 from chargpt.storage.checkpoint import check_sizes, save_checkpoint
 from chargpt.storage.formats.mllm import import_mllm
 from chargpt.storage.formats.nanogpt import import_nanogpt
+from chargpt.storage.witness import take_witness
+from chargpt.tasks.base import Task
 
 
 def main(argv: Sequence[str]) -> None:
@@ -27,7 +29,8 @@ def main(argv: Sequence[str]) -> None:
     except OSError as error:
         raise UserError(f"Could not read {error.filename}: {error.strerror}.") from None
     check_sizes(checkpoint, arguments.file)
-    checkpoint.build_model()  # refuses weights that don't fit
+    inputs = Task.trial_inputs(checkpoint.settings, checkpoint.vocabulary)
+    checkpoint.witness = take_witness(checkpoint.build_model(), inputs)
     out = arguments.out or arguments.file.with_suffix(".safetensors")
     refuse_to_replace(out, arguments.overwrite)
     try:

@@ -10,8 +10,8 @@ from chargpt.model import sinusoids
 from chargpt.settings import Settings
 from chargpt.storage.checkpoint import Checkpoint
 
-# The fast form's additions, switched off. No foreign format has a place for them.
-PLAIN = {"qk_norm": False, "token_shift": False, "attention_every": 1}
+# The mask, and none of the fast form's additions. No foreign format has a place for others.
+PLAIN = {"qk_norm": False, "token_shift": False, "attention_every": 1, "causal": True}
 FINE_TUNING = {"optimizer": "adamw", "learning_rate": 1e-3, "warmup_iters": 50, "init": "gpt2"}
 
 

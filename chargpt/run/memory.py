@@ -1,5 +1,6 @@
 """Refusing, before anything is allocated, a run that can't fit in memory."""
 
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -8,23 +9,10 @@ import torch
 
 from chargpt.errors import UserError
 from chargpt.settings import Settings
+from chargpt.tasks import least_parameters
 from chargpt.training.hardware import Hardware
 
 GIGABYTE = 1e9
-
-
-def least_parameters(settings: Settings, vocab_size: int) -> int:
-    """The number of weights in the model's matrices and tables: a close lower bound."""
-    width, layers = settings.n_embd, settings.n_layer
-    feed_forward = (3 if settings.activation == "swiglu" else 2) * width * settings.hidden_dim
-    attention = 4 * width * width
-    if settings.task == "points":
-        return layers * (attention + feed_forward)
-    rows = vocab_size * (1 if settings.tie_head else 2)
-    rows += settings.block_size if settings.position == "learned" else 0
-    if settings.task == "pairs":
-        return rows * width + layers * (3 * attention + 2 * feed_forward)
-    return rows * width + layers * feed_forward + -(-layers // settings.attention_every) * attention
 
 
 def check_memory(
@@ -35,7 +23,7 @@ def check_memory(
     weights = 16 * parameters  # float32 weights, gradients and two optimizer moments
     per_position = settings.n_layer * (10 * settings.n_embd + 2 * settings.hidden_dim)
     per_position += 3 * vocab_size
-    positions = -(-settings.batch_size // processes) * length
+    positions = math.ceil(settings.batch_size / processes) * length
     activations = positions * per_position * hardware.dtype.itemsize
     batch = 24 * settings.examples_per_step * length  # int64 ids, inputs and targets
     available = _memory_size(hardware.device)

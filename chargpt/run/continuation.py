@@ -12,12 +12,13 @@ from torch import nn
 
 from chargpt.errors import UserError
 from chargpt.options import DEFAULT_PRESET, absolute_paths, preset_names, read_config
+from chargpt.released.aliases import retired_names
+from chargpt.run.state import RunState
 from chargpt.settings import ARCHITECTURE, FIELDS, Settings
-from chargpt.storage.checkpoint import Checkpoint, load_checkpoint
+from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, read_settings
 from chargpt.storage.runs import BEST, CONFIG, LAST, find_checkpoint, newest_run
 from chargpt.tasks.base import Task
-from chargpt.training.state import RunState
-from chargpt.training.trainer import Trainer
+from chargpt.training.trainer import BaseTrainer
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
             values = {}  # the run knows its preset, and the flags that it was started with
         values = saved | values | {"out_dir": str(folder)}
     elif parent := flags.get("init_from", values.get("init_from")):
-        inherited = asdict(load_checkpoint(find_checkpoint(str(parent))).settings)
+        inherited = asdict(read_settings(find_checkpoint(str(parent))))
         inherited |= {"name": f"{inherited['name']}-tuned", "out_dir": ""}
         if "data" in flags:  # these described the old files
             inherited |= {"encoding": "auto", "header": "auto"}
@@ -60,7 +61,7 @@ def _folder_to_resume(config: str | None, given: dict[str, Any]) -> Path:
 
 def _saved_settings(folder: Path) -> dict[str, Any]:
     if (folder / LAST).exists():
-        return asdict(load_checkpoint(folder / LAST).settings)
+        return asdict(read_settings(folder / LAST))
     if (folder / CONFIG).exists():  # killed before its first save
         return read_config(os.path.abspath(folder / CONFIG))
     raise UserError(f"{folder} holds no run to resume. Check --out-dir, or drop --resume.")
@@ -110,17 +111,18 @@ def _refuse_changes(old: Settings, new: Settings, names: Sequence[str], action: 
 @torch.no_grad()
 def inherit_weights(model: nn.Module, parent: Checkpoint) -> None:
     """Tables may have more rows now, for new tokens or a longer context. Those start fresh."""
-    for name, parameter in model.named_parameters():
-        rows = min(len(parameter), len(parent.model[name]))
-        parameter[:rows] = parent.model[name][:rows]
+    inherited = parent.build_model().state_dict()  # building it checks it against today's code
+    for name, weight in model.state_dict().items():
+        old = inherited[name]
+        rows = ... if weight.shape == old.shape else slice(min(len(weight), len(old)))
+        weight[rows] = old[rows]
 
 
-def restore_trainer(trainer: Trainer, saved: Checkpoint) -> None:
+def restore_optimizer(trainer: BaseTrainer, saved: Checkpoint) -> None:
     for name, tensor in trainer.optimizer.state_dict().items():
         tensor.copy_(saved.optimizer[name])
     if saved.state["loss_scaler"]:
         trainer.scaler.load_state_dict(saved.state["loss_scaler"])
-    trainer.steps_taken = saved.state["step"]
 
 
 def resumed_state(saved: Checkpoint, task: Task) -> RunState:
@@ -133,10 +135,8 @@ def resumed_state(saved: Checkpoint, task: Task) -> RunState:
             f"{task.summary}. Pass --data with the original, or fine-tune with --init-from."
         )
     if (settings.max_iters, settings.max_minutes) != (old.max_iters, old.max_minutes):
-        timed = settings.max_minutes > 0
-        if (
-            60 * settings.max_minutes - state.elapsed if timed else settings.max_iters - state.step
-        ) <= 0:
+        out_of_time = state.elapsed >= 60 * settings.max_minutes
+        if out_of_time if settings.max_minutes else state.step >= settings.max_iters:
             raise UserError(
                 f"The run has already taken {state.step} steps in {state.elapsed / 60:.2f} "
                 "minutes. --max-iters and --max-minutes are totals: pass a larger one."
@@ -150,3 +150,6 @@ def resumed_state(saved: Checkpoint, task: Task) -> RunState:
     elif state.finished:
         log.warning("This run has finished. A larger --max-iters or --max-minutes extends it.")
     return state
+
+
+__getattr__ = retired_names(__name__)

@@ -9,10 +9,12 @@ from chargpt.monitor.plots import text_curve
 from chargpt.settings import Settings
 from chargpt.tasks.base import Task
 from chargpt.training.schedule import Schedule
-from chargpt.training.trainer import Trainer
+from chargpt.training.trainer import BaseTrainer
 
 
-def opening(folder: Path, task: Task, trainer: Trainer, schedule: Schedule) -> str:
+def opening(
+    folder: Path, task: Task, trainer: BaseTrainer, schedule: Schedule, step: int = 0
+) -> str:
     settings, (baseline, loss) = task.settings, task.baseline
     parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
     vocabulary = f"vocabulary {task.vocab_size:,}, " if task.vocabulary else ""
@@ -24,8 +26,8 @@ def opening(folder: Path, task: Task, trainer: Trainer, schedule: Schedule) -> s
     )
     if schedule.warmup < settings.warmup_iters:
         budget += f" (warm-up cut to {schedule.warmup} to fit)"
-    if trainer.steps_taken:
-        budget += f", resuming at step {trainer.steps_taken:,}"
+    if step:
+        budget += f", resuming at step {step:,}"
     return (
         f"Data    {task.summary}\n"
         f"Model   {parameters:,} parameters, {vocabulary}{baseline} = {loss:.4f}\n"

@@ -7,15 +7,23 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from chargpt.monitor.metrics import Record
-from chargpt.training.state import RunState
-from chargpt.training.trainer import Trainer
+from chargpt.run.state import RunState
+from chargpt.training.trainer import BaseTrainer
 
 
 class Meter:
-    def __init__(self, trainer: Trainer, state: RunState) -> None:
+    def __init__(self, trainer: BaseTrainer, state: RunState) -> None:
         self.trainer, self.state = trainer, state
         self.losses: list[Tensor] = []  # left on the device until they are needed
         self._targets, self._seconds = 0, state.train_seconds  # at the line before
+        self._step_began = 0.0
+
+    def begin_step(self) -> None:
+        self._step_began = time.monotonic()
+
+    def end_step(self) -> None:
+        self.state.train_seconds += time.monotonic() - self._step_began
+        self.losses.append(self.trainer.step_loss)
 
     @contextmanager
     def timing(self) -> Iterator[None]:
@@ -33,14 +41,16 @@ class Meter:
         return not broken_anywhere
 
     def record(self) -> Record:
-        """The figures since the line before. Call `collect` first."""
+        """The figures since the line before, if there has been a step. Call `collect` first."""
         trainer, state = self.trainer, self.state
         losses, state.unlogged_losses = state.unlogged_losses, []
+        if not losses:
+            return {}
         speed = (trainer.targets_seen - self._targets) / (state.train_seconds - self._seconds or 1)
         self._targets, self._seconds = trainer.targets_seen, state.train_seconds
         return {
             "train_loss": sum(losses) / len(losses),
-            "learning_rate": trainer.optimizer.config.learning_rate * trainer.lr_factor,
+            "learning_rate": trainer.optimizer.config.learning_rate * trainer.optimizer.lr_factor,
             "grad_norm": trainer.grad_norm.item(),
             "chars_per_second": speed,
         }

@@ -10,11 +10,12 @@ from chargpt.files import write_atomically
 from chargpt.monitor.metrics import MetricsLog, Record, tensorboard_writer
 from chargpt.monitor.plots import plot_losses
 from chargpt.options import to_toml
+from chargpt.run.state import RunState
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from chargpt.storage.runs import BEST, CONFIG, LAST, METRICS, PLOT, SAMPLES, clear_run
+from chargpt.storage.witness import take_witness
 from chargpt.tasks.base import Task
-from chargpt.training.state import RunState
-from chargpt.training.trainer import Trainer
+from chargpt.training.trainer import BaseTrainer
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,9 @@ log = logging.getLogger(__name__)
 class Recorder:
     """In any process but the leader, it writes nothing."""
 
-    def __init__(self, folder: Path, task: Task, trainer: Trainer, resumed_at: int | None) -> None:
+    def __init__(
+        self, folder: Path, task: Task, trainer: BaseTrainer, resumed_at: int | None
+    ) -> None:
         self.folder, self.task, self.trainer = folder, task, trainer
         self.metrics: MetricsLog | None = None
         if trainer.group.leads:
@@ -75,9 +78,14 @@ class Recorder:
             plot_losses(self.folder / PLOT, self.folder.name, self.records, self.task.baseline)
 
     def snapshot(self, state: RunState) -> Checkpoint:
-        task, weights = self.task, self.trainer.model.state_dict()
+        task, model = self.task, self.trainer.model
         return Checkpoint(
-            task.settings, task.vocabulary, weights, data=task.keepsakes(), state=asdict(state)
+            task.settings,
+            task.vocabulary,
+            model.state_dict(),
+            data=task.keepsakes(),
+            state=asdict(state),
+            witness=take_witness(model, task.trial_inputs(task.settings, task.vocabulary)),
         )
 
     def _write(self, save: Callable[[], None]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from chargpt.cli import Parser
 from chargpt.corpus.tokenizers import name_tokens
 from chargpt.errors import UserError
-from chargpt.loaded import Translator, load
+from chargpt.loaded import PointsModel, Translator, load
 
 
 def main(argv: Sequence[str]) -> None:
@@ -30,7 +30,7 @@ def main(argv: Sequence[str]) -> None:
         score = model.score_validation(**search)
 
     figures = score.to_json()
-    if not model.checkpoint.vocabulary:  # a squared error has no bits or perplexity
+    if isinstance(model, PointsModel):  # a squared error has no bits or perplexity
         figures = {"loss": score.loss, "baseline_loss": model.training_task().baseline[1]}
     if arguments.json:
         print(json.dumps(figures))

@@ -2,14 +2,16 @@
 
 from chargpt.monitor.metrics import Record
 from chargpt.monitor.progress import Display
-from chargpt.storage.recorder import Recorder
-from chargpt.tasks.validation import Validator
-from chargpt.training.state import RunState
+from chargpt.run.recorder import Recorder
+from chargpt.run.state import RunState
+from chargpt.run.validation import Validator
 
 
-def conclude(recorder: Recorder, state: RunState, display: Display) -> None:
+def settle_best(
+    recorder: Recorder, validator: Validator, state: RunState, display: Display
+) -> None:
     """Everything is saved by now, so this can be interrupted, and done again on resuming."""
-    model, validator = recorder.trainer.model, Validator(recorder.task, recorder.trainer)
+    model = validator.model
     last_loss = validator.whole_loss(display) if validator.on_subset else state.val_loss
     assert last_loss is not None
     results: Record = {"val_loss": last_loss, "val_scope": "whole"}

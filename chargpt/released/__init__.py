@@ -1,0 +1,1 @@
+"""What keeps programs that were written against earlier releases working. Nothing here is new."""

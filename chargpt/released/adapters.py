@@ -1,0 +1,69 @@
+"""Retired functions and classes, with their released signatures, on top of today's code."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from chargpt.model import LONGEST_PLAIN_ATTENTION, Context, attention_mask, attention_weights
+from chargpt.monitor.progress import Display
+from chargpt.run.conclusion import settle_best
+from chargpt.run.continuation import restore_optimizer
+from chargpt.run.recorder import Recorder
+from chargpt.run.state import RunState
+from chargpt.run.training import Training
+from chargpt.run.validation import Validator
+from chargpt.storage.checkpoint import Checkpoint
+from chargpt.training.trainer import Trainer
+
+
+class Loop(Training):
+    """A run whose steps are taken by the recorder's Trainer."""
+
+    trainer: Trainer
+
+    def __init__(
+        self, recorder: Recorder, state: RunState, display: Display, started: float
+    ) -> None:
+        super().__init__(recorder.task, recorder.trainer, state, recorder, display, started)
+
+    def train(self) -> None:
+        with self:
+            for _ in self.steps():
+                self.step()
+                self._after_step()
+                if self.evaluation_due():
+                    self.evaluate(self.training_record())
+
+    def step(self) -> None:
+        self.meter.begin_step()
+        self.trainer.step(self.lr_factor(self.state.step))
+        self.meter.end_step()
+        self.state.step += 1
+
+
+def conclude(recorder: Recorder, state: RunState, display: Display) -> None:
+    settle_best(recorder, Validator(recorder.task, recorder.trainer), state, display)
+
+
+def restore_trainer(trainer: Trainer, saved: Checkpoint) -> None:
+    restore_optimizer(trainer, saved)
+    trainer.steps_taken = saved.state["step"]
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor | None:
+    """The CPU kernel that model.py's own attention replaced. None for a call that it can't take."""
+    if query.dtype != torch.bfloat16 or key.size(-2) > LONGEST_PLAIN_ATTENTION:
+        return None
+    if options or dropout_p or (attn_mask is not None and attn_mask.dtype != torch.bool):
+        return None
+    context = Context(is_causal, None if attn_mask is None else ~attn_mask)
+    return attention_weights(query, key, attention_mask(query, key, context)) @ value

@@ -1,0 +1,51 @@
+"""The old import paths of everything that has moved or been retired."""
+
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+ADAPTERS = "chargpt.released.adapters"
+
+# An old module, or "module:name", and the module where it is now. A module that has lost a name
+# says `__getattr__ = retired_names(...)`.
+MOVED = {
+    "chargpt.experiments.evaluate": "chargpt.evaluate",
+    "chargpt.monitor.meter": "chargpt.run.meter",
+    "chargpt.storage.conclusion": ADAPTERS,
+    "chargpt.storage.continuation": "chargpt.run.continuation",
+    "chargpt.storage.messages": "chargpt.run.messages",
+    "chargpt.storage.recorder": "chargpt.run.recorder",
+    "chargpt.tasks.validation": "chargpt.run.validation",
+    "chargpt.training.interrupts": "chargpt.run.interrupts",
+    "chargpt.training.memory": "chargpt.run.memory",
+    "chargpt.training.state": "chargpt.run.state",
+    "chargpt.run.continuation:restore_trainer": ADAPTERS,
+    "chargpt.train:Loop": ADAPTERS,
+    "chargpt.training.cpu_kernels:attention": ADAPTERS,
+    "chargpt.training.cpu_kernels:LONGEST_PLAIN_ATTENTION": "chargpt.model",
+}
+
+
+def retired_names(module: str) -> Callable[[str], Any]:
+    def look_up(name: str) -> Any:
+        if home := MOVED.get(f"{module}:{name}"):
+            return getattr(import_module(home), name)
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+    return look_up
+
+
+class MovedModules:
+    """An import hook: importing an old path gives the very module that took its place."""
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, placeholder: ModuleType) -> None:
+        sys.modules[placeholder.__name__] = import_module(MOVED[placeholder.__name__])

@@ -1,0 +1,1 @@
+"""One run's life: start or resume, step, evaluate, record, finish."""

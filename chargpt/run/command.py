@@ -1,0 +1,33 @@
+"""The command line of train.py."""
+
+import time
+from collections.abc import Sequence
+from typing import TypedDict
+
+from chargpt.cli import Parser
+from chargpt.options import add_setting_flags, flag_values
+from chargpt.run.continuation import resolve_settings
+from chargpt.settings import Settings
+
+
+class RunOptions(TypedDict):
+    """How to start a run: what is no setting, because it has no bearing on the result."""
+
+    resume: bool
+    overwrite: bool
+    startup_seconds: float
+
+
+def read_command(description: str | None, argv: Sequence[str]) -> tuple[Settings, RunOptions]:
+    parser = Parser(description)
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--resume", action="store_true", help="Continue --out-dir or newest run.")
+    existing.add_argument("--overwrite", action="store_true", help="Replace the run in --out-dir.")
+    add_setting_flags(parser)
+    arguments, unknown = parser.parse_known_args(argv)
+    flags = flag_values(arguments, unknown)
+    settings = resolve_settings(arguments.config, flags, arguments.resume)
+    age = time.process_time()  # so far the process has only imported, which is all CPU time
+    return settings, RunOptions(
+        resume=arguments.resume, overwrite=arguments.overwrite, startup_seconds=age
+    )

@@ -1,0 +1,76 @@
+"""From settings to a run that is ready for its first step, and from its last step to its end."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from chargpt.inference.soundness import sampling_flaw
+from chargpt.monitor.progress import Display, Terminal
+from chargpt.run import continuation, messages
+from chargpt.run.conclusion import settle_best
+from chargpt.run.memory import check_memory
+from chargpt.run.recorder import Recorder
+from chargpt.run.state import RunState
+from chargpt.run.training import Training
+from chargpt.settings import Settings
+from chargpt.storage.checkpoint import Checkpoint
+from chargpt.storage.runs import claim_folder
+from chargpt.tasks import load_task
+from chargpt.tasks.base import Task
+from chargpt.training.hardware import Hardware, choose_hardware
+from chargpt.training.processes import Group, join_group
+from chargpt.training.trainer import BaseTrainer
+
+
+@contextmanager
+def open_training(
+    settings: Settings,
+    resume: bool = False,
+    overwrite: bool = False,
+    display: Display | None = None,
+    startup_seconds: float = 0.0,
+) -> Iterator[Training]:
+    """Claim a folder, read the data, and build or restore the model. Leaving ends the run."""
+    started = time.monotonic() - startup_seconds
+    hardware = choose_hardware(settings.device, settings.dtype, settings.fast_kernels)
+    with (
+        join_group(hardware.device, settings.batch_size) as group,
+        claim_folder(settings.out_dir, settings.name, resume or overwrite, group) as folder,
+    ):
+        saved = continuation.checkpoint_to_resume(settings, folder) if resume else None
+        task, trainer, state = _assemble(settings, folder, saved, hardware, group)
+        resumed_at = state.step if saved else None
+        del saved  # its tensors have been copied
+        display = (display or Terminal()) if group.leads else Display()
+        with Recorder(folder, task, trainer, resumed_at) as recorder, display:
+            with Training(task, trainer, state, recorder, display, started) as training:
+                yield training
+            settle_best(recorder, training.validator, state, display)
+        if group.leads:
+            display.say(messages.closing(folder, task, recorder.records))
+            if flaw := sampling_flaw(trainer.model.eval()):
+                display.say(f"\n{flaw}")
+
+
+def _assemble(
+    settings: Settings, folder: Path, saved: Checkpoint | None, hardware: Hardware, group: Group
+) -> tuple[Task, BaseTrainer, RunState]:
+    parent = saved or continuation.checkpoint_to_fine_tune(settings, folder)
+    task = load_task(settings, parent.vocabulary if parent else None)
+    state = continuation.resumed_state(saved, task) if saved else RunState(task.fingerprint)
+    check_memory(settings, task.vocab_size, task.longest, hardware, group.size)
+
+    torch.manual_seed(settings.seed)
+    model = task.build_model(settings, task.vocabulary)
+    if parent:
+        continuation.inherit_weights(model, parent)
+    accumulation = settings.gradient_accumulation_steps
+    trainer = BaseTrainer(model, settings, settings.grad_clip, accumulation, hardware, group)
+    if settings.compile:
+        trainer.try_compiling(task.loss, task.batch(0, state.progress))
+    if saved:
+        continuation.restore_optimizer(trainer, saved)
+    return task, trainer, state

@@ -1,0 +1,166 @@
+"""What the loop in train.py calls on: the budget, the batches, evaluations, the log and saves."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Self
+
+import torch
+
+from chargpt.errors import DivergedError, Interrupted
+from chargpt.monitor.advice import new_warnings
+from chargpt.monitor.metrics import Record
+from chargpt.monitor.progress import Display
+from chargpt.run import messages
+from chargpt.run.interrupts import deferred_signals
+from chargpt.run.meter import Meter
+from chargpt.run.recorder import Recorder
+from chargpt.run.state import RunState
+from chargpt.run.validation import Validator
+from chargpt.tasks.base import Task
+from chargpt.training.schedule import Schedule
+from chargpt.training.trainer import BaseTrainer, Piece
+
+
+class Training:
+    """A run in progress. Inside its `with` block, a signal waits for the step to end."""
+
+    def __init__(
+        self,
+        task: Task,
+        trainer: BaseTrainer,
+        state: RunState,
+        recorder: Recorder,
+        display: Display,
+        started: float,
+    ) -> None:
+        self.task, self.trainer, self.state = task, trainer, state
+        self.recorder, self.display = recorder, display
+        self.settings, self.folder, self.group = task.settings, recorder.folder, trainer.group
+        self.schedule = Schedule(self.settings, state.first_step, state.first_second)
+        self.meter, self.validator = Meter(trainer, state), Validator(task, trainer)
+        self.clock_zero = started - state.elapsed
+        self.signals: list[int] = []
+        self._exit = ExitStack()
+
+        # The parts of a step, under the names that the loop knows them by.
+        self.model, self.optimizer, self.loss = trainer.forward, trainer.optimizer, task.loss
+        self.precision, self.note_loss = trainer.precision, trainer.note_loss
+        self.clip_gradients = trainer.clip_gradients
+
+    def __enter__(self) -> Self:
+        self.signals = self._exit.enter_context(deferred_signals())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exit.close()
+
+    def steps(self) -> Iterator[int]:
+        """The number of each step to take. After a signal it saves, and raises Interrupted."""
+        state = self.state
+        self._begin()
+        while not (signal := self.synchronise(self.signals)) and not state.finished:
+            # Dropout then depends on the step alone, whatever was sampled or resumed before it.
+            torch.manual_seed(hash((self.settings.seed, state.step, self.group.rank)))
+            self.meter.begin_step()
+            yield state.step
+            if state.progress == 1 and not state.finished:  # a loop that never evaluates ends too
+                self.evaluate()
+        if signal:
+            self.save()
+            raise Interrupted(messages.interrupted(self.folder, state.step), signal)
+
+    def batches(self, step: int) -> Iterator[Piece]:
+        return self.trainer.pieces(self.task.batch(step, self.state.progress))
+
+    def lr_factor(self, step: int) -> float:
+        return self.schedule.lr_factor(step, self.state.progress)
+
+    def end_step(self) -> None:
+        """Count the step, and log and save if it is time."""
+        self.meter.end_step()
+        self.state.step += 1
+        self._after_step()
+
+    def evaluation_due(self) -> bool:
+        return self.state.progress == 1 or self.due(self.settings.eval_interval)
+
+    def evaluate(self, record: Record | None = None) -> None:
+        """`record` is the training figures to log with it: by default, those not yet logged."""
+        state = self.state
+        record = (record or self.training_record()) | self.validator.evaluate()
+        self.schedule.reserve_time(self.validator.seconds_to_finish)
+        self._log_evaluation(record)
+        for warning in new_warnings(self.recorder.records):
+            self.display.say(warning)
+
+        if state.note_evaluation(record["val_loss"]):
+            self.recorder.save_best(state)
+        if out_of_patience := 0 < self.settings.patience <= state.stale_evaluations:
+            self.display.say(f"Stopping early: no new best since step {state.best_step}.")
+        state.finished = out_of_patience or state.progress == 1
+        self.save()
+
+    def log(self, record: Record) -> None:
+        state = self.state
+        state.elapsed = time.monotonic() - self.clock_zero
+        times = {"elapsed": round(state.elapsed, 3), "train_seconds": round(state.train_seconds, 3)}
+        record = {"step": state.step} | times | record
+        self.recorder.log(record)
+        self.display.show(record, state.progress, self.task.unit)
+
+    def save(self) -> None:
+        self.require_finite(self.meter.collect())
+        self.recorder.save_last(self.state)
+
+    def training_record(self) -> Record:
+        self.require_finite(self.meter.collect())
+        return self.meter.record()
+
+    def due(self, interval: int) -> bool:
+        return interval > 0 and self.state.step % interval == 0
+
+    def synchronise(self, signals: list[int]) -> int:
+        """The leader's clock sets everyone's progress. Returns a signal that any process got."""
+        state = self.state
+        state.elapsed = time.monotonic() - self.clock_zero
+        progress = self.schedule.progress(state.step, state.elapsed) if self.group.leads else 0
+        state.progress, signal = self.group.largest(progress, signals[0] if signals else 0)
+        return int(signal)
+
+    def require_finite(self, finite: bool) -> None:
+        if not finite:
+            raise DivergedError(messages.diverged(self.folder, self.settings, self.state.step))
+
+    def _begin(self) -> None:
+        state = self.state
+        self.display.say(
+            messages.opening(self.folder, self.task, self.trainer, self.schedule, state.step)
+        )
+        self.synchronise(self.signals)
+        if state.val_loss is None:  # a new run: show the loss before the first step
+            self.evaluate()
+            state.first_second = self.schedule.first_second = state.elapsed
+        else:  # a resumed run may have a new budget, which must outlive a crash
+            self.save()
+
+    def _after_step(self) -> None:
+        self.synchronise(self.signals)
+        if self.evaluation_due():
+            return  # it will do both
+        if self._glimpse_due():
+            self._log_evaluation(self.training_record() | self.validator.glimpse())
+        elif self.due(self.settings.log_interval):
+            self.log(self.training_record())
+        if self.due(self.settings.checkpoint_interval):
+            self.save()
+
+    def _glimpse_due(self) -> bool:
+        """The loss falls fastest before the first evaluation: look at steps 1, 2, 4, 8..."""
+        step = self.state.step
+        return step.bit_count() == 1 and 1.5 * step <= self.settings.eval_interval
+
+    def _log_evaluation(self, record: Record) -> None:
+        self.require_finite(math.isfinite(record["val_loss"]))
+        self.log(record)

@@ -1,0 +1,60 @@
+"""What an evaluation measures during a run, and at its end."""
+
+import math
+import time
+from collections.abc import Iterable
+
+from chargpt.corpus.batches import Batch
+from chargpt.monitor.activations import ActivationMonitor, gradient_norms
+from chargpt.monitor.metrics import GLIMPSE, Record
+from chargpt.monitor.progress import Display
+from chargpt.tasks.base import Task
+from chargpt.training.evaluation import evaluating, mean_loss
+from chargpt.training.trainer import BaseTrainer
+
+GLIMPSE_TOKENS = 2048
+
+
+class Validator:
+    def __init__(self, task: Task, trainer: BaseTrainer) -> None:
+        self.task, self.trainer, self.model = task, trainer, trainer.model
+        self.on_subset = 0 < task.settings.eval_tokens < task.validation_size
+        self.seconds_to_finish = 0.0  # an estimate: one more evaluation, and the final one
+
+    def evaluate(self) -> Record:
+        most, began = self.task.settings.eval_tokens if self.on_subset else 0, time.monotonic()
+        record, scored = self._measure(most, "subset" if self.on_subset else "whole")
+        again = self.task.validation_size / scored if self.on_subset else 0
+        self.seconds_to_finish = (time.monotonic() - began) * (1 + again)
+        return self._with_sample(record)
+
+    def glimpse(self) -> Record:
+        """A cheap evaluation, for watching only: too rough to choose the best checkpoint by."""
+        most = min(GLIMPSE_TOKENS, self.task.settings.eval_tokens or GLIMPSE_TOKENS)
+        return self._with_sample(self._measure(most, GLIMPSE)[0])
+
+    def whole_loss(self, display: Display) -> float:
+        return self._loss(display.scoring(self.task.validation(), self.task.validation_size))[0]
+
+    def final_metrics(self) -> Record:
+        with evaluating(self.model):
+            return self.task.final_metrics(self.model) if self.trainer.group.leads else {}
+
+    def _measure(self, most: int, scope: str) -> tuple[Record, int]:
+        task, clip = self.task, self.task.settings.grad_clip
+        monitor = ActivationMonitor(self.model, task.real_positions)
+        loss, scored = self._loss(monitor.watch(task.validation(most)))
+        record: Record = {"val_loss": loss, "val_scope": scope, **monitor.statistics()}
+        record["grad_norms"] = gradient_norms(self.model, self.trainer.grad_norm.item(), clip)
+        return record, scored
+
+    def _with_sample(self, record: Record) -> Record:
+        wanted = self.task.settings.sample_tokens and self.trainer.group.leads
+        if wanted and math.isfinite(record["val_loss"]):
+            with evaluating(self.model):
+                record["sample"] = self.task.sample(self.model)
+        return record
+
+    def _loss(self, batches: Iterable[Batch]) -> tuple[float, int]:
+        trainer = self.trainer
+        return mean_loss(self.model, self.task.loss, batches, trainer.hardware, trainer.group)
