@@ -187,6 +187,7 @@ def kernels_run(monkeypatch):
     for operation, substitute in list(cpu_kernels.SUBSTITUTES.items()):
         monkeypatch.setitem(cpu_kernels.SUBSTITUTES, operation, spy(operation, substitute))
     monkeypatch.setattr(cpu_kernels, "HAS_ONEDNN", True)
+    monkeypatch.setattr(cpu_kernels, "onednn_multiplies_faster", lambda: True)
     return names
 
 
@@ -206,6 +207,24 @@ def test_cpu_kernels_give_the_plain_loss_and_gradients(dtype, tolerance, tie_hea
         assert (plain - fast).norm() < tolerance * plain.norm()
     own = {"linear"} if dtype == torch.float32 else {"embedding", "cross_entropy"}
     assert kernels_run == {"rms_norm", "conv1d", *own}
+
+
+@pytest.mark.parametrize(
+    ("name", "avx512", "cap", "expected"),
+    [
+        ("AMD EPYC", True, "ALL", True),
+        ("AMD EPYC", True, "AVX2", False),
+        ("AMD EPYC", False, "ALL", False),
+        ("Intel Xeon", True, "ALL", False),
+    ],
+)
+def test_products_go_to_onednn_only_where_it_wins(monkeypatch, name, avx512, cap, expected):
+    monkeypatch.setattr(
+        torch.cpu, "get_capabilities", lambda: {"cpu_name": name, "avx512_f": avx512}
+    )
+    monkeypatch.setattr(cpu_kernels, "HAS_ONEDNN", True)
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", cap)
+    assert cpu_kernels.onednn_multiplies_faster.__wrapped__() == expected
 
 
 def test_cpu_dropout_drops_its_share_and_keeps_the_mean(kernels_run):

@@ -1,6 +1,7 @@
 import math
 import platform
 import signal
+import time
 from itertools import pairwise
 from pathlib import Path
 
@@ -135,6 +136,26 @@ def test_the_first_steps_are_glimpsed_at_doubling_intervals(budget):
     }
     glimpses = dict.fromkeys([1, 2, 4, 8, 16], "glimpse")
     assert sampled == glimpses | dict.fromkeys([0, 24, 48], "whole")
+
+
+@pytest.mark.parametrize(
+    ("steps", "words"), [(43, "About 20 seconds to go"), (1203, "About 10 minutes to go")]
+)
+def test_a_run_soon_says_how_long_it_will_take(monkeypatch, steps, words):
+    clock, said, forward = [0.0], [], GPT.forward
+
+    def half_a_second_a_step(model, *arguments):
+        clock[0] += 0.5 * model.training
+        return forward(model, *arguments)
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(GPT, "forward", half_a_second_a_step)
+    display = AtStep(10, lambda: signal.raise_signal(signal.SIGINT))
+    display.say = said.append
+    with pytest.raises(Interrupted):
+        train(display, max_iters=steps)
+    (forecast,) = (text for text in said if "to go" in text)
+    assert words in forecast and ("--max-minutes" in forecast) == ("minutes to go" in words)
 
 
 def test_glimpses_decide_nothing():

@@ -21,9 +21,12 @@ class Meter:
     def begin_step(self) -> None:
         self._step_began = time.monotonic()
 
-    def end_step(self) -> None:
-        self.state.train_seconds += time.monotonic() - self._step_began
+    def end_step(self) -> float:
+        """Returns the seconds that it took."""
+        seconds = time.monotonic() - self._step_began
+        self.state.train_seconds += seconds
         self.losses.append(self.trainer.step_loss)
+        return seconds
 
     @contextmanager
     def timing(self) -> Iterator[None]:

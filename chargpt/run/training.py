@@ -13,6 +13,7 @@ from chargpt.monitor.advice import new_warnings
 from chargpt.monitor.metrics import Record
 from chargpt.monitor.progress import Display
 from chargpt.run import messages
+from chargpt.run.forecast import Forecast
 from chargpt.run.interrupts import deferred_signals
 from chargpt.run.meter import Meter
 from chargpt.run.recorder import Recorder
@@ -40,6 +41,7 @@ class Training:
         self.settings, self.folder, self.group = task.settings, recorder.folder, trainer.group
         self.schedule = Schedule(self.settings, state.first_step, state.first_second)
         self.meter, self.validator = Meter(trainer, state), Validator(task, trainer)
+        self.forecast = Forecast(self.settings, self.validator)
         self.clock_zero = started - state.elapsed
         self.signals: list[int] = []
         self._exit = ExitStack()
@@ -79,8 +81,10 @@ class Training:
 
     def end_step(self) -> None:
         """Count the step, and log and save if it is time."""
-        self.meter.end_step()
+        seconds = self.meter.end_step()
         self.state.step += 1
+        if forecast := self.forecast.after_step(self.state.step, seconds):
+            self.display.say(forecast)
         self._after_step()
 
     def evaluation_due(self) -> bool:

@@ -19,13 +19,15 @@ class Validator:
     def __init__(self, task: Task, trainer: BaseTrainer) -> None:
         self.task, self.trainer, self.model = task, trainer, trainer.model
         self.on_subset = 0 < task.settings.eval_tokens < task.validation_size
+        self.seconds_each = 0.0  # of the latest evaluation
         self.seconds_to_finish = 0.0  # an estimate: one more evaluation, and the final one
 
     def evaluate(self) -> Record:
         most, began = self.task.settings.eval_tokens if self.on_subset else 0, time.monotonic()
         record, scored = self._measure(most, "subset" if self.on_subset else "whole")
         again = self.task.validation_size / scored if self.on_subset else 0
-        self.seconds_to_finish = (time.monotonic() - began) * (1 + again)
+        self.seconds_each = time.monotonic() - began
+        self.seconds_to_finish = self.seconds_each * (1 + again)
         return self._with_sample(record)
 
     def glimpse(self) -> Record:

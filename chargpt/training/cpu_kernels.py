@@ -5,9 +5,10 @@ runs. Each substitute returns None for a call that it can't improve, and the ori
 """
 
 import math
+import os
 import platform
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -22,6 +23,23 @@ HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x8
 LARGE_VOCABULARY = 512
 
 
+def onednn_may_use(*extensions: str) -> bool:
+    """False if the environment holds oneDNN to instructions that are older than all of these."""
+    cap = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "ALL"
+    return any(word in cap.upper() for word in ("ALL", "DEFAULT", "AVX10", *extensions))
+
+
+@cache
+def onednn_multiplies_faster() -> bool:
+    """Only on an AMD with AVX-512, which oneDNN uses and MKL does not. Elsewhere MKL is ahead.
+
+    The choice is not timed, so that one machine always gives the same weights.
+    """
+    cpu = torch.cpu.get_capabilities()
+    wide_amd = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False)
+    return HAS_ONEDNN and wide_amd and onednn_may_use("AVX512")
+
+
 def _in_bfloat16() -> bool:
     return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
 
@@ -34,7 +52,8 @@ def embedding(*args: Any, **kwargs: Any) -> Tensor | None:
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     """A 1x1 convolution goes to oneDNN, whose float32 products can be twice as fast as MKL's."""
     plain_float32 = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if not (HAS_ONEDNN and plain_float32 and input.numel() >= 32768 and weight.ndim == 2):
+    large = input.numel() >= 32768 and weight.ndim == 2
+    if not (onednn_multiplies_faster() and plain_float32 and large):
         return None
     image = input.reshape(1, -1, 1, input.size(-1)).permute(0, 3, 1, 2)  # channels last: no copy
     product = F.conv2d(image, weight[:, :, None, None], bias)

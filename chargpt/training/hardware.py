@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from chargpt.errors import UserError
-from chargpt.training.cpu_kernels import CpuKernels
+from chargpt.training.cpu_kernels import CpuKernels, onednn_may_use
 
 
 @dataclass(frozen=True)
@@ -86,10 +86,7 @@ def choose_hardware(
 
 def cpu_has_bfloat16() -> bool:
     """Whether oneDNN may use bfloat16 instructions. Emulated, it is far slower than float32."""
-    cap = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "ALL"
-    allowed = any(
-        word in cap.upper() for word in ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10")
-    )
+    allowed = onednn_may_use("BF16", "FP16", "AMX")
     native = torch.cpu.get_capabilities().get("avx512_bf16", False)
     return allowed and native and torch.backends.mkldnn.is_available()
 

@@ -1,0 +1,43 @@
+"""Saying, in a run's first seconds, how long it will take on this machine."""
+
+import statistics
+
+from chargpt.run.validation import Validator
+from chargpt.settings import Settings
+
+TIMED_SECONDS, TIMED_STEPS = 1.5, 3  # at least this much training is timed first
+LONG_SECONDS = 120
+
+
+class Forecast:
+    def __init__(self, settings: Settings, validator: Validator) -> None:
+        self.settings, self.validator = settings, validator
+        self.step_seconds: list[float] = []
+        self.given = settings.max_minutes > 0  # a time budget needs none
+
+    def after_step(self, step: int, seconds: float) -> str | None:
+        """The forecast, once enough steps have been timed; and then never again."""
+        if self.given:
+            return None
+        self.step_seconds.append(seconds)
+        if len(self.step_seconds) < TIMED_STEPS or sum(self.step_seconds) < TIMED_SECONDS:
+            return None
+        self.given = True
+        steps_left, interval = self.settings.max_iters - step, self.settings.eval_interval
+        evaluations = steps_left // interval if interval else 0
+        left = steps_left * statistics.median(self.step_seconds)
+        left += evaluations * self.validator.seconds_each + self.validator.seconds_to_finish
+        advice = ""
+        if left > LONG_SECONDS:
+            advice = (
+                " For less, press Ctrl-C and start again with a budget such as --max-minutes 1: "
+                "the learning rate then fits that time."
+            )
+        return f"\nAbout {_rounded(left)} to go on this machine.{advice}"
+
+
+def _rounded(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 1.5 * size:
+            return f"{round(seconds / size):,} {unit}"
+    return f"{max(2, round(seconds))} seconds"
