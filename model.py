@@ -198,7 +198,7 @@ class Attention(nn.Module):
         if x.is_cpu and key.size(2) <= LONGEST_PLAIN_ATTENTION:
             weights = attention_weights(query, key, attention_mask(query, key, context))
             mixed = self.observed(weights) @ value
-        else:  # the same result, sooner on a GPU and in less memory over a long context
+        else:  # sooner on a GPU, and in less memory; edits to the plain form do not reach it
             mixed = fused_attention(query, key, value, context)
         return self.out(mixed.transpose(1, 2).flatten(2))  # [B, H, T, D] -> [B, T, C]
 
@@ -307,8 +307,10 @@ class GPT(nn.Module):
             x = block(x, context)
         if cache:
             cache.length += ids.size(1)
-        head = self.head or self.embedding.tokens  # a tied head is the embedding, used backwards
-        return F.linear(self.norm(x), head.weight)
+        x = self.norm(x)
+        if self.head is None:  # a tied head is the embedding, used backwards
+            return F.linear(x, self.embedding.tokens.weight)
+        return self.head(x)
 
 
 @torch.no_grad()

@@ -27,7 +27,7 @@ def train(training: Training) -> None:
             training.note_loss(loss)
         training.clip_gradients()  # to a norm of --grad-clip, so that no one batch does much harm
         optimizer.step(training.lr_factor(step))  # the rate warms up, then decays
-        training.end_step()
+        training.end_step()  # count it, and log it
         if training.evaluation_due():
             training.evaluate()  # the loss on unseen text, a sample and a save
 

@@ -21,6 +21,7 @@ from chargpt.settings import (
     Settings,
     TrainingSettings,
     choices,
+    declared,
     suggestion,
 )
 
@@ -120,7 +121,8 @@ def add_setting_flags(parser: argparse.ArgumentParser) -> None:
             default = field.default[0] if isinstance(field.default, tuple) else field.default
             section.add_argument(
                 f"--{field.name.replace('_', '-')}",
-                help=field.metadata["help"] + (f" (default: {default})" if default != "" else ""),
+                help=declared(field.name)["help"]
+                + (f" (default: {default})" if default != "" else ""),
                 **shape,
             )
 

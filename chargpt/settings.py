@@ -121,8 +121,13 @@ ARCHITECTURE = (
 )
 
 
+def declared(name: str) -> Mapping[str, Any]:
+    """A setting's help, range and choices. A plain field added to model.py has the usual ones."""
+    return FIELDS[name].metadata or setting(None, "").metadata
+
+
 def choices(name: str) -> tuple[str, ...]:
-    kind, listed = FIELDS[name].type, FIELDS[name].metadata["choices"]
+    kind, listed = FIELDS[name].type, declared(name)["choices"]
     return get_args(kind) if get_origin(kind) is Literal else tuple(listed)
 
 
@@ -154,7 +159,7 @@ def _check(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 
 def _check_value(name: str, value: Any) -> Any:
-    kind, limits = FIELDS[name].type, FIELDS[name].metadata
+    kind, limits = FIELDS[name].type, declared(name)
     if choices(name):
         if value not in choices(name):
             raise ValueError(f"one of {', '.join(choices(name))}")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from conftest import ROOT, TEXTBOOK, random_checkpoint
+from conftest import ROOT, TEXTBOOK, random_checkpoint, train
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -75,6 +75,19 @@ def test_each_kind_of_bad_file_is_named(cli, monkeypatch):
         cli("sample", "--checkpoint=bad").refused(words)
     cli("sample", "--checkpoint=absent").refused("does not exist")
     cli("sample").refused("There is no run")
+
+
+def test_the_witness_raises_no_false_alarm(caplog):
+    path = train() / "best.safetensors"
+    with torch.autocast("cpu", torch.bfloat16):
+        checkpoint = chargpt.load(path).checkpoint
+    checkpoint.model["head.weight"] *= 2
+    checkpoint.build_model()
+    assert not caplog.text
+    checkpoint.model["head.weight"] /= 2
+    checkpoint.witness["outputs"] *= 1.01
+    checkpoint.build_model()
+    assert "other code" in caplog.text
 
 
 def test_absurd_settings_are_refused_before_a_model_is_built():

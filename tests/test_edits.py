@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import ROOT, Outcome, flags, python, records, same_weights, train, weights
+from safetensors.torch import load_file
 
 import chargpt
 
@@ -218,3 +219,31 @@ assert chargpt.train.run(settings) == pathlib.Path("run")
 """
     checkout.python("-c", code)
     assert chargpt.load("run").settings.n_embd == 16
+
+
+def test_an_edit_that_the_fused_kernel_would_skip_is_pointed_out(checkout, cli):
+    long = {"block_size": 520, "batch_size": 1, "max_iters": 1}
+    checkout.edit("model.py", "scores.softmax(dim=-1)", "scores.softmax(dim=-1) * 0")
+    fused, plain = checkout.run(training("fused", **long), training("plain", max_iters=1))
+    assert "fused_attention" in fused.err and plain.err == ""
+    assert cli(*training("unedited", **long)).err == ""
+
+
+def test_a_loop_that_is_left_early_or_skips_its_bookkeeping_ends_properly(checkout):
+    checkout.edit("train.py", "        training.end_step()", "        if step == 6: break")
+    trained, scored = checkout.run(training("run"), ["eval", "--checkpoint=run", "--json"])
+    last = records("run")[-1]
+    assert last["step"] == 6 and "after 6 steps" in trained.out
+    assert last["best_val_loss"] == pytest.approx(scored.json["loss"], abs=1e-5)
+
+
+def test_other_usual_edits_train_and_save(checkout):
+    checkout.edit("model.py", "config.vocab_size, False)", "config.vocab_size, True)")
+    checkout.edit("model.py", '"relu": F.relu,', '"relu": F.relu, "prelu": nn.PReLU(),')
+    checkout.edit("model.py", "    n_head: int", "    slope: float = 2.0\n    n_head: int")
+    checkout.edit("model.py", "self.up = ", "self.widen = ")
+    checkout.edit("model.py", "self.up(x)", "self.widen(x)")
+    outcomes = checkout.run(training("run", activation="prelu", slope=3), ["report", "run"])
+    assert [outcome.status for outcome in outcomes] == [0, 0]
+    assert load_file("run/last.safetensors")["model/head.bias"].any()
+    assert "slope = 3.0" in Path("run/config.toml").read_text()

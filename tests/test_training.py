@@ -158,6 +158,14 @@ def test_a_run_soon_says_how_long_it_will_take(monkeypatch, steps, words):
     assert words in forecast and ("--max-minutes" in forecast) == ("minutes to go" in words)
 
 
+@pytest.mark.parametrize("preset", ["quick", "shakespeare"])
+def test_the_presets_show_text_that_is_half_learnt(preset):
+    settings = chargpt.load_settings(preset, out_dir="run", eval_tokens=2048, sample_tokens=8)
+    with pytest.raises(Interrupted):
+        chargpt.train.run(settings, display=AtStep(8, lambda: signal.raise_signal(signal.SIGINT)))
+    assert any(2.3 < record["val_loss"] < 3.2 for record in records("run") if record.get("sample"))
+
+
 def test_glimpses_decide_nothing():
     values = {"learning_rate": 0, "eval_interval": 12, "patience": 2, "max_iters": 99}
     assert records(train(**values))[-1]["step"] == 24

@@ -42,6 +42,7 @@ def describe_run(folder: Path) -> Record:
     curves["dead_units"] = [
         (step, 100 * sum(layers.values()) / len(layers))
         for step, layers in series(evaluations, "dead_units")
+        if layers
     ]
     losses = [loss for _, loss in series(evaluations, "val_loss")]
     run = {

@@ -60,7 +60,7 @@ def measure_run(folder: Path, arm: Arm, target: float | None) -> dict[str, Any]:
         "steps_to_target": first_reaching(by_step, target),
         "seconds_to_target": first_reaching(by_second, target),
         "chars_per_second": statistics.median(speed for _, speed in speeds) if speeds else None,
-        "dead_units": statistics.fmean(last["dead_units"].values()),
+        "dead_units": statistics.fmean(dead.values()) if (dead := last["dead_units"]) else None,
     }
 
 

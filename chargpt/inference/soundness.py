@@ -1,4 +1,4 @@
-"""Two things that sampling takes for granted, and that an edit to model.py can break."""
+"""What training and sampling take for granted, and an edit to model.py can break."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from chargpt.architectures.encoder_decoder import EncoderDecoder
-from chargpt.model import GPT, KVCache
+from chargpt.model import (
+    GPT,
+    LONGEST_PLAIN_ATTENTION,
+    Context,
+    KVCache,
+    attention_mask,
+    attention_weights,
+    fused_attention,
+)
 
 TRIAL_LENGTH = 24
 NOTICEABLE = 0.01  # as a share of the largest logit: well above any device's rounding
@@ -35,6 +43,21 @@ def sampling_flaw(model: nn.Module, cache: bool = True) -> str | None:
     if _differ(logits[:, :half], changed[:, :half]):
         return CHEATING.format(cause="an edit to model.py lets it see the future")
     return WRONG_CACHE if cache and _differ(logits, through_cache(model, ids)) else None
+
+
+def attention_flaw(device: torch.device, block_size: int) -> str | None:
+    """A warning, if a run would take the fused kernel past an edit to the plain attention."""
+    if device.type == "cpu" and block_size <= LONGEST_PLAIN_ATTENTION:
+        return None
+    shape, context = (3, 1, 2, min(block_size, 256), 8), Context(causal=True)
+    query, key, value = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    plain = attention_weights(query, key, attention_mask(query, key, context)) @ value
+    if not _differ(plain, fused_attention(query, key, value, context)):
+        return None
+    return (
+        "Warning: attention in model.py has been edited, but this run takes fused_attention, which "
+        f"has not. Pass --device cpu and a --block-size up to {LONGEST_PLAIN_ATTENTION}."
+    )
 
 
 def through_cache(forward: Callable[[Tensor, KVCache], Tensor], ids: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from chargpt.corpus.batches import Batch
 from chargpt.model import Block
 
 WATCHED_POSITIONS = 16384  # per layer, from the start of the validation sample
+UNITS = "feed_forward.layer.up"  # a block that has been edited to have none is not watched
 
 
 def blocks_of(model: nn.Module) -> dict[str, Any]:
@@ -34,9 +35,10 @@ class ActivationMonitor:
         """Pass the batches on, observing the model as it runs on each."""
         for batch in batches:
             hooks = [
-                block.feed_forward.layer.up.register_forward_hook(partial(self._see, name, batch))
+                units.register_forward_hook(partial(self._see, name, batch))
                 for name, block in self.blocks.items()
                 if self.positions[name] < WATCHED_POSITIONS
+                if (units := dict(block.named_modules()).get(UNITS)) is not None
             ]
             try:
                 yield batch

@@ -1,5 +1,6 @@
 """From settings to a run that is ready for its first step, and from its last step to its end."""
 
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from chargpt.inference.soundness import sampling_flaw
+from chargpt.inference.soundness import attention_flaw, sampling_flaw
 from chargpt.monitor.progress import Display, Terminal
 from chargpt.run import continuation, messages
 from chargpt.run.conclusion import settle_best
@@ -23,6 +24,8 @@ from chargpt.tasks.base import Task
 from chargpt.training.hardware import Hardware, choose_hardware
 from chargpt.training.processes import Group, join_group
 from chargpt.training.trainer import BaseTrainer
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -62,6 +65,8 @@ def _assemble(
     task = load_task(settings, parent.vocabulary if parent else None)
     state = continuation.resumed_state(saved, task) if saved else RunState(task.fingerprint)
     check_memory(settings, task.vocab_size, task.longest, hardware, group.size)
+    if flaw := attention_flaw(hardware.device, settings.block_size):
+        log.warning(flaw)
 
     torch.manual_seed(settings.seed)
     model = task.build_model(settings, task.vocabulary)

@@ -44,6 +44,7 @@ class Training:
         self.forecast = Forecast(self.settings, self.validator)
         self.clock_zero = started - state.elapsed
         self.signals: list[int] = []
+        self._evaluated_at = state.step
         self._exit = ExitStack()
 
         # The parts of a step, under the names that the loop knows them by.
@@ -55,8 +56,10 @@ class Training:
         self.signals = self._exit.enter_context(deferred_signals())
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._exit.close()
+    def __exit__(self, error: object, *_: object) -> None:
+        with self._exit:
+            if not error and self._evaluated_at != self.state.step:  # the loop was left by `break`
+                self.evaluate()
 
     def steps(self) -> Iterator[int]:
         """The number of each step to take. After a signal it saves, and raises Interrupted."""
@@ -66,8 +69,11 @@ class Training:
             # Dropout then depends on the step alone, whatever was sampled or resumed before it.
             torch.manual_seed(hash((self.settings.seed, state.step, self.group.rank)))
             self.meter.begin_step()
-            yield state.step
-            if state.progress == 1 and not state.finished:  # a loop that never evaluates ends too
+            yield (step := state.step)
+            # An edited loop may skip these, and must still come to an end.
+            if state.step == step:
+                self.end_step()
+            if state.progress == 1 and not state.finished:
                 self.evaluate()
         if signal:
             self.save()
@@ -94,6 +100,7 @@ class Training:
         """`record` is the training figures to log with it: by default, those not yet logged."""
         state = self.state
         record = (record or self.training_record()) | self.validator.evaluate()
+        self._evaluated_at = state.step
         self.schedule.reserve_time(self.validator.seconds_to_finish)
         self._log_evaluation(record)
         for warning in new_warnings(self.recorder.records):

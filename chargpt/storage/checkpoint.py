@@ -59,7 +59,7 @@ class Checkpoint:
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     tensors = {
-        f"{section}/{name}": tensor.detach().cpu().contiguous()
+        f"{section}/{name}": tensor.detach().to("cpu", copy=True).contiguous()  # tied ones too
         for section in SECTIONS
         for name, tensor in getattr(checkpoint, section).items()
     }
