@@ -18,6 +18,7 @@ from torch import Tensor, nn
 ROTARY_BASE = 1000.0
 RMS_EPSILON = 1e-10
 SHIFT = 2  # how many earlier positions token shift looks at
+NGRAM_DROPOUT = 0.2  # without it, the n-gram tables learn the training text by heart
 LONGEST_PLAIN_ATTENTION = 512  # beyond it the [T, S] scores take too much memory
 
 # Add a line, and its name is a valid --activation. A name that ends in "glu" is used as a gate.
@@ -59,6 +60,9 @@ class LayerConfig:
     qk_norm: bool = setting(True, "Normalise queries and keys.")
     token_shift: bool = setting(True, "Mix the two previous positions into each sub-layer.")
     attention_every: int = setting(1, "Only every n-th block of a GPT attends.", low=1)
+    ngram_rows: int = setting(
+        0, "A GPT's tables for the last 2 to 5 tokens: rows in each; 0 is off."
+    )
     causal: bool = setting(True, "False drops the mask, so that the model can cheat: a lesson.")
 
     @property
@@ -138,6 +142,37 @@ class Embedding(nn.Module):
         cos, sin = cache.rotations(config, x) if cache else rotations(config, end, x)
         context.rotation = cos[start:end], sin[start:end]
         return x
+
+
+class NGrams(nn.Module):
+    """A learned vector for the last 2, 3, 4 and 5 tokens together: spelling, for no arithmetic.
+
+    There are too many such n-grams to give each a row, so a hash picks one, and some share.
+    """
+
+    MULTIPLIERS = (850_186_241, 612_483_799, 982_451_653, 715_225_739, 533_000_401)
+
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__()
+        self.rows, self.width, tables = config.ngram_rows, config.n_embd, len(self.MULTIPLIERS) - 1
+        self.tables = nn.Embedding(tables * self.rows, math.ceil(self.width / tables))
+
+    def forward(self, ids: Tensor, context: Context) -> Tensor:
+        longest = len(self.MULTIPLIERS)
+        history = with_history(self, ids[..., None] + 1, longest - 1, context)  # 0: before the text
+        latest = history[..., 0].unfold(1, longest, 1).flip(-1)  # [B, T, 5], newest first
+        hashes = (latest * ids.new_tensor(self.MULTIPLIERS)).cumsum(-1)[..., 1:] % (2**31 - 1)
+        first_rows = torch.arange(longest - 1, device=ids.device) * self.rows
+        vectors = self.tables(first_rows + hashes % self.rows)  # [B, T, 4, C / 4]
+        kept = dropout(torch.ones_like(vectors[..., :1]), NGRAM_DROPOUT, self.training)
+        return (vectors * kept).flatten(2)[..., : self.width]
+
+
+def with_history(owner: nn.Module, x: Tensor, count: int, context: Context) -> Tensor:
+    """[B, T, C] -> [B, count + T, C]: x after what came before it, or after zeros at the start."""
+    if context.cache:
+        return context.cache.prepend_history(owner, x, count)
+    return F.pad(x, (0, 0, count, 0))
 
 
 def attention_mask(query: Tensor, key: Tensor, context: Context) -> Tensor | None:
@@ -257,9 +292,7 @@ class Residual(nn.Module):
     def branch(self, x: Tensor, context: Context) -> Tensor:
         """The layer, between token shift and dropout."""
         if self.shift is not None:
-            cache = context.cache
-            history = cache.prepend_history(self, x) if cache else F.pad(x, (0, 0, SHIFT, 0))
-            x = shift_tokens(history, self.shift)
+            x = shift_tokens(with_history(self, x, SHIFT, context), self.shift)
         return dropout(self.layer(x, context), self.dropout, self.training)
 
 
@@ -291,6 +324,7 @@ class GPT(nn.Module):
         seed = int(torch.randint(2**31, ()))
         self.config = config
         self.embedding = Embedding(config, config.vocab_size)
+        self.ngrams = NGrams(config) if config.ngram_rows else None
         self.blocks = nn.ModuleList(
             Block(config, attends=blocks_after % config.attention_every == 0)
             for blocks_after in reversed(range(config.n_layer))
@@ -303,6 +337,8 @@ class GPT(nn.Module):
         """Ids [B, T] -> logits [B, T, V]. With a cache, the ids follow those that it has seen."""
         context = Context(causal=self.config.causal, cache=cache)
         x = self.embedding(ids, context)
+        if self.ngrams is not None:
+            x = x + self.ngrams(ids, context)
         for block in self.blocks:
             x = block(x, context)
         if cache:
@@ -328,7 +364,7 @@ def initialise(model: nn.Module, config: LayerConfig, seed: int) -> None:
             spread = 0.02 if gpt2 or config.tie_head else 1.0
         else:
             continue
-        if name == "head":  # a zero head starts the loss at ln(V)
+        if name in ("head", "ngrams.tables"):  # a zero head starts the loss at ln(V)
             spread = 0.0
         stream = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
         module.weight.copy_(spread * torch.randn(module.weight.shape, generator=stream))
@@ -362,11 +398,11 @@ class KVCache:
         values.narrow(2, start, count).copy_(value)
         return keys.narrow(2, 0, start + count), values.narrow(2, 0, start + count)
 
-    def prepend_history(self, owner: nn.Module, x: Tensor) -> Tensor:
-        """x [B, T, C] after the SHIFT positions that came before it."""
-        (before,) = self.stored.get(owner) or (x.new_zeros(x.size(0), SHIFT, x.size(2)),)
+    def prepend_history(self, owner: nn.Module, x: Tensor, count: int = SHIFT) -> Tensor:
+        """x [B, T, C] after the `count` positions that came before it."""
+        (before,) = self.stored.get(owner) or (x.new_zeros(x.size(0), count, x.size(2)),)
         history = torch.cat((before, x), dim=1)
-        self.stored[owner] = (history.narrow(1, -SHIFT, SHIFT),)
+        self.stored[owner] = (history.narrow(1, -count, count),)
         return history
 
     def select(self, rows: Tensor) -> None:

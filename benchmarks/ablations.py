@@ -15,6 +15,7 @@ from chargpt.training.cpu_kernels import SUBSTITUTES
 WITHOUT: dict[str, dict[str, Any]] = {
     "nothing": {},
     "token shift": {"token_shift": False},
+    "n-gram tables": {"ngram_rows": 0},
     "Muon": {"optimizer": "adamw"},
     "rotary positions": {"position": "learned"},
     "query-key norm": {"qk_norm": False},
@@ -59,7 +60,7 @@ def main() -> None:
             for name, changes in WITHOUT.items()
         }
     elif arguments.part == "activations":
-        widths = {"relu": 384, "gelu": 384, "relu2": 384, "swiglu": 256}  # equal parameters
+        widths = {"relu": 192, "gelu": 192, "relu2": 192, "swiglu": 128}  # equal parameters
         jobs = {
             name: stepper("quick", corpus, dtype=arguments.dtype, activation=name, ffn_dim=width)
             for name, width in widths.items()

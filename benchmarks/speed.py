@@ -45,7 +45,7 @@ def time_to_loss(
     baseline: Baseline, corpus: Path, rows: list[str], most_seeds: int
 ) -> dict[str, Training]:
     plans = {preset: (preset, "auto") for preset in SEEDS if preset in rows}
-    if "float32" in rows:
+    if "float32" in rows and choose_hardware("cpu").dtype != torch.float32:
         plans |= {f"{preset}, float32": (preset, "float32") for preset in ("quick", "speedrun")}
     if not plans:
         return {}
@@ -89,13 +89,11 @@ def step_times(baseline: Baseline, corpus: Path) -> None:
     for dtype in dict.fromkeys((choose_hardware("cpu").dtype, torch.float32)):
         precision = str(dtype).removeprefix("torch.")
         peak = peak_speed(precision)
-        for preset in ("classic", "shakespeare"):
+        for preset in ("classic", "speedrun", "shakespeare"):
             name = f"{preset}, {precision}"
             jobs[name], peaks[name] = stepper(preset, corpus, dtype=precision), peak
-            with FlopCounterMode(
-                display=False
-            ) as counter:  # bfloat16's attention is plain products
-                stepper(preset, corpus, dtype="bfloat16", token_shift=False)()
+            with FlopCounterMode(display=False) as counter:  # it miscounts depthwise convolutions
+                stepper(preset, corpus, dtype="float32", fast_kernels=False, token_shift=False)()
             operations[name] = counter.get_total_flops()
     seconds = take_turns(jobs, rounds=15, calls=8)
     print(f"step of the baseline: {1000 * seconds['baseline']:.1f} ms")

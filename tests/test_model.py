@@ -15,6 +15,7 @@ from chargpt.model import (
     Context,
     GPTConfig,
     KVCache,
+    NGrams,
     apply_rotary,
     attention_weights,
     rotations,
@@ -35,6 +36,7 @@ FORMS = [
     {"qk_norm": False},
     {"token_shift": False},
     {"attention_every": 2},
+    {"ngram_rows": 50},
     {"ffn_dim": 7, "dropout": 0.3},
     TEXTBOOK | {"bias": True, "attention_bias": False, "init": "gpt2", "tie_head": True},
 ]
@@ -151,6 +153,17 @@ def test_rotary_positions_multiply_by_a_complex_number():
     turned = torch.complex(x[..., :4], x[..., 4:]) * torch.exp(1j * angle)
     expected = torch.cat((turned.real, turned.imag), -1)
     assert defect(apply_rotary(x, *rotations(config(), 12, x)), expected) < 1e-5
+
+
+@pytest.mark.parametrize("width", [16, 18])
+def test_each_ngram_table_depends_on_its_last_tokens_and_no_others(width):
+    ngrams = randomised(NGrams(config(ngram_rows=4096, n_embd=width)))
+    ids, quarter = torch.randint(13, (1, 8)), math.ceil(width / 4)
+    for back in range(7):
+        changed = ids.clone()
+        changed[0, -1 - back] += 1
+        moved = (ngrams(ids, Context()) != ngrams(changed, Context()))[0, -1]
+        assert moved.tolist() == [back < 2 + channel // quarter for channel in range(width)]
 
 
 def test_token_shift_is_a_weighted_sum_of_three_positions():

@@ -7,6 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+SMALL_MATRIX = (
+    1 << 18
+)  # up to this size, a copy by columns is worth having: one row times it is faster
+
 
 def lean(module: nn.Module) -> Any:
     """A twin that runs the same `forward` on the same weights, without nn.Module's bookkeeping.
@@ -22,6 +26,8 @@ def lean(module: nn.Module) -> Any:
     children = {name: child and lean(child) for name, child in module._modules.items()}
     vars(twin).update(vars(module), **module._parameters, **module._buffers, **children)
     vars(twin)["_modules"] = children
+    if type(module) is nn.Linear and module.weight.is_cpu and module.weight.numel() <= SMALL_MATRIX:
+        vars(twin)["weight"] = module.weight.detach().T.contiguous().T
     return twin
 
 

@@ -78,7 +78,7 @@ class Task(ABC):
         attention, feed_forward = layer_weights(settings)
         attending = math.ceil(settings.n_layer / settings.attention_every)
         blocks = attending * attention + settings.n_layer * feed_forward
-        return blocks + table_weights(settings, vocab_size)
+        return blocks + table_weights(settings, vocab_size) + settings.ngram_rows * settings.n_embd
 
     @staticmethod
     def trial_inputs(settings: Settings, vocabulary: Vocabulary) -> tuple[Tensor, ...]:

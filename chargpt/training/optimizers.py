@@ -18,6 +18,7 @@ from chargpt.settings import OptimizerSettings, choices
 # The quintic iteration from Keller Jordan's Muon: it drives every singular value to about 1.
 NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 5
 SHIFT_LR_SCALE = 12.0  # token shift's shares start at 0 and have to travel to about 1
+NGRAM_LR_SCALE = 6.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +70,9 @@ class Optimizer:
 
         groups = defaultdict(list)
         for parameter, name in self.names.items():
-            if parameter in tables:
+            if name.endswith("ngrams.tables.weight"):
+                key = "adamw", NGRAM_LR_SCALE, config.weight_decay
+            elif parameter in tables:
                 key = "adamw", config.embedding_lr_scale, 0.0
             elif name.endswith(".shift"):
                 key = "adamw", SHIFT_LR_SCALE, 0.0

@@ -11,7 +11,13 @@ from chargpt.settings import Settings
 from chargpt.storage.checkpoint import Checkpoint
 
 # The mask, and none of the fast form's additions. No foreign format has a place for others.
-PLAIN = {"qk_norm": False, "token_shift": False, "attention_every": 1, "causal": True}
+PLAIN = {
+    "qk_norm": False,
+    "token_shift": False,
+    "attention_every": 1,
+    "ngram_rows": 0,
+    "causal": True,
+}
 FINE_TUNING = {"optimizer": "adamw", "learning_rate": 1e-3, "warmup_iters": 50, "init": "gpt2"}
 
 
