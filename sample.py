@@ -6,16 +6,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from chargpt.cli import Parser, launch, say, verbatim_text
-from chargpt.corpus.reading import TextFile, normalise
+from chargpt.corpus.reading import TextFile
 from chargpt.errors import UserError
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined
 from chargpt.inference.soundness import sampling_flaw
 from chargpt.loaded import LanguageModel, ListModel, Translator, load
 from chargpt.options import boolean
+from chargpt.prompts import item_start, remark_on_copying, typed
 
 SEPARATOR = "\n---------------\n"
-LIST_ITEMS = 20
+LIST_ITEMS, USUAL_LENGTH = 20, 500
 OPTIONS = ("stop", "seed", "cache", *vars(Sampling()))  # the flags that a LanguageModel takes
 
 
@@ -23,18 +24,22 @@ def write_text(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) ->
     """The first sample appears as it is drawn; the others, drawn in the same batch, follow it."""
     steps = start_sampling(lm, prompt, arguments, usual_count=1)
     print(prompt, end="", flush=True)
-    others = []
-    for first, *rest in steps:
-        print(first, end="", flush=True)
-        others.append(rest)
-    for text in joined(iter(others)):
+    drawn = []
+    for pieces in steps:
+        print(pieces[0], end="", flush=True)
+        drawn.append(pieces)
+    texts = joined(iter(drawn))
+    for text in texts[1:]:
         print(SEPARATOR + prompt + text, end="")
-    print()
+    print(flush=True)
+    remark_on_copying(lm, texts)
 
 
 def write_items(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) -> None:
+    if len(prompt) >= lm.settings.block_size:
+        raise UserError(f"This model's items have under {lm.settings.block_size} characters.")
     items = [prompt + end for end in joined(start_sampling(lm, prompt, arguments, LIST_ITEMS))]
-    print(*items, sep="\n", flush=True)
+    print(*items, sep=SEPARATOR if any("\n" in item for item in items) else "\n", flush=True)
     say(f"{sum(lm.is_new(items))} of {len(items)} are new: not in the training file.", sys.stderr)
 
 
@@ -64,7 +69,7 @@ def respond(model: object, prompt: str, arguments: argparse.Namespace) -> None:
                 "--beam-size is for encoder-decoders. For greedy text: --temperature 0."
             )
         case ListModel():
-            write_items(model, prompt.strip("\n"), arguments)
+            write_items(model, item_start(model, prompt), arguments)
         case LanguageModel():
             write_text(model, prompt, arguments)
         case _:
@@ -78,7 +83,7 @@ def converse(model: object, arguments: argparse.Namespace) -> None:
         if not (line := sys.stdin.readline()):
             return
         try:
-            respond(model, normalise(verbatim_text(line)).removesuffix("\n"), arguments)
+            respond(model, typed(model, verbatim_text(line).rstrip("\r\n")), arguments)
             sys.stdout.flush()
         except UserError as error:
             say(str(error), sys.stderr)
@@ -93,7 +98,12 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         "--prompt-file", type=Path, help="The same from a file; to translate, a source a line."
     )
     add_prompt("--interactive", action="store_true", help="Read prompts from the keyboard.")
-    add("--max-new-tokens", type=int, default=500, help="Length of a sample. (default: 500)")
+    add(
+        "--max-new-tokens",
+        type=int,
+        default=USUAL_LENGTH,
+        help="Length of a sample. (default: 500)",
+    )
     add("--num-samples", type=int, help=f"Drawn as one batch. (default: 1; lists: {LIST_ITEMS})")
     add("--temperature", type=float, help="0 is greedy. (default: %(default)s)")
     add("--top-k", type=int, help="Keep the K likeliest tokens; 0 is off.")
@@ -115,12 +125,15 @@ def main(argv: Sequence[str]) -> None:
     say(f"Sampling from {model.path}", sys.stderr)
     if flaw := sampling_flaw(model.model, arguments.cache):
         say(flaw, sys.stderr)
+    arguments.stop = [typed(model, text) for text in arguments.stop]
+    if isinstance(model, ListModel) and arguments.max_new_tokens == USUAL_LENGTH:
+        arguments.max_new_tokens = max(USUAL_LENGTH, model.settings.block_size)  # whole items
     if arguments.interactive:
         converse(model, arguments)
     elif arguments.prompt_file:
         respond(model, TextFile(arguments.prompt_file, arguments.encoding).read(), arguments)
     else:
-        respond(model, normalise(arguments.prompt), arguments)
+        respond(model, typed(model, arguments.prompt), arguments)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.baselines import stepper
 from benchmarks.speed import take_turns
 from benchmarks.timing import train
-from chargpt.corpus.sources import SHAKESPEARE, find_files
+from chargpt.corpus.sources import SHAKESPEARE, locate
 from chargpt.training.cpu_kernels import SUBSTITUTES
 
 WITHOUT: dict[str, dict[str, Any]] = {
@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--dtype", default="auto")
     arguments = parser.parse_args()
-    corpus: Path = find_files([arguments.data])[0].path.resolve()
+    corpus: Path = locate(arguments.data).resolve()
 
     if arguments.part == "losses":
         for name, changes in WITHOUT.items():

@@ -13,8 +13,8 @@ import torch
 from benchmarks.timing import run_python
 from chargpt.files import BUNDLE
 from chargpt.monitor.metrics import read_records
+from chargpt.ownership import BEST, LAST, METRICS
 from chargpt.storage.checkpoint import load_checkpoint
-from chargpt.storage.runs import BEST, LAST, METRICS
 
 STEPS_PER_KILL = 8
 # Saving at every step, with a batch this small, puts much of the run's time inside a save.

@@ -1,12 +1,13 @@
 """Time and memory to encode a large corpus, and to open it again from the cache."""
 
 import argparse
+import json
 import os
 import tempfile
 from pathlib import Path
 
 from benchmarks.timing import run_python
-from chargpt.corpus.sources import SHAKESPEARE, find_files
+from chargpt.corpus.sources import SHAKESPEARE, locate
 
 LOAD = """
 import sys, time, torch
@@ -22,13 +23,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default=SHAKESPEARE, help="Repeated to make up each size.")
     parser.add_argument("--megabytes", type=int, nargs="+", default=[10, 100, 1000])
+    parser.add_argument("--jsonl", action="store_true", help="As records, one a paragraph.")
     arguments = parser.parse_args()
-    text = find_files([arguments.data])[0].read().encode()
+    text = locate(arguments.data).read_bytes()
+    if arguments.jsonl:
+        records = ({"id": n, "text": part} for n, part in enumerate(text.decode().split("\n\n")))
+        text = "".join(f"{json.dumps(record)}\n" for record in records).encode()
+    name = "corpus.jsonl" if arguments.jsonl else "corpus.txt"
     torch_alone = run_python("-c", "import torch").peak_megabytes
 
     for megabytes in arguments.megabytes:
         with tempfile.TemporaryDirectory() as folder:
-            os.environ["CHARGPT_CACHE"], corpus = folder, Path(folder, "corpus.txt")
+            os.environ["CHARGPT_CACHE"], corpus = folder, Path(folder, name)
             with open(corpus, "wb") as file:
                 while file.tell() < megabytes * 1e6:
                     file.write(text)

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.baselines import Classic, NanoGPT, stepper, text_task
 from benchmarks.timing import Training, train
-from chargpt.corpus.sources import TINY_SHAKESPEARE, find_files
+from chargpt.corpus.sources import TINY_SHAKESPEARE, locate
 from chargpt.errors import UserError
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text
@@ -150,7 +150,7 @@ def main() -> None:
     add("--plot", type=Path, metavar="PNG", help="Also draw loss against seconds.")
     arguments = parser.parse_args()
     try:
-        corpus = find_files([arguments.data])[0].path.resolve()
+        corpus = locate(arguments.data).resolve()
     except UserError as error:
         parser.error(str(error))
 

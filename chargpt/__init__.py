@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from chargpt.released.aliases import MovedModules
+from chargpt.startup import guard_scripts
 
 __version__ = "0.1.0"
 
@@ -54,3 +55,4 @@ else:
 
 
 sys.meta_path.append(MovedModules())
+guard_scripts()

@@ -12,6 +12,7 @@ COMMANDS = {
     "train": ("train", "train a model"),
     "sample": ("sample", "write or translate text with one"),
     "eval": ("evaluate", "score its validation split, or any file"),
+    "data": ("preview", "show what training would read"),
     "compare": ("experiments.compare", "compare settings over several seeds"),
     "report": ("experiments.report", "show runs in one HTML file"),
     "check": ("experiments.check", "check the architectures' symmetries"),

@@ -7,12 +7,14 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn, TextIO
 
 from tqdm import tqdm
 
 from chargpt.errors import ChargptError, UserError
+from chargpt.startup import drop_guard
 
 
 class Parser(argparse.ArgumentParser):
@@ -64,11 +66,28 @@ class _NoticeHandler(logging.Handler):
             say(record.getMessage(), sys.stderr)
 
 
+@contextmanager
+def quiet(part: str = "chargpt") -> Iterator[None]:
+    """Hold back the notices of a part of the package."""
+    logger = logging.getLogger(part)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def printable(text: str) -> str:
+    """A name or a sample may hold anything, and must not command the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
+
+
 def say(text: str, stream: TextIO | None = None) -> None:
     """Print above any progress bar. A closed pipe or terminal must not end a run."""
     stream = stream or sys.stdout
     try:
-        tqdm.write(text, stream)
+        tqdm.write(printable(text), stream)
         stream.flush()
     except OSError:
         _discard(stream)
@@ -111,6 +130,7 @@ def run_command(main: Callable[[Sequence[str]], int | None], argv: Sequence[str]
 
 
 def launch(main: Callable[[Sequence[str]], int | None]) -> NoReturn:
+    drop_guard()
     gc.freeze()  # torch's many objects need not be scanned again, in the run or at exit
     status = run_command(main, sys.argv[1:])
     gc.freeze()

@@ -32,7 +32,12 @@ def command_line(command: str, *arguments: object) -> str:
     else:
         words = [] if Path.cwd() == BUNDLE else ["env", f"PYTHONPATH={BUNDLE}"]
         words += ["python", "-m", "chargpt", command]
-    return shlex.join([*words, *map(str, arguments)])
+    return shlex.join([*words, *map(_word, arguments)])
+
+
+def _word(argument: object) -> str:
+    like_a_flag = isinstance(argument, Path) and str(argument).startswith("-")
+    return os.path.join(os.curdir, str(argument)) if like_a_flag else str(argument)
 
 
 def refuse_to_replace(path: Path, overwrite: bool, folder: bool = False) -> None:

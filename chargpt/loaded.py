@@ -10,27 +10,31 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from chargpt import limits
 from chargpt.corpus.batches import Batch, in_groups, next_token_batch, scoring_windows
+from chargpt.corpus.copying import MOST_CORPUS_TOKENS, copied_positions, copy_span
+from chargpt.corpus.documents import split_at
+from chargpt.corpus.material import Material
 from chargpt.corpus.pairs import Pair
 from chargpt.corpus.reading import normalise
-from chargpt.corpus.sources import find_files, joined_chunks
 from chargpt.corpus.tokenizers import Tokenizer, name_tokens
 from chargpt.errors import UserError
 from chargpt.inference.beam import translate_ids
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import stream_text
 from chargpt.inference.scoring import Score
+from chargpt.monitor.progress import with_progress
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint
 from chargpt.storage.runs import find_checkpoint
 from chargpt.tasks import TASKS, load_task
 from chargpt.tasks.base import SCORING_TOKENS, Task
-from chargpt.tasks.lines import item_hashes, split_items
+from chargpt.tasks.lines import boundary_of, item_hashes
 from chargpt.tasks.pairs import (
     PairsTask,
     fitting_pairs,
-    read_pairs,
     scoring_batches,
     translation_errors,
+    without_stress,
 )
 from chargpt.training.evaluation import mean_loss
 from chargpt.training.hardware import choose_device
@@ -61,10 +65,22 @@ class LoadedModel:
         return task
 
     def score_validation(self) -> Score:
-        return self._score(self.training_task().validation())
+        return self._score(with_progress(self.training_task().validation()))
 
     def score_files(self, paths: Sequence[str], encoding: str = "auto") -> Score:
         raise UserError("This model reads no files. Leave out --data.")
+
+    def _material(self, paths: Sequence[str], encoding: str, given: dict[str, Any]) -> Material:
+        """Files are read as the model's own were, unless `given` says otherwise."""
+        usual: dict[str, Any] = {"encoding": encoding, "header": "auto", "legacy_reading": False}
+        if given.get("raw") or given.get("column"):  # each rules the other out
+            usual |= {"raw": False, "column": ()}
+        reading = replace(self.settings, **usual | given).reading
+        material = Material(list(map(str, paths)), replace(reading, strict="column" in given))
+        what, cure = f"{material.name} has {{}} bytes to score", "Score a part of it."
+        limits.require_at_most(limits.SCORED_BYTES, material.size, what, cure)
+        material.announce()
+        return material
 
     def _score(self, batches: Iterable[Batch], unknown: Iterable[str] = ()) -> Score:
         loss, tokens = mean_loss(self.model, TASKS[self.settings.task].loss, batches)
@@ -130,33 +146,53 @@ class LanguageModel(LoadedModel):
 
     def score(self, text: str) -> Score:
         """The loss on a text, measured as validation is. Unknown characters are left out."""
-        unknown, block_size = self.tokenizer.unknown(text), self.settings.block_size
-        encoded = (self.tokenizer.encode(part, skip_unknown=True) for part in self._passages(text))
+        return self._score_passages([text])
+
+    def score_files(self, paths: Sequence[str], encoding: str = "auto", **reading: Any) -> Score:
+        """`reading` is any of `column`, `header`, `separator` and `raw`."""
+        return self.score("".join(self._material(paths, encoding, reading).chunks()))
+
+    def copied_share(self, texts: Sequence[str]) -> float:
+        """How much of these samples lies in long stretches that the training text has too."""
+        train, _ = self.training_task().target_ids(MOST_CORPUS_TOKENS)
+        shares = np.bincount(train) / len(train)
+        span = copy_span(-(shares * np.log(shares.clip(1e-12))).sum())
+        samples = [self.tokenizer.encode(text, skip_unknown=True) for text in texts]
+        apart = np.array([i for ids in samples for i in (*ids, self.tokenizer.vocab_size)])
+        return copied_positions(apart, train, span).sum() / max(1, len(apart) - len(samples))
+
+    def _score_passages(self, passages: list[str]) -> Score:
+        tokenizer, block_size = self.tokenizer, self.settings.block_size
+        unknown = [token for passage in passages for token in tokenizer.unknown(passage)]
+        encoded = (tokenizer.encode(passage, skip_unknown=True) for passage in passages)
         windows = [w for ids in encoded for w in scoring_windows(np.array(ids), block_size)]
         if not windows:
             left_out = f" It has no {name_tokens(unknown)}." if unknown else ""
             raise UserError(f"Scoring needs 2 characters that the model knows.{left_out}")
-        groups = in_groups(windows, max(1, SCORING_TOKENS // block_size))
-        return self._score(map(next_token_batch, groups), unknown)
-
-    def score_files(self, paths: Sequence[str], encoding: str = "auto") -> Score:
-        return self.score("".join(joined_chunks(find_files(paths, encoding))))
+        groups = list(in_groups(windows, max(1, SCORING_TOKENS // block_size)))
+        return self._score(map(next_token_batch, with_progress(groups)), unknown)
 
     def _framed(self, prompt: str, stops: list[str]) -> tuple[str, list[str]]:
         return prompt, stops
-
-    def _passages(self, text: str) -> list[str]:
-        return [text]
 
 
 class ListModel(LanguageModel):
     """A GPT of a list. Each sample is one item, and a text is scored item by item."""
 
-    def _framed(self, prompt: str, stops: list[str]) -> tuple[str, list[str]]:
-        return f"\n{prompt}", [*stops, "\n"]
+    def score(self, text: str) -> Score:
+        separator = self.settings.separator or boundary_of(self.tokenizer)
+        return self._score_items(split_at(normalise(text), separator))
 
-    def _passages(self, text: str) -> list[str]:
-        return [f"\n{item}\n" for item in split_items(normalise(text))]
+    def score_files(self, paths: Sequence[str], encoding: str = "auto", **reading: Any) -> Score:
+        return self._score_items(self._material(paths, encoding, reading).items())
+
+    def _score_items(self, items: Iterable[str]) -> Score:
+        mark = boundary_of(self.tokenizer)
+        return self._score_passages([f"{mark}{item}{mark}" for item in items])
+
+    def _framed(self, prompt: str, stops: list[str]) -> tuple[str, list[str]]:
+        mark = boundary_of(self.tokenizer)
+        return f"{mark}{prompt}", [*stops, mark]
 
 
 class Translator(LoadedModel):
@@ -200,10 +236,10 @@ class Translator(LoadedModel):
         return self.score(task.val_pairs, beam_size)
 
     def score_files(
-        self, paths: Sequence[str], encoding: str = "auto", beam_size: int = 1
+        self, paths: Sequence[str], encoding: str = "auto", beam_size: int = 1, **reading: Any
     ) -> Score:
-        settings = replace(self.settings, header="auto")
-        return self.score(read_pairs(find_files(paths, encoding), settings), beam_size)
+        pairs = self._material(paths, encoding, reading).pairs()
+        return self.score(without_stress(pairs) if self.settings.strip_stress else pairs, beam_size)
 
     def _encode_source(self, text: str, line: int) -> list[int]:
         try:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import tomllib
 from collections.abc import Sequence
 from dataclasses import asdict, fields
@@ -10,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from chargpt.architectures.encoder_decoder import StackConfig
-from chargpt.corpus.reading import TextFile
-from chargpt.corpus.sources import BUILTIN
+from chargpt.cli import Parser, verbatim_text
+from chargpt.corpus.reading import TextFile, normalise
+from chargpt.corpus.sources import BUILTIN, WINDOWS_PATHS
 from chargpt.errors import UserError
 from chargpt.files import BUNDLE
 from chargpt.settings import (
@@ -33,6 +35,7 @@ GROUPS = {
     "training": TrainingSettings,
     "run": RunSettings,
 }
+LISTS = {"data": "PATH", "val_data": "PATH", "column": "NAME"}
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -52,9 +55,11 @@ def read_config(config: str | os.PathLike[str]) -> dict[str, Any]:
         )
     try:
         # Not composed: a path must keep the spelling that it has on disk.
-        values = tomllib.loads("".join(TextFile(path).decoded_chunks()))
+        text = "".join(TextFile(path).decoded_chunks())
+        values = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}.") from None
+        hint = f" {WINDOWS_PATHS}" if re.search(r'=[^#\n]*"[^"\n]*\\[^"\\n]', text) else ""
+        raise UserError(f"{path} is not valid TOML: {error}.{hint}") from None
     return {"name": path.stem} | {key.replace("-", "_"): value for key, value in values.items()}
 
 
@@ -102,7 +107,14 @@ def parse_value(name: str, text: str) -> Any:
     return text
 
 
+def separator(argument: str) -> str:
+    """A line break is hard to type, so \\n stands for one, and nothing at all for a blank line."""
+    return normalise(verbatim_text(argument)).replace("\\n", "\n") or "\n\n"
+
+
 def add_setting_flags(parser: argparse.ArgumentParser) -> None:
+    if isinstance(parser, Parser):
+        parser.verbatim = (*parser.verbatim, "--separator")  # it may well be ---
     parser.add_argument(
         "--config",
         metavar="NAME|FILE",
@@ -116,9 +128,11 @@ def add_setting_flags(parser: argparse.ArgumentParser) -> None:
             shape: dict[str, Any] = {"metavar": "|".join(choices(field.name)) or "VALUE"}
             if field.type is bool:
                 shape = {"nargs": "?", "const": "true", "metavar": "true|false"}
-            elif field.name == "data":
-                shape = {"nargs": "+", "action": "extend", "metavar": "PATH"}
-            default = field.default[0] if isinstance(field.default, tuple) else field.default
+            elif field.name in LISTS:
+                shape = {"nargs": "+", "action": "extend", "metavar": LISTS[field.name]}
+            elif field.name == "separator":
+                shape = {"type": separator, "metavar": "TEXT"}
+            default = " ".join(field.default) if isinstance(field.default, tuple) else field.default
             section.add_argument(
                 f"--{field.name.replace('_', '-')}",
                 help=declared(field.name)["help"]
@@ -133,7 +147,7 @@ def flag_values(arguments: argparse.Namespace, unknown: Sequence[str] = ()) -> d
         raise UserError(f"Unexpected argument {unknown[0]!r}. Files go after --data; see --help.")
     given = {name: getattr(arguments, name) for name in FIELDS}
     values = {
-        name: text if name == "data" else parse_value(name, text)
+        name: text if name in LISTS else parse_value(name, text)
         for name, text in given.items()
         if text is not None
     }

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from chargpt.architectures.encoder_decoder import StackConfig
+from chargpt.corpus.documents import Reading
 from chargpt.corpus.encodings import parse_encoding
 from chargpt.errors import UserError
 from chargpt.model import LayerConfig, setting
@@ -24,15 +25,22 @@ class DataSettings:
     data: tuple[str, ...] = setting(
         ("builtin:shakespeare",), "Text files or folders to learn from."
     )
+    val_data: tuple[str, ...] = setting((), "Files to validate on, in place of a share of data.")
+    column: tuple[str, ...] = setting((), "The field of a CSV or JSON file to read; two for pairs.")
+    separator: str = setting("", r"Cut files into items at this text; \n\n is a blank line.")
+    raw: bool = setting(False, "Learn files as they stand: markup, licences and all.")
+    legacy_reading: bool = setting(False, "Set by itself, to read the files of a format-1 run.")
     encoding: str = setting("auto", "The files' encoding, such as cp1252 or utf-8:replace.")
     tokenizer: Literal["char", "byte", "whitespace"] = setting(
         "char", "How text, or a pair's source, is cut. byte is for text; whitespace for pairs."
     )
     target_tokenizer: Literal["char", "whitespace"] = setting("char", "How a pair's target is cut.")
-    header: Literal["auto", "yes", "no"] = setting("auto", "Whether a table of pairs has a header.")
+    header: Literal["auto", "yes", "no"] = setting("auto", "Whether a table has a header.")
     strip_stress: bool = setting(False, "Drop the digit that ends a target's phoneme (AH0 -> AH).")
     val_fraction: float = setting(0.1, "Share held out for validation.", low=1e-6, high=0.9)
-    val_items: int = setting(0, "Lines and pairs: hold out at most this many; 0 is no limit.")
+    val_items: int = setting(
+        0, "Lines and pairs: hold out at most this many distinct ones; 0 is no limit."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +115,18 @@ class Settings(RunSettings, TrainingSettings, StackConfig, DataSettings):
     def examples_per_step(self) -> int:
         return self.batch_size * self.gradient_accumulation_steps
 
+    @property
+    def reading(self) -> Reading:
+        return Reading(
+            self.encoding,
+            self.column,
+            self.header,
+            self.separator,
+            self.raw,
+            pairs=self.task == "pairs",
+            lexicon=self.target_tokenizer == "whitespace",
+        )
+
     def model_config(self, kind: type[Config], **sizes: Any) -> Config:
         names = {field.name for field in fields(kind)} - sizes.keys()
         return kind(**{name: getattr(self, name) for name in names}, **sizes)
@@ -154,6 +174,8 @@ def _check(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
             checked[name] = _check_value(name, value)
         except ValueError as error:
             problems.append(f"{name} must be {error}, not {value!r}.")
+    if checked.get("separator") and checked.get("task", "text") == "text":
+        checked["task"] = "lines"  # cutting text into items is what makes it a list
     defaults = {name: field.default for name, field in FIELDS.items() if name not in values}
     return checked, [*problems, *_conflicts(defaults | checked)]
 
@@ -182,7 +204,9 @@ def _check_value(name: str, value: Any) -> Any:
     else:
         paths = [_spelled(path) for path in (value if isinstance(value, list | tuple) else [value])]
         if not all(path and isinstance(path, str) for path in paths):
-            raise ValueError("a path or a list of paths")
+            raise ValueError(
+                "a name or a list of names" if name == "column" else "a path or a list of paths"
+            )
         return tuple(paths)
     return value
 
@@ -203,6 +227,14 @@ def _conflicts(values: dict[str, Any]) -> Iterator[str]:
         yield "tokenizer byte is only for task text."
     if task and get("tokenizer") == "whitespace" and task != "pairs":
         yield "tokenizer whitespace is only for task pairs."
+    if task and get("column") and len(values["column"]) != (2 if task == "pairs" else 1):
+        yield "column takes two names for task pairs, the source first, and otherwise one."
+    if get("raw") and (get("column") or task == "pairs"):
+        yield "raw takes a file as it stands, so it has no column and no pairs."
+    if get("separator") and task == "pairs":
+        yield "separator cuts text into items. For a table's delimiter, begin it with sep=;"
+    if get("legacy_reading") and any(map(get, ("val_data", "column", "separator"))):
+        yield "val_data, column and separator can't be used in a run from before they existed."
     if task == "points" and get("causal") is False:
         yield "causal false is not for task points, which has no mask to drop."
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", get("device", "auto")):

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import chargpt
-from chargpt.corpus import reading, sources, stream
+from chargpt.corpus import encodings, reading, sources, stream
 from chargpt.corpus.batches import Windows
 from chargpt.corpus.reading import TextFile, normalise
 from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer, WhitespaceTokenizer
@@ -34,6 +34,8 @@ LEGACY = {
     "cp1251": "Вечером мы долго сидели у реки и говорили о том, что будет с нами потом.\n",
     "gb18030": "今天早上我们一起去学校，路上看见很多人在公园里散步，大家都说天气非常好。\n",
     "big5": "今天早上我們一起去學校，路上看見很多人在公園裡散步，大家都說天氣非常好。\n",
+    "mac_cyrillic": "Вечером мы долго сидели у реки. Я говорил о том, что будет с Яной потом.\n",
+    "cp932": "今日の朝、私たちは髙い山へ行きました。公園では人が散歩していました。\n",
     "shift_jis": "今日の朝、私たちは学校へ行きました。公園では人が散歩していました。\n",
 }
 
@@ -75,8 +77,28 @@ def test_legacy_encodings_are_detected_and_announced(encoding, caplog):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_chinese_utf16_without_a_mark(encoding):
-    assert TextFile(saved((LEGACY["big5"] * 50).encode(encoding))).read() == LEGACY["big5"] * 50
+def test_chinese_utf16_without_a_mark_gets_the_encoding_to_pass(cli, encoding):
+    text = "".join(random.Random(0).choices(LEGACY["big5"].strip(), k=3000))
+    cli("data", saved(text.encode(encoding))).refused(encoding)
+    assert cli("data", "file.txt", "--text", "--encoding", encoding).out == f"{text}\n"
+
+
+def test_an_ascii_start_too_long_for_the_detector_garbles_nothing(monkeypatch):
+    monkeypatch.setattr(encodings, "DETECTED_BYTES", 1000)
+    for encoding in ("utf-8", "cp1251"):
+        text = "An English header.\n" * 20_000 + LEGACY["cp1251"] * 20
+        assert TextFile(saved(text.encode(encoding))).read() == text
+
+
+@pytest.mark.parametrize("note", ["The café was shut.\n", "It’s late, and I can’t stay.\n"])
+def test_a_short_windows_note_is_read(note):
+    assert TextFile(saved(note.encode("cp1252"))).read() == note
+
+
+def test_text_with_colour_codes_is_read_without_a_word(caplog):
+    for text in ("\x1b[31mred\x1b[0m\n" * 50, "\x1b[31mrosé\x1b[0m\n" * 50):
+        assert TextFile(saved(text.encode())).read() == text
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(
@@ -88,16 +110,15 @@ def test_real_legacy_files(name, encoding):
     assert TextFile(path).read() == normalise(path.read_bytes().decode(encoding))
 
 
-@pytest.mark.parametrize("text", [MIXED, "plain ASCII\nsecond line\n"])
-def test_a_few_broken_bytes_stop_the_run_and_are_located(cli, text):
-    good = (text * 20).encode()
+def test_a_broken_byte_is_announced_or_located_and_can_be_passed(cli):
+    good = (MIXED * 20).encode()
     saved(good + b"\xe9\n" + good)
-    line = text.count("\n") * 20 + 1
-    cli("train", *flags(data="file.txt")).refused(
-        f"line {line}", f"byte {len(good)}", "utf-8:replace"
-    )
-    assert cli("train", *flags(data="file.txt", encoding="utf-8:replace")).status == 0
-    assert "\ufffd" in chargpt.load().tokenizer.tokens
+    assert "utf-8:replace" in cli("data", "file.txt").err
+    line = MIXED.count("\n") * 20 + 1
+    cli("data", "file.txt", "--encoding=utf-8").refused(f"line {line}", f"byte {len(good)}")
+    for handler, mark in (("replace", "\ufffd"), ("ignore", "")):
+        text = cli("data", "file.txt", "--text", f"--encoding=utf-8:{handler}").out
+        assert text == f"{MIXED * 20}{mark}\n{MIXED * 20}"
 
 
 def test_a_stray_nul_does_not_make_a_text_binary():
@@ -217,30 +238,42 @@ def test_a_download_is_checked_and_cached(monkeypatch):
             sources, "TINY_SHAKESPEARE_URL", f"http://127.0.0.1:{server.server_port}/text.txt"
         )
         with pytest.raises(UserError, match="sha256"):
-            sources.find_files([sources.TINY_SHAKESPEARE])
+            sources.locate(sources.TINY_SHAKESPEARE)
         monkeypatch.setattr(
             sources, "TINY_SHAKESPEARE_SHA256", hashlib.sha256(TEXT.encode()).hexdigest()
         )
-        sources.find_files([sources.TINY_SHAKESPEARE])
+        sources.locate(sources.TINY_SHAKESPEARE)
         server.shutdown()
-    assert sources.find_files([sources.TINY_SHAKESPEARE])[0].read() == TEXT
+    assert sources.locate(sources.TINY_SHAKESPEARE).read_text() == TEXT
     Path("cache/tinyshakespeare.txt").write_text("damaged")
     with pytest.raises(UserError, match="Could not download .* --data"):
-        sources.find_files([sources.TINY_SHAKESPEARE])
+        sources.locate(sources.TINY_SHAKESPEARE)
 
 
 def test_a_list_is_split_learned_and_sampled_by_item(cli):
     items = ["anna", "bob", "carla"] * 30
+    saved(b"ann\nbo", "held.txt")
     saved("\r\n\r\n".join([*items, "x" * 40]).encode())
-    values = {"data": "file.txt", "max_iters": 80, "batch_size": 16, "val_items": 5, "dropout": 0}
+    values = {
+        "data": "file.txt",
+        "max_iters": 80,
+        "batch_size": 16,
+        "val_data": "held.txt",
+        "dropout": 0,
+    }
     result = cli("train", "--config=names", *flags(**values))
     assert (
-        "85 to train on, 5 to validate" in result.out and "1 of 91 items are too long" in result.err
+        "90 to train on, 2 to validate" in result.out and "1 of 91 items are too long" in result.err
     )
-    sampled = cli("sample", "--seed=0", "--min-p=0.3")
+    sampled = cli(
+        "sample", "--checkpoint=checkpoints/names/last.safetensors", "--seed=0", "--min-p=0.3"
+    )
     assert set(sampled.out.splitlines()) == set(items) and "0 of 20 are new" in sampled.err
     wild = cli("sample", "--seed=0", "--temperature=9", "--prompt=b")
-    assert f"{sum(item not in items for item in wild.out.splitlines())} of 20 are new" in wild.err
+    assert (
+        f"{sum(item not in [*items, 'ann', 'bo'] for item in wild.out.splitlines())} of 20 are new"
+        in wild.err
+    )
     score = cli("eval", "--data", saved(b"anna\nbob"), "--json").json
     assert score["tokens"] == 9  # each end marker counts
     cli("train", "--config=names").refused("--data", "one item a line")
@@ -252,25 +285,6 @@ def test_a_named_legacy_encoding_spares_the_unicode_files_beside_it(cli):
     saved("café".encode("cp1252"), "folder/c")
     assert "is valid utf-8" in cli("train", *flags(data="folder", encoding="cp1252")).err
     assert set(chargpt.load().tokenizer.tokens) == set(FRENCH)
-
-
-def test_a_file_that_mixes_encodings_is_refused():
-    with pytest.raises(UserError, match="mixes encodings: from line 2001"):
-        TextFile(saved(FRENCH.encode("latin-1") * 2000 + FRENCH.encode() * 9)).read()
-
-
-def test_accented_latin_is_not_taken_for_cyrillic():
-    text = "Perché non è venuto? La città è più bella così, però lui andrà là lunedì.\n" * 20
-    try:
-        assert TextFile(saved(text.encode("latin-1"))).read() == text
-    except UserError as doubt:
-        assert "cp1252  reads: Perché non è" in str(doubt)
-
-
-def test_a_broken_byte_in_a_legacy_file_gets_the_right_advice():
-    good = (LEGACY["gb18030"] * 50).encode("gb18030")
-    with pytest.raises(UserError, match="gb18030:replace  reads: 今天"):
-        TextFile(saved(good + b"\xff\n" + good)).read()
 
 
 def test_runs_inside_the_corpus_folder_are_not_corpus(cli):

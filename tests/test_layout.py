@@ -9,7 +9,8 @@ from conftest import ROOT, python
 LAYERS = [
     ["__main__"],
     ["experiments"],
-    ["train", "sample", "evaluate", "released"],
+    ["train", "sample", "evaluate", "preview", "released"],
+    ["prompts"],
     ["loaded", "run"],
     ["storage"],
     ["tasks"],
@@ -17,8 +18,8 @@ LAYERS = [
     ["options"],
     ["settings"],
     ["architectures", "corpus"],
-    ["model", "cli", "files"],
-    ["errors", "checkout", "__init__"],
+    ["model", "cli", "files", "ownership", "limits"],
+    ["errors", "checkout", "startup", "__init__"],
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row}
 FROM_ANYWHERE = ("chargpt.__version__", "chargpt.released.aliases")

@@ -9,7 +9,9 @@ from torch import nn
 import chargpt
 from chargpt import EncoderDecoder, EncoderDecoderConfig, defect
 from chargpt.corpus.batches import END, pair_batch
-from chargpt.corpus.pairs import parse_pairs
+from chargpt.corpus.documents import Reading
+from chargpt.corpus.legacy.pairs import parse_pairs
+from chargpt.corpus.material import Material
 from chargpt.corpus.reading import TextFile
 from chargpt.errors import UserError
 from chargpt.experiments.check import randomised
@@ -102,36 +104,27 @@ def test_a_wide_beam_finds_the_likeliest_target_and_a_narrow_one_is_greedy():
     assert translate_ids(net, sources, 1, most=3) == list(map(greedy, sources)) != best
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        'a, b\tx\nsay "c"\ty\n',
-        'Source\tTarget\n\na, b\tx\tcredit\n\t\t\nsay "c"\ty\tcredit',
-        '"a, b",x\n"say ""c""",y\n',
-        'English;French;note\na, b;x;\n;;\n"say ""c""";y;\n',
-        'sep=;\na, b;x\n"say ""c""";y\n',
-        'My pairs,,\nid,target,source\n1,x,"a, b"\n2,y,"say ""c"""\n',
-        '"a, b"\t"x"\n"say ""c"""\t"y"\n',
-    ],
-)
-def test_tables_as_people_save_them(text):
-    assert parse_pairs("file", text) == [("a, b", "x"), ('say "c"', "y")]
+def read(text, header="auto"):
+    Path("file").write_text(text, "utf-8")
+    pairs = Material(["file"], Reading(header=header, pairs=True)).pairs()
+    assert pairs == parse_pairs("file", text, header)  # as older runs read it
+    return pairs
 
 
 def test_quotation_marks_in_a_tsv_can_be_text():
-    assert parse_pairs("file", '"Go," he said.\tx\n"Open\ty\n') == [
+    assert read('"Go," he said.\tx\n"Open\ty\n') == [
         ('"Go," he said.', "x"),
         ('"Open', "y"),
     ]
 
 
 def test_a_quoted_cell_can_hold_a_tab():
-    assert parse_pairs("file", '"a\tb"\tx\nc\ty\n') == [("a\tb", "x"), ("c", "y")]
+    assert read('"a\tb"\tx\nc\ty\n') == [("a\tb", "x"), ("c", "y")]
 
 
 def test_a_header_can_be_declared_or_denied():
-    assert len(parse_pairs("file", "foo,bar\na,b\n", header="yes")) == 1
-    assert len(parse_pairs("file", "question,answer\na,b\n", header="no")) == 2
+    assert len(read("foo,bar\na,b\n", header="yes")) == 1
+    assert len(read("question,answer\na,b\n", header="no")) == 2
 
 
 @pytest.mark.parametrize(
@@ -139,7 +132,7 @@ def test_a_header_can_be_declared_or_denied():
 )
 def test_a_bad_row_is_named_by_line(text):
     with pytest.raises(UserError, match="line 3"):
-        parse_pairs("file", text)
+        read(text)
 
 
 def test_a_pronouncing_dictionary_loses_variant_marks_comments_and_stress():
@@ -154,7 +147,7 @@ def test_a_pronouncing_dictionary_loses_variant_marks_comments_and_stress():
 
 def test_cmn_loads_as_it_is():
     text = TextFile(shared("cmn.txt")).read()
-    pairs = parse_pairs("cmn.txt", text)
+    pairs = read(text)
     assert pairs == [
         tuple(cell.strip() for cell in line.split("\t")[:2]) for line in text.strip().split("\n")
     ]

@@ -2,7 +2,9 @@
 
 import inspect
 import json
+import shutil
 import time
+from dataclasses import replace
 from functools import reduce
 from importlib import import_module
 from pathlib import Path
@@ -83,3 +85,18 @@ def test_a_comparison_planned_before_a_setting_existed_continues(cli):
         del arm["causal"]
     Path("out/plan.json").write_text(json.dumps(plan))
     assert "0 runs to train" in cli(*command).out
+
+
+@pytest.mark.parametrize("name", ["folder", "list", "pairs"])
+def test_a_released_run_keeps_the_text_and_split_that_it_began_with(cli, name):
+    """Each was trained by 2024fe1, on files that are read differently today."""
+    shutil.copytree(ROOT / "tests" / "fixtures" / "format-1-reading", ".", dirs_exist_ok=True)
+    folder, lm = f"runs/{name}", chargpt.load(f"runs/{name}")
+    assert cli("eval", f"--checkpoint={folder}", "--json").json["loss"] == pytest.approx(
+        lm.checkpoint.state["val_loss"], abs=1e-5
+    )
+    today = load_task(replace(lm.settings, legacy_reading=False))
+    assert today.fingerprint != lm.checkpoint.state["fingerprint"]
+    for steps in (4, 6):  # the second time, from a checkpoint in today's format
+        result = cli("train", "--resume", f"--out-dir={folder}", f"--max-iters={steps}")
+        assert result.status == 0 and lm.training_task().summary in result.out

@@ -236,6 +236,8 @@ def test_the_last_checkpoint_alone_is_enough_to_resume(cli):
 
 def test_overwriting_spares_a_corpus_with_a_run_files_name(cli):
     Path("text.txt").rename("samples.txt")
-    cli("train", *flags(data="samples.txt", out_dir="."), "--overwrite").refused("its own corpus")
+    cli("train", *flags(data="samples.txt", out_dir="."), "--overwrite").refused(
+        "its own samples.txt"
+    )
     assert Path("samples.txt").read_text() == TEXT
     cli("train", *flags(data="x" * 300)).refused("too long")

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TEXT, python, random_checkpoint
+from conftest import ROOT, TEXT, python, random_checkpoint, train
 from hypothesis import given
 from hypothesis import strategies as st
 
 import chargpt
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.inference.filters import Sampling, draw, probabilities
+from chargpt.inference.generation import Decoder
 from chargpt.inference.lean import lean
 from chargpt.inference.stops import StopFilter
 
@@ -52,6 +53,42 @@ def test_samplings_own_rms_norm_is_torchs():
     x[0], x[1] = 0, x[1] / 100  # where epsilon counts
     assert not isinstance(lean(norm), torch.nn.Module)
     assert chargpt.defect(lean(norm)(x), norm(x)) < 1e-6
+
+
+def test_a_typed_line_break_is_one_unless_the_model_has_a_backslash(cli):
+    random_checkpoint(tokenizer=Tokenizer("ab\nn"))
+    whole = cli(*SAMPLE, "--prompt=a\nb").out
+    assert cli(*SAMPLE, r"--prompt=a\nb").out == whole
+    stopped = cli(*SAMPLE, r"--prompt=a\nb", r"--stop=\n").out
+    assert stopped == whole[: whole.index("\n", 3) + 1] != whole
+    random_checkpoint(tokenizer=Tokenizer("ab\nn\\"))
+    result = cli(*SAMPLE, r"--prompt=a\nb")
+    assert result.out.startswith(r"a\nb") and "For a line break" in result.err
+
+
+def test_a_sample_that_is_mostly_copied_is_said_to_be(cli):
+    assert "copied" not in cli("sample", "--checkpoint", train(), "--seed=0").err
+    Path("text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 12)
+    train(max_iters=120, learning_rate=0.02)
+    greedy = ["sample", "--temperature=0", "--prompt=the quick"]
+    assert "100% of this is copied" in cli(*greedy).err
+    Path("text.txt").unlink()
+    assert cli(*greedy).err.count("\n") == 1
+
+
+def test_a_long_prompt_is_cut_before_it_is_copied(lm, monkeypatch):
+    fed, feed = [], Decoder.feed
+    monkeypatch.setattr(Decoder, "feed", lambda self, ids: fed.append(ids.shape) or feed(self, ids))
+    next(lm.stream_batch(TEXT, 50))
+    assert fed == [(50, 16)]
+
+
+@pytest.mark.parametrize("script", ["train.py", "sample.py"])
+def test_ctrl_c_while_torch_is_imported_gives_no_traceback(script):
+    Path("early").mkdir()
+    Path("early/torch.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)\n")
+    process = python(ROOT / script, env=os.environ | {"PYTHONPATH": "early"})
+    assert process.communicate() == (b"", b"Interrupted.\n") and process.returncode == 130
 
 
 def test_several_samples_stop_each_on_its_own(cli, lm):

@@ -34,6 +34,9 @@ def test_all_problems_are_reported_at_once_with_suggestions(cli):
         *("Did you mean learning_rate?", "batch_size must"),
     )
     cli("train", "--config=qiuck").refused("Did you mean quick?")
+    for path in (r"C:\Users\me\book.txt", r"C:\temp\new.txt"):  # only the first is not TOML
+        Path("mine.toml").write_text(f'data = "{path}"')
+        cli("train", "--config=mine.toml").refused("single quotes", "forward slashes")
     Path("mine.toml").write_text("n_layer = = 2")
     cli("train", "--config=mine.toml").refused("not valid TOML", "line 1")
 

@@ -11,7 +11,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from chargpt.corpus.encodings import HEAD_BYTES, choose_encoding, parse_encoding, refuse_binary
+from chargpt import limits
+from chargpt.corpus.encodings import (
+    HEAD_BYTES,
+    WIDE_HINT,
+    choose_encoding,
+    parse_encoding,
+    refuse_binary,
+)
 from chargpt.errors import UserError
 
 CHUNK_BYTES = 1 << 20
@@ -19,6 +26,11 @@ CHUNK_BYTES = 1 << 20
 
 def normalise(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def inner_suffix(path: Path) -> str:
+    """`.csv` for songs.CSV and for songs.csv.gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 class TextFile:
@@ -34,6 +46,23 @@ class TextFile:
     def encoding(self) -> str:
         with self._open() as file:
             return choose_encoding(str(self.path), file, self._requested_encoding)
+
+    @property
+    def suffix(self) -> str:
+        return inner_suffix(self.path)
+
+    def lines(self) -> Iterator[str]:
+        """Each with its line break."""
+        held, what = "", f"{self.path} has a line of {{}} characters or more"
+        for chunk in self.chunks():
+            *whole, rest = chunk.split("\n")
+            for line in whole:
+                yield f"{held}{line}\n"
+                held = ""
+            held += rest
+            limits.require_at_most(limits.JSON_BYTES, len(held), what, "Save it as JSON Lines.")
+        if held:
+            yield held
 
     def read(self) -> str:
         return "".join(self.chunks())
@@ -83,7 +112,8 @@ class TextFile:
         line += newlines.decode(b"", final=True).count("\n")
         return UserError(
             f"{self.path} is not valid {codec} at line {line} (byte {offset}). Pass --encoding "
-            f"{codec}:replace to turn broken bytes into U+FFFD, or name its real encoding."
+            f"{codec}:replace to turn broken bytes into U+FFFD, or name its real encoding. "
+            f"{WIDE_HINT}"
         )
 
     @contextmanager

@@ -1,19 +1,22 @@
-"""Turning `--data` into text files: paths, folders and the built-in corpora."""
+"""What a name in `--data` stands for: a path, or a built-in corpus."""
 
 import hashlib
 import logging
-import unicodedata
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
-from chargpt.corpus.encodings import NotTextError
-from chargpt.corpus.reading import TextFile
 from chargpt.errors import UserError
 from chargpt.files import BUNDLE, cache_folder, write_atomically
+from chargpt.released.aliases import retired_names
 
 log = logging.getLogger(__name__)
 
-OUTPUT_MARKS = ("last.safetensors", "metrics.jsonl", "plan.json")  # of runs and comparisons
+WINDOWS_PATHS = (
+    "Between double quotes in TOML a backslash starts an escape: write a Windows path in single "
+    "quotes, or with forward slashes."
+)
 BUILTIN = "builtin:"
 SHAKESPEARE = "builtin:shakespeare"
 TINY_SHAKESPEARE = "builtin:tinyshakespeare"
@@ -23,15 +26,15 @@ TINY_SHAKESPEARE_URL = (
 TINY_SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 
 
-def find_files(sources: Sequence[str], encoding: str = "auto") -> list[TextFile]:
-    files = []
-    for source in sources:
-        path = _locate(source)
-        files += _text_files_in(path, encoding) if path.is_dir() else [TextFile(path, encoding)]
-    return files
+class Chunked(Protocol):
+    """A file that gives its text piece by piece."""
+
+    path: Path
+
+    def chunks(self) -> Iterator[str]: ...
 
 
-def joined_chunks(files: Sequence[TextFile]) -> Iterator[str]:
+def joined_chunks(files: Sequence[Chunked]) -> Iterator[str]:
     """The files' text in order, each file starting on a new line."""
     chunk = "\n"
     for file in files:
@@ -45,7 +48,7 @@ def describe(sources: Sequence[str]) -> str:
     return ", ".join(sources) if len(sources) <= 3 else f"{sources[0]} and {len(sources) - 1} more"
 
 
-def _locate(source: str) -> Path:
+def locate(source: str) -> Path:
     if source == SHAKESPEARE:
         return BUNDLE / "data" / "shakespeare.txt"
     if source == TINY_SHAKESPEARE:
@@ -53,24 +56,10 @@ def _locate(source: str) -> Path:
     if source.startswith(BUILTIN):
         raise UserError(f"{source} is no built-in text. Try {SHAKESPEARE} or {TINY_SHAKESPEARE}.")
     if not Path(source).exists():
+        if re.search(r"[\t\n\r\b\f]", source):  # what TOML makes of "C:\temp\new.txt"
+            raise UserError(f"{source!r} does not exist. {WINDOWS_PATHS}")
         raise UserError(f"{source} does not exist. Pass --data with a text file or a folder.")
     return Path(source)
-
-
-def _text_files_in(folder: Path, encoding: str) -> list[TextFile]:
-    # With `--data .`, what runs write must not become part of the corpus.
-    outputs = {path.parent for name in OUTPUT_MARKS for path in folder.rglob(name)} - {folder}
-    files = []
-    for path in sorted(folder.rglob("*"), key=lambda p: unicodedata.normalize("NFC", p.as_posix())):
-        hidden = any(part[0] == "." for part in path.relative_to(folder).parts)
-        if path.is_file() and not hidden and outputs.isdisjoint(path.parents):
-            try:
-                files.append(TextFile(path, encoding))
-            except NotTextError as error:
-                log.warning(f"Skipping {path}: it is {error.kind}.")
-    if not files:
-        raise UserError(f"{folder} holds no text files. Pass --data with a folder that does.")
-    return files
 
 
 def _download(url: str, sha256: str, name: str) -> Path:
@@ -91,3 +80,6 @@ def _download(url: str, sha256: str, name: str) -> Path:
         raise UserError(f"{url} does not have the expected sha256. {cure}")
     write_atomically(path, content)
     return path
+
+
+__getattr__ = retired_names(__name__)

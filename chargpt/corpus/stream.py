@@ -10,13 +10,12 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from chargpt.corpus.reading import TextFile
-from chargpt.corpus.sources import joined_chunks
+from chargpt.corpus.sources import Chunked, joined_chunks
 from chargpt.errors import RunError, UserError
 from chargpt.files import atomic_writer, cache_folder, write_atomically
 
 CACHE_FROM = 8_000_000  # characters; a shorter corpus is encoded in a blink and kept in memory
-CACHE_LAYOUT = 1  # part of the key: raise it when normalisation or the files' layout changes
+CACHE_LAYOUT = 2  # part of the key: raise it when normalisation or the files' layout changes
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,8 @@ class Stream:
     fingerprint: str  # of the normalised text, so it is the same however the text was saved
 
 
-def load_stream(files: Sequence[TextFile], encoding: str, as_bytes: bool = False) -> Stream:
+def load_stream(files: Sequence[Chunked], encoding: str, as_bytes: bool = False) -> Stream:
+    """`encoding` may be any text that says how the files are read: it keys the cache."""
     # The name has one part for where the files are and one for what is in them.
     place = _digest([str(file.path.resolve()) for file in files], as_bytes)
     content = _digest([_file_digest(file.path) for file in files], encoding, CACHE_LAYOUT)
@@ -64,7 +64,7 @@ def _open_cache(cache: Path) -> Stream | None:
         return None
 
 
-def _survey(files: Sequence[TextFile], as_bytes: bool) -> tuple[np.ndarray, int, str]:
+def _survey(files: Sequence[Chunked], as_bytes: bool) -> tuple[np.ndarray, int, str]:
     """The first pass: the sorted code points, the length and the fingerprint."""
     seen = np.zeros(0x110000, dtype=bool)
     length, digest = 0, hashlib.sha256()
@@ -76,7 +76,7 @@ def _survey(files: Sequence[TextFile], as_bytes: bool) -> tuple[np.ndarray, int,
 
 
 def _encode(
-    files: Sequence[TextFile], as_bytes: bool, alphabet: np.ndarray, fingerprint: str
+    files: Sequence[Chunked], as_bytes: bool, alphabet: np.ndarray, fingerprint: str
 ) -> Iterator[np.ndarray]:
     table = np.zeros(0x110000, dtype=_id_type(len(alphabet)))
     table[alphabet] = np.arange(len(alphabet))
@@ -89,7 +89,7 @@ def _encode(
 
 
 def _code_points(
-    files: Sequence[TextFile], as_bytes: bool, label: str
+    files: Sequence[Chunked], as_bytes: bool, label: str
 ) -> Iterator[tuple[bytes, np.ndarray]]:
     size = sum(file.path.stat().st_size for file in files)
     with tqdm(desc=label, total=size, unit="B", unit_scale=True, disable=size < CACHE_FROM) as bar:

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 CURVE_POINTS = 10  # at least this many evaluations, unless eval_interval is given
 CHANGE_THE_MEASURE = {"task", "data", "tokenizer", "target_tokenizer", "val_fraction", "val_items"}
+CHANGE_THE_MEASURE |= {"val_data", "column", "separator", "raw"}
 
 
 @dataclass(frozen=True)

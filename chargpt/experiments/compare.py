@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from chargpt import limits
 from chargpt.cli import Parser, say
 from chargpt.errors import DivergedError, Interrupted, UserError
 from chargpt.experiments.arms import Arm, make_arms, parse_grid
@@ -17,12 +18,23 @@ from chargpt.files import write_atomically
 from chargpt.monitor.metrics import Record, read_records
 from chargpt.monitor.progress import Display, ProgressBar
 from chargpt.options import add_setting_flags, flag_values
-from chargpt.settings import FIELDS, Settings
-from chargpt.storage.runs import DIVERGED, METRICS, REPORT, holds_run, locked, numbered
+from chargpt.ownership import (
+    COMPARISON_FILES,
+    CURVES,
+    DIVERGED,
+    METRICS,
+    PLAN,
+    REPORT,
+    SUMMARY,
+    holds_run,
+    is_ours,
+    refuse_to_replace_others,
+)
+from chargpt.settings import Settings
+from chargpt.storage.runs import locked, numbered
 from chargpt.tasks import load_task
 from chargpt.train import run
 
-PLAN, SUMMARY, CURVES = "plan.json", "summary.json", "curves.png"
 EXPLODED = 2  # a final loss this many times the untrained one is a divergence, finite or not
 
 
@@ -83,6 +95,7 @@ def _train(settings: Settings, display: Display) -> str:
         if last["val_loss"] > EXPLODED * first["val_loss"]:
             raise DivergedError(f"The loss rose from {first['val_loss']} to {last['val_loss']}.")
     except DivergedError as error:
+        refuse_to_replace_others(folder, [DIVERGED], "--out-dir")
         write_atomically(folder / DIVERGED, f"{error}\n")
         return "diverged"
     return f"best val loss {last['best_val_loss']:.4f}"
@@ -100,11 +113,11 @@ def _plan(arms: Sequence[Arm]) -> Record:
 
 def _fits(folder: Path, plan: Record) -> bool:
     """Whether the folder is free, or all of its runs belong to this plan."""
-    if not (folder / PLAN).exists():
+    if not is_ours(folder / PLAN):
         return not holds_run(folder)
     with suppress(ValueError, OSError):
         earlier = json.loads((folder / PLAN).read_bytes())
-        defaults = {name: field.default for name, field in FIELDS.items()}  # for newer settings
+        defaults = json.loads(json.dumps(asdict(Settings())))  # for settings that are newer
         begun = {run: defaults | arm for run, arm in earlier.items() if (folder / run).exists()}
         return all(plan.get(run) == arm for run, arm in begun.items())
     return False
@@ -129,6 +142,8 @@ def main(argv: Sequence[str]) -> None:
     if arguments.seeds < 1 or not math.isfinite(arguments.target_loss or 0):
         raise UserError("--seeds must be at least 1, and --target-loss a finite number.")
     flags, grid = flag_values(arguments, unknown), parse_grid(arguments.vary)
+    runs = arguments.seeds * math.prod(map(len, grid.values()))
+    limits.require_at_most(limits.COMPARED_RUNS, runs, "That is {} runs", "Try fewer --seeds.")
     out_dir = flags.pop("out_dir", None)
     arms = make_arms(arguments.config, flags, grid, arguments.equal_width)
 
@@ -140,6 +155,7 @@ def main(argv: Sequence[str]) -> None:
             f"{out_dir} holds a run, or a different comparison or corpus. Change --out-dir."
         )
     with locked(folder):
+        refuse_to_replace_others(folder, COMPARISON_FILES, "--out-dir")
         write_atomically(folder / PLAN, json.dumps(plan, indent=2) + "\n")
         summary = compare(arms, arguments.seeds, folder, arguments.target_loss)
     say(f"\n{format_table(table_rows(summary))}\n")

@@ -1,6 +1,5 @@
 """Looking into a trained model for the report: baselines, surprise, attention and copying."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -11,16 +10,18 @@ from torch import Tensor
 
 from chargpt.architectures.encoder_decoder import CrossAttention
 from chargpt.corpus.batches import IGNORE, Batch
+from chargpt.corpus.copying import copied_positions, copy_span
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.inference.generation import joined
 from chargpt.loaded import LanguageModel, ListModel, LoadedModel, Translator
 from chargpt.model import Attention
+from chargpt.released.aliases import retired_names
+from chargpt.tasks.lines import BOUNDARY
 from chargpt.training.hardware import map_tensors
 from chargpt.training.trainer import call
 
 PASSAGE_TOKENS, MAP_TOKENS = 500, 40
 SAMPLE_TOKENS, SAMPLE_ITEMS = 800, 50
-COPY_NATS = 64  # a match counts as a copy from this much unigram information: ~20 English letters
 
 
 def ngram_losses(train: np.ndarray, validation: np.ndarray, vocab_size: int) -> dict[str, float]:
@@ -39,7 +40,7 @@ def ngram_losses(train: np.ndarray, validation: np.ndarray, vocab_size: int) -> 
 
 def _pieces(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
     decode = tokenizer.stream_decoder()
-    return [decode(index) + tokenizer.separator for index in ids]
+    return [decode(index).replace(BOUNDARY, "\n\n") + tokenizer.separator for index in ids]
 
 
 @torch.no_grad()
@@ -94,24 +95,6 @@ def attention_maps(loaded: LoadedModel, batch: Batch) -> list[dict[str, Any]]:
     return maps
 
 
-def copied_positions(sample: np.ndarray, train: np.ndarray, span: int) -> np.ndarray:
-    """True at each id of the sample that lies in a run of `span` ids found in the training ids."""
-
-    def hashes(ids: np.ndarray) -> np.ndarray:
-        rolled = np.zeros(max(0, len(ids) - span + 1), dtype=np.uint64)
-        for offset in range(span):
-            rolled *= np.uint64(0x9E3779B97F4A7C15)
-            rolled += ids[offset : offset + len(rolled)].astype(np.uint64)
-        return rolled
-
-    copied = np.zeros(len(sample), dtype=bool)
-    known, wanted = np.sort(hashes(train)), hashes(sample)
-    matches = np.searchsorted(known, wanted, "right") > np.searchsorted(known, wanted)
-    for start in np.flatnonzero(matches):
-        copied[start : start + span] = True
-    return copied
-
-
 def copying(lm: LanguageModel, train: np.ndarray, unigram_loss: float) -> dict[str, Any]:
     if isinstance(lm, ListModel):
         items = joined(lm.stream_batch("", SAMPLE_ITEMS, lm.settings.block_size, seed=0))
@@ -119,7 +102,7 @@ def copying(lm: LanguageModel, train: np.ndarray, unigram_loss: float) -> dict[s
         rule = "items that are in the training file"
     else:
         ids = lm.tokenizer.encode(lm.generate("", SAMPLE_TOKENS, seed=0), skip_unknown=True)
-        span = min(64, math.ceil(COPY_NATS / max(unigram_loss, 1)))
+        span = copy_span(unigram_loss)
         pieces, copied = _pieces(lm.tokenizer, ids), copied_positions(np.array(ids), train, span)
         rule = f"runs of {span} or more that occur in {len(train):,} training {lm.tokenizer.unit}s"
     return {
@@ -127,3 +110,6 @@ def copying(lm: LanguageModel, train: np.ndarray, unigram_loss: float) -> dict[s
         "rule": rule,
         "pieces": list(zip(pieces, copied.tolist(), strict=True)),
     }
+
+
+__getattr__ = retired_names(__name__)

@@ -2,22 +2,23 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from chargpt.cli import Parser
+from chargpt.cli import Parser, say
+from chargpt.corpus.copying import MOST_CORPUS_TOKENS
 from chargpt.errors import UserError
 from chargpt.experiments import probes
-from chargpt.files import write_atomically
+from chargpt.files import refuse_to_replace, write_atomically
 from chargpt.loaded import LanguageModel, PointsModel, load
 from chargpt.monitor.metrics import Record, read_records, series, without_glimpses
-from chargpt.options import read_config
-from chargpt.storage.runs import CONFIG, METRICS, REPORT, newest_run
+from chargpt.options import load_settings, read_config
+from chargpt.ownership import CONFIG, METRICS, REPORT, holds_run, is_ours, refuse_to_replace_input
+from chargpt.storage.runs import newest_run
 
 PAGE = Path(__file__).with_name("page")
 MOST_POINTS = 400  # in one curve
-MOST_CORPUS_TOKENS = 20_000_000  # searched for copies, and counted for the baselines
 
 
 def write_report(folders: Sequence[Path], path: Path, comparison: Record | None = None) -> None:
@@ -34,8 +35,12 @@ def write_report(folders: Sequence[Path], path: Path, comparison: Record | None 
 
 
 def describe_run(folder: Path) -> Record:
-    if not (folder / CONFIG).is_file() or not (records := read_records(folder / METRICS)):
+    if not (folder / CONFIG).is_file() or not (folder / METRICS).is_file():
         raise UserError(f"{folder} is not a run folder: it needs {METRICS} and {CONFIG}.")
+    if not (records := read_records(folder / METRICS)):
+        raise UserError(
+            f"{folder / METRICS} is empty: the run has logged no step. Wait for one, or resume it."
+        )
     keys = ("train_loss", "val_loss", "learning_rate", "chars_per_second")
     curves = {key: _thinned(series(records, key)) for key in keys}
     evaluations = without_glimpses(records)
@@ -83,6 +88,12 @@ def _thinned(points: list[tuple[float, Any]]) -> list[tuple[float, Any]]:
     return points[:-1:stride] + points[-1:]
 
 
+def _corpus_files(folders: Sequence[Path]) -> Iterator[Path]:
+    for folder in filter(holds_run, folders):
+        settings = load_settings(folder.resolve() / CONFIG)
+        yield from map(Path, (*settings.data, *settings.val_data))
+
+
 def main(argv: Sequence[str]) -> None:
     parser = Parser(__doc__, usage="%(prog)s [RUN ...] [options]")
     add = parser.add_argument
@@ -90,10 +101,14 @@ def main(argv: Sequence[str]) -> None:
     add(
         "--out", type=Path, help=f"The file to write. (default: {REPORT} in the first run's folder)"
     )
+    add("--overwrite", action="store_true", help="Replace --out even if it is no report.")
     arguments = parser.parse_args(argv)
     folders = arguments.runs or [newest_run()]
     path = arguments.out or folders[0] / REPORT
     if path.suffix not in (".html", ".htm"):
         raise UserError(f"--out must end in .html, not {path.name!r}.")
+    if not is_ours(path):
+        refuse_to_replace(path, arguments.overwrite)
+        refuse_to_replace_input(path, _corpus_files(folders), "--out")
     write_report(folders, path)
-    print(f"Wrote {path}")
+    say(f"Wrote {path}")

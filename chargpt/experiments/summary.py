@@ -14,8 +14,9 @@ from chargpt.experiments.statistics import mean_and_spread, paired_difference, v
 from chargpt.inference.scoring import perplexity
 from chargpt.monitor.metrics import Record, read_records, series, without_glimpses
 from chargpt.monitor.plots import figure
+from chargpt.ownership import DIVERGED, METRICS
 from chargpt.storage.checkpoint import load_checkpoint
-from chargpt.storage.runs import DIVERGED, METRICS, find_checkpoint
+from chargpt.storage.runs import find_checkpoint
 
 MEASURES = {  # each one's heading and number format
     "best_val_loss": ("best val loss", ".4f"),
@@ -133,17 +134,18 @@ def plot_curves(path: Path, arms: Sequence[Arm], runs: Sequence[list[Path]]) -> 
     with figure(path, 10, 4) as canvas:
         panels = canvas.subplots(1, 2, sharey=True)
         for arm, folders in zip(arms, runs, strict=True):
+            name = arm.name.encode("ascii", "backslashreplace").decode()  # any font has that
             logs = [read_records(f / METRICS) for f in folders if not (f / DIVERGED).exists()]
             for axes, against in zip(panels, ("step", "train_seconds"), strict=True):
                 # Step 0 is the same for all, and would squeeze the part where they differ.
                 curves = [series(without_glimpses(log), "val_loss", against) for log in logs]
                 points = [np.array(curve[1:] or curve).T for curve in curves]
                 if not points:
-                    axes.plot([], [], label=f"{arm.name} (diverged)")
+                    axes.plot([], [], label=f"{name} (diverged)")
                     continue
                 x = np.linspace(max(p[0][0] for p in points), max(p[0][-1] for p in points), 200)
                 y = np.array([np.interp(x, *p) for p in points])
-                (line,) = axes.plot(x, y.mean(0), label=arm.name, marker="o", markevery=[-1], ms=3)
+                (line,) = axes.plot(x, y.mean(0), label=name, marker="o", markevery=[-1], ms=3)
                 axes.fill_between(x, y.min(0), y.max(0), color=line.get_color(), alpha=0.2, lw=0)
         panels[0].set(xlabel="step", ylabel="validation loss")
         panels[1].set(xlabel="seconds of training")

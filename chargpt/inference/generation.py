@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from chargpt import limits
 from chargpt.corpus.reading import normalise
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import UserError
@@ -13,7 +14,7 @@ from chargpt.inference.lean import lean
 from chargpt.inference.stops import StopFilter
 from chargpt.model import GPT, KVCache
 
-MOST_SAMPLES = 10_000
+MOST_SAMPLES = limits.SAMPLES
 
 
 class Decoder:
@@ -67,7 +68,8 @@ def stream_text(
         raise UserError(
             f"max_new_tokens must be 0 or more, and num_samples from 1 to {MOST_SAMPLES:,}."
         )
-    context = tokenizer.encode(prompt) or start_ids(tokenizer)
+    # Cut before it is copied for every sample: the model would see no more of it.
+    context = tokenizer.encode(prompt)[-model.config.block_size :] or start_ids(tokenizer)
     filters = [StopFilter([normalise(text) for text in stop]) for _ in range(num_samples)]
     rows = [(tokenizer.stream_decoder(), stop_filter) for stop_filter in filters]
     generator = torch.Generator()

@@ -15,15 +15,25 @@ GLIMPSE = "glimpse"  # the `val_scope` of an early, rough evaluation
 
 def read_records(path: Path) -> list[Record]:
     """Every whole line. A run that was killed may have left half of one at the end."""
-    records = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        try:
-            record = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(record, dict) and "step" in record:
-            records.append(record)
-    return records
+    return [record for line in _lines(path) if (record := _record(line))]
+
+
+def _lines(path: Path) -> list[bytes]:
+    return path.read_bytes().splitlines(keepends=True) if path.exists() else []
+
+
+def _record(line: bytes) -> Record | None:
+    """None for a line that a run did not write: people add notes of their own."""
+    try:
+        record = json.loads(line)
+        numbered = type(record["step"]) is int and isinstance(record["elapsed"], int | float)
+    except (ValueError, LookupError, TypeError):
+        return None
+    return record if numbered else None
+
+
+def _is_torn(line: bytes) -> bool:
+    return not line.endswith(b"\n") and line.startswith(b'{"step": '[: len(line)])
 
 
 def without_glimpses(records: list[Record]) -> list[Record]:
@@ -42,6 +52,8 @@ class MetricsLog:
         """Records past `last_step` are dropped: the run is about to take those steps again."""
         self.metrics, self.samples = metrics, samples
         self.records = [record for record in read_records(metrics) if record["step"] <= last_step]
+        others = [line for line in _lines(metrics) if not _record(line)]
+        self._notes = b"".join(line.rstrip() + b"\n" for line in others if not _is_torn(line))
         self._rewrite()
         self._board = (
             tensorboard_writer()(metrics.parent, purge_step=last_step + 1) if tensorboard else None
@@ -69,7 +81,7 @@ class MetricsLog:
             self._board.close()
 
     def _rewrite(self) -> None:
-        write_atomically(self.metrics, "".join(map(_line, self.records)))
+        write_atomically(self.metrics, "".join(map(_line, self.records)).encode() + self._notes)
         write_atomically(self.samples, "".join(map(_sample_entry, self.records)))
 
 

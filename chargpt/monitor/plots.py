@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,21 @@ def figure(path: Path, width: float, height: float) -> Iterator[Any]:
     write_atomically(path, image.getvalue())
 
 
+def lettering(text: str, otherwise: str) -> dict[str, Any]:
+    """Arguments that draw a user's text in a font that has its characters, or else another text."""
+    from matplotlib import font_manager
+
+    installed = font_manager.fontManager.ttflist
+    upright = (font for font in installed if font.style == "normal" and font.weight == 400)
+    paths = [font_manager.findfont("DejaVu Sans"), *sorted({font.fname for font in upright})]
+    for path in (path for path in paths if "LastResort" not in path):  # that one is all boxes
+        with suppress(OSError, RuntimeError):
+            known = font_manager.get_font(path).get_charmap()
+            if all(ord(character) in known and character.isprintable() for character in text):
+                return {"label": text, "fontproperties": Path(path)}
+    return {"label": otherwise}
+
+
 def plot_losses(path: Path, title: str, records: list[Record], baseline: tuple[str, float]) -> None:
     with figure(path, 7, 4) as canvas:
         axes = canvas.subplots()
@@ -36,7 +51,8 @@ def plot_losses(path: Path, title: str, records: list[Record], baseline: tuple[s
         for key, label, marker in (("train_loss", "train", ""), ("val_loss", "validation", "o")):
             if points := series(records, key):
                 axes.plot(*zip(*points, strict=True), marker=marker, ms=4, lw=1.2, label=label)
-        axes.set(title=title, xlabel="step", ylabel="loss")
+        axes.set_title(**lettering(title, "Training run"), size="large")
+        axes.set(xlabel="step", ylabel="loss")
         axes.legend(frameon=False, loc="upper right", bbox_to_anchor=(1, 0.92))
 
 

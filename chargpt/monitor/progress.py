@@ -1,6 +1,5 @@
 """What the user sees of a run: a bar on a terminal, and plain lines anywhere else."""
 
-import re
 import sys
 import textwrap
 import time
@@ -8,8 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from tqdm import tqdm
 
-from chargpt.cli import say
-from chargpt.corpus.batches import Batch
+from chargpt.cli import printable, say
+from chargpt.corpus.batches import Batch, Item
 from chargpt.monitor.metrics import GLIMPSE, Record
 
 SECONDS_BETWEEN_LINES = 5
@@ -33,7 +32,7 @@ class ProgressBar:
                 layout = "{percentage:3.0f}%|{bar}| {desc}"
                 self._bar = tqdm(total=1, bar_format=layout, leave=False, dynamic_ncols=True)
             self._bar.n = progress
-            self._bar.set_description_str(status)
+            self._bar.set_description_str(printable(status))
         elif now - self._printed > SECONDS_BETWEEN_LINES:
             self._printed = now
             say(f"{progress:4.0%} {status}")
@@ -42,6 +41,12 @@ class ProgressBar:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+
+def with_progress(batches: Iterable[Item]) -> Iterable[Item]:
+    """A bar on stderr, if scoring them takes long enough to want one."""
+    pause = 0.1 if sys.stderr.isatty() else SECONDS_BETWEEN_LINES
+    return tqdm(batches, "Scoring", unit="batch", leave=False, delay=2, mininterval=pause)
 
 
 class Display:
@@ -81,9 +86,8 @@ class Terminal(Display):
             scope = SCOPE_NOTES.get(record["val_scope"], "")
             say(f"\nstep {record['step']}: val loss {record['val_loss']:.4f}{scope}")
         if sample := record.get("sample"):
-            # An untrained model emits any character of the corpus, terminal controls included.
-            printable = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", sample.strip("\n"))
-            say(textwrap.indent(printable or "(nothing but line breaks)", "    | ", lambda _: True))
+            shown = printable(sample.strip("\n")) or "(nothing but line breaks)"
+            say(textwrap.indent(shown, "    | ", lambda _: True))
 
     def scoring(self, batches: Iterable[Batch], targets: int) -> Iterator[Batch]:
         self.bar.close()

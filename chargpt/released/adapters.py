@@ -1,10 +1,16 @@
 """Retired functions and classes, with their released signatures, on top of today's code."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from chargpt.corpus.documents import Reading, read_as
+from chargpt.corpus.material import Material
+from chargpt.corpus.pairs import Pair
+from chargpt.corpus.reading import TextFile
 from chargpt.model import LONGEST_PLAIN_ATTENTION, Context, attention_mask, attention_weights
 from chargpt.monitor.progress import Display
 from chargpt.run.conclusion import settle_best
@@ -13,8 +19,25 @@ from chargpt.run.recorder import Recorder
 from chargpt.run.state import RunState
 from chargpt.run.training import Training
 from chargpt.run.validation import Validator
+from chargpt.settings import Settings
 from chargpt.storage.checkpoint import Checkpoint
+from chargpt.tasks.pairs import without_stress
 from chargpt.training.trainer import Trainer
+
+MIN_EVIDENCE_BYTES, RIVAL_SHARE, UTF8_PASSAGE_LINES = 12, 0.99, 5  # nothing uses them now
+
+
+def find_files(sources: Sequence[str], encoding: str = "auto") -> list[TextFile]:
+    """The plain text files among these paths."""
+    material = Material(sources, Reading(encoding, raw=True))
+    material.announce()
+    return [source.file for source in material.sources if source.file]
+
+
+def read_pairs(files: Sequence[TextFile], settings: Settings) -> list[Pair]:
+    sources = (read_as(file, replace(settings.reading, pairs=True)) for file in files)
+    pairs = [pair for source in sources for pair in source.pairs()]
+    return without_stress(pairs) if settings.strip_stress else pairs
 
 
 class Loop(Training):

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 ADAPTERS = "chargpt.released.adapters"
+LEGACY_FILES, LEGACY_PAIRS = "chargpt.corpus.legacy.files", "chargpt.corpus.legacy.pairs"
 
 # An old module, or "module:name", and the module where it is now. A module that has lost a name
 # says `__getattr__ = retired_names(...)`.
@@ -22,6 +23,27 @@ MOVED = {
     "chargpt.training.interrupts": "chargpt.run.interrupts",
     "chargpt.training.memory": "chargpt.run.memory",
     "chargpt.training.state": "chargpt.run.state",
+    "chargpt.corpus.encodings:BYTE_ORDER_MARKS": LEGACY_FILES,
+    "chargpt.corpus.encodings:LEGACY_ENCODINGS": LEGACY_FILES,
+    "chargpt.corpus.encodings:MIN_CONFIDENCE": LEGACY_FILES,
+    "chargpt.corpus.encodings:RELATIVES": LEGACY_FILES,
+    "chargpt.corpus.pairs:DELIMITERS": LEGACY_PAIRS,
+    "chargpt.corpus.pairs:LANGUAGE_NAMES": LEGACY_PAIRS,
+    "chargpt.corpus.pairs:Rows": LEGACY_PAIRS,
+    "chargpt.corpus.pairs:SOURCE_NAMES": LEGACY_PAIRS,
+    "chargpt.corpus.pairs:TARGET_NAMES": LEGACY_PAIRS,
+    "chargpt.corpus.pairs:parse_pairs": LEGACY_PAIRS,
+    "chargpt.corpus.encodings:MIN_EVIDENCE_BYTES": ADAPTERS,
+    "chargpt.corpus.encodings:RIVAL_SHARE": ADAPTERS,
+    "chargpt.corpus.encodings:UTF8_PASSAGE_LINES": ADAPTERS,
+    "chargpt.corpus.sources:OUTPUT_MARKS": LEGACY_FILES,
+    "chargpt.corpus.sources:find_files": ADAPTERS,
+    "chargpt.experiments.probes:COPY_NATS": "chargpt.corpus.copying",
+    "chargpt.storage.runs:CONFIG": "chargpt.ownership",
+    "chargpt.storage.runs:METRICS": "chargpt.ownership",
+    "chargpt.storage.runs:PLOT": "chargpt.ownership",
+    "chargpt.storage.runs:SAMPLES": "chargpt.ownership",
+    "chargpt.tasks.pairs:read_pairs": ADAPTERS,
     "chargpt.run.continuation:restore_trainer": ADAPTERS,
     "chargpt.train:Loop": ADAPTERS,
     "chargpt.training.cpu_kernels:attention": ADAPTERS,

@@ -12,17 +12,19 @@ from torch import nn
 
 from chargpt.errors import UserError
 from chargpt.options import DEFAULT_PRESET, absolute_paths, preset_names, read_config
+from chargpt.ownership import BEST, CONFIG, LAST, is_ours
 from chargpt.released.aliases import retired_names
 from chargpt.run.state import RunState
 from chargpt.settings import ARCHITECTURE, FIELDS, Settings
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, read_settings
-from chargpt.storage.runs import BEST, CONFIG, LAST, find_checkpoint, newest_run
+from chargpt.storage.runs import find_checkpoint, newest_run
 from chargpt.tasks.base import Task
 from chargpt.training.trainer import BaseTrainer
 
 log = logging.getLogger(__name__)
 
 FIXED_ON_RESUME = (*ARCHITECTURE, "task", "optimizer", "val_fraction", "val_items", "eval_tokens")
+ABOUT_THE_FILES = ("encoding", "header", "column", "separator", "raw", "val_data", "legacy_reading")
 FIXED_ON_FINE_TUNING = tuple(name for name in ARCHITECTURE if name != "block_size")
 
 
@@ -39,7 +41,9 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
         inherited = asdict(read_settings(find_checkpoint(str(parent))))
         inherited |= {"name": f"{inherited['name']}-tuned", "out_dir": ""}
         if "data" in flags:  # these described the old files
-            inherited |= {"encoding": "auto", "header": "auto"}
+            inherited |= {name: FIELDS[name].default for name in ABOUT_THE_FILES}
+        elif flags.keys() & set(ABOUT_THE_FILES):
+            inherited["legacy_reading"] = False
         values = (values or inherited) | {name: inherited[name] for name in FIXED_ON_FINE_TUNING}
         values["block_size"] = inherited["block_size"]
     elif not config:
@@ -47,7 +51,7 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
     if "max_iters" in flags:
         values["max_minutes"] = 0.0  # steps asked for by flag outrank a stored time budget
     settings = Settings.from_values(values | flags)
-    paths = {"data": absolute_paths(settings.data)}
+    paths = {"data": absolute_paths(settings.data), "val_data": absolute_paths(settings.val_data)}
     return Settings.from_values(asdict(settings) | paths)
 
 
@@ -62,7 +66,7 @@ def _folder_to_resume(config: str | None, given: dict[str, Any]) -> Path:
 def _saved_settings(folder: Path) -> dict[str, Any]:
     if (folder / LAST).exists():
         return asdict(read_settings(folder / LAST))
-    if (folder / CONFIG).exists():  # killed before its first save
+    if is_ours(folder / CONFIG):  # killed before its first save
         return read_config(os.path.abspath(folder / CONFIG))
     raise UserError(f"{folder} holds no run to resume. Check --out-dir, or drop --resume.")
 
@@ -76,7 +80,7 @@ def checkpoint_to_resume(settings: Settings, folder: Path) -> Checkpoint | None:
     if not checkpoint.optimizer:
         raise UserError(f"{folder / LAST} holds no optimizer state. Use --init-from {folder}.")
     _refuse_changes(checkpoint.settings, settings, FIXED_ON_RESUME, "resume")
-    others = [name for name in FIELDS if name != "out_dir"]
+    others = [name for name in FIELDS if name not in ("out_dir", "legacy_reading")]
     if changes := _changes(checkpoint.settings, settings, others):
         log.warning(f"Resuming with other settings: {changes}.")
     return checkpoint

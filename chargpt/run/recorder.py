@@ -10,9 +10,10 @@ from chargpt.files import write_atomically
 from chargpt.monitor.metrics import MetricsLog, Record, tensorboard_writer
 from chargpt.monitor.plots import plot_losses
 from chargpt.options import to_toml
+from chargpt.ownership import BEST, CONFIG, LAST, METRICS, PLOT, SAMPLES
 from chargpt.run.state import RunState
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
-from chargpt.storage.runs import BEST, CONFIG, LAST, METRICS, PLOT, SAMPLES, clear_run
+from chargpt.storage.runs import clear_run
 from chargpt.storage.witness import take_witness
 from chargpt.tasks.base import Task
 from chargpt.training.trainer import BaseTrainer
@@ -32,7 +33,7 @@ class Recorder:
             if task.settings.tensorboard:
                 tensorboard_writer()  # its absence must be found before an old run is cleared
             if resumed_at is None:
-                clear_run(folder, task.settings.data)
+                clear_run(folder, (*task.settings.data, *task.settings.val_data))
             write_atomically(folder / CONFIG, to_toml(task.settings))
             self.metrics = MetricsLog(
                 folder / METRICS, folder / SAMPLES, resumed_at or 0, task.settings.tensorboard

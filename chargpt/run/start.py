@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -44,6 +45,8 @@ def open_training(
         claim_folder(settings.out_dir, settings.name, resume or overwrite, group) as folder,
     ):
         saved = continuation.checkpoint_to_resume(settings, folder) if resume else None
+        if saved:  # the same files could give another split
+            settings = replace(settings, legacy_reading=saved.settings.legacy_reading)
         task, trainer, state = _assemble(settings, folder, saved, hardware, group)
         resumed_at = state.step if saved else None
         del saved  # its tensors have been copied

@@ -113,7 +113,8 @@ def read_settings(path: Path) -> Settings:
 
 def _stored_settings(path: Path, metadata: dict[str, str]) -> Settings:
     try:
-        return Settings.from_values(json.loads(metadata["settings"]))
+        migrated = {"legacy_reading": True} if int(metadata["format_version"]) == 1 else {}
+        return Settings.from_values(json.loads(metadata["settings"]) | migrated)
     except UserError as error:
         raise UserError(
             f"{path} has settings that this code does not know. If it was saved with an edited "

@@ -10,16 +10,18 @@ from filelock import FileLock, Timeout
 
 from chargpt.errors import UserError
 from chargpt.files import RUNS, command_line
+from chargpt.ownership import (
+    BEST,
+    DIVERGED,
+    LAST,
+    REPORT,
+    RUN_FILES,
+    holds_run,
+    is_ours,
+    refuse_to_replace_others,
+)
+from chargpt.released.aliases import retired_names
 from chargpt.training.processes import Group
-
-CONFIG, METRICS, SAMPLES, PLOT = "config.toml", "metrics.jsonl", "samples.txt", "loss.png"
-BEST, LAST, REPORT = "best.safetensors", "last.safetensors", "report.html"
-DIVERGED = "diverged.txt"  # left by `compare`, so that it does not try the run again
-RUN_FILES = (LAST, BEST, METRICS, SAMPLES, PLOT, CONFIG)
-
-
-def holds_run(folder: Path) -> bool:
-    return any(os.path.lexists(folder / name) for name in RUN_FILES)
 
 
 def newest_run(name: str | None = None) -> Path:
@@ -64,7 +66,8 @@ def claim_folder(out_dir: str, name: str, reuse: bool, group: Group) -> Iterator
 
     def claim() -> Path:
         folder = Path(os.path.expanduser(out_dir)) if out_dir else _new_folder(name)
-        stack.enter_context(locked(folder))
+        stack.enter_context(locked(folder, made=not out_dir))
+        refuse_to_replace_others(folder, RUN_FILES, "--out-dir")
         if holds_run(folder) and not reuse:
             raise UserError(
                 f"{folder} already holds a run. Pass --resume to continue it, --overwrite to "
@@ -79,14 +82,24 @@ def claim_folder(out_dir: str, name: str, reuse: bool, group: Group) -> Iterator
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """The system drops the lock when its process dies, so none is ever stale."""
+def locked(folder: Path, made: bool = False) -> Iterator[None]:
+    """The system drops the lock when its process dies, so none is ever stale.
+
+    `made` says that the caller has just made the folder.
+    """
+    made, probe = made or not os.path.exists(folder), folder / f".probe.{os.getpid()}.tmp"
+    if (
+        os.path.isfile(folder / ".lock")
+        and os.path.getsize(folder / ".lock")
+        and not holds_run(folder)
+    ):
+        refuse_to_replace_others(folder, [".lock"], "--out-dir")
     lock = FileLock(folder / ".lock", timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
-        (folder / ".probe").write_bytes(b"writable")
-        (folder / ".probe").unlink()
+        probe.write_bytes(b"writable")
+        probe.unlink()
     except Timeout:
         raise UserError(f"{folder} is in use by another run. Wait, or change --out-dir.") from None
     except OSError as error:
@@ -98,20 +111,23 @@ def locked(folder: Path) -> Iterator[None]:
         with suppress(OSError):
             if os.listdir(folder) == [".lock"]:  # refused before it began: leave nothing behind
                 (folder / ".lock").unlink()
-                folder.rmdir()
+                if made:
+                    folder.rmdir()
         lock.release()
 
 
 def clear_run(folder: Path, corpus: Sequence[str]) -> None:
     """Delete a run's own files, and nothing else that the user keeps beside them."""
     for source in (Path(source).resolve() for source in corpus):
-        if source.parent == folder.resolve() and source.name in RUN_FILES:
+        if source.parent == folder.resolve() and _of_a_run(source) and is_ours(source):
             raise UserError(f"This run would overwrite its own corpus, {source}. Change --out-dir.")
-    for path in [
-        *(folder / name for name in (*RUN_FILES, REPORT, DIVERGED)),
-        *folder.glob("events.out.*"),
-    ]:
-        path.unlink(missing_ok=True)
+    ours = [path for path in folder.glob("*") if _of_a_run(path) and is_ours(path)]
+    for path in ours:  # found first, since one file can be what vouches for another
+        path.unlink()
+
+
+def _of_a_run(path: Path) -> bool:
+    return path.name in (*RUN_FILES, REPORT, DIVERGED) or path.name.startswith("events.out.")
 
 
 def _new_folder(name: str) -> Path:
@@ -128,3 +144,6 @@ def _new_folder(name: str) -> Path:
 
 def _unwritable(folder: Path, error: OSError) -> UserError:
     return UserError(f"Can't write to {folder}: {error.strerror}. Pass another --out-dir.")
+
+
+__getattr__ = retired_names(__name__)

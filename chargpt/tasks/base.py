@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from chargpt.corpus.batches import IGNORE, Batch, Item, spread
-from chargpt.corpus.reading import TextFile
-from chargpt.corpus.sources import find_files
+from chargpt.corpus.legacy.files import LegacyMaterial
+from chargpt.corpus.material import Material
 from chargpt.corpus.tokenizers import TOKENIZERS, Tokenizer
 from chargpt.errors import UserError
 from chargpt.model import GPT, GPTConfig
 from chargpt.settings import Settings
 from chargpt.training.evaluation import token_loss
+
+log = logging.getLogger(__name__)
 
 Vocabulary = dict[str, Tokenizer]  # "target" is what the model predicts; pairs add "source"
 SCORING_TOKENS = 2048  # in one validation batch
@@ -98,10 +101,57 @@ class Task(ABC):
     def vocab_size(self) -> int:
         return vocab_size(self.vocabulary)
 
-    def _files(self) -> list[TextFile]:
-        if not self.settings.data:
-            raise UserError(f"This config has no corpus of its own. Pass --data {self.data_hint}.")
-        return find_files(self.settings.data, self.settings.encoding)
+    @classmethod
+    def materials(cls, settings: Settings) -> list[Material]:
+        """The files of `data`, and then those of `val_data` if it has any."""
+        if not settings.data:
+            raise UserError(f"This config has no corpus of its own. Pass --data {cls.data_hint}.")
+        if settings.legacy_reading:
+            return [LegacyMaterial(settings.data, settings.reading)]
+        if not settings.val_data:
+            return [Material(settings.data, settings.reading)]
+        held_out = Material(settings.val_data, settings.reading)
+        paths = [source.path for source in held_out.sources]
+        return [Material(settings.data, settings.reading, paths), held_out]
+
+    @staticmethod
+    def documents(material: Material) -> Iterator[str]:
+        """All that is read, with a line break after each document."""
+        text = "\n"
+        for text in material.chunks():
+            yield text
+        yield "" if text.endswith("\n") else "\n"
+
+    def excerpts(self, tokens: int) -> list[str]:
+        """The start of the training split, and of the validation split."""
+        return [self.vocabulary["target"].decode(ids) for ids in self.target_ids(tokens)]
+
+    def _read(self) -> list[Material]:
+        materials = self.materials(self.settings)
+        for material in materials:
+            material.announce()
+        return materials
+
+    def _split(
+        self, parts: list[list[Item]], key: Callable[[Item], Hashable], what: str
+    ) -> tuple[list[list[Item]], list[list[Item]]]:
+        """Groups to train and to validate on. Items with one key form a group, on one side only.
+
+        `parts` is the data alone, or the data and the validation data.
+        """
+        grouped: list[dict[Hashable, list[Item]]] = [{} for _ in parts]
+        for groups, items in zip(grouped, parts, strict=True):
+            for item in items:
+                groups.setdefault(key(item), []).append(item)
+        if len(parts) == 1:
+            return self._hold_out(list(grouped[0].values()), what)
+        given, held_out = grouped
+        train = [group for name, group in given.items() if name not in held_out]
+        if not train or not held_out:
+            raise UserError(f"--data and --val-data each need {what} that the other lacks.")
+        if both := len(given) - len(train):
+            log.warning(f"{both:,} {what} are in --val-data too, so they are not trained on.")
+        return train, list(held_out.values())
 
     def _hold_out(self, items: Sequence[Item], what: str) -> tuple[list[Item], list[Item]]:
         """A random split into training and validation items."""

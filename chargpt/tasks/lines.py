@@ -1,15 +1,18 @@
-"""Lists with one item a line. A line break both starts an item and ends it."""
+"""Lists: names, songs, recipes. One mark both starts an item and ends it."""
 
 import hashlib
 import logging
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from chargpt.corpus.batches import Batch, Epochs, in_groups, next_token_batch
-from chargpt.corpus.sources import joined_chunks
+from chargpt.corpus.documents import split_at
+from chargpt.corpus.material import Material
+from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import UserError
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text
@@ -19,9 +22,16 @@ from chargpt.tasks.base import SCORING_TOKENS, Task, Vocabulary, fingerprint_of,
 
 log = logging.getLogger(__name__)
 
+BOUNDARY = "\ufdd0"  # the mark, where items have line breaks; Unicode keeps it for such uses
+SHORT_ITEM = 256  # an evaluation samples an item this long whole, whatever sample_tokens is
+
+
+def boundary_of(tokenizer: Tokenizer) -> str:
+    return BOUNDARY if BOUNDARY in tokenizer.ids else "\n"
+
 
 def split_items(text: str) -> list[str]:
-    return [item for line in text.split("\n") if (item := line.strip())]
+    return list(split_at(text, "\n"))
 
 
 def item_hashes(items: Iterable[str]) -> Tensor:
@@ -36,23 +46,26 @@ class LinesTask(Task):
 
     def __init__(self, settings: Settings, known: Vocabulary) -> None:
         super().__init__(settings, known)
-        items = split_items("".join(joined_chunks(self._files())))
-        self.fingerprint = fingerprint_of(items)
-        self.tokenizer = grow(known.get("target"), settings.tokenizer, "\n" + "".join(items))
-        self.vocabulary = {"target": self.tokenizer}
+        parts = [material.items() for material in self._read()]
+        self.fingerprint = fingerprint_of(parts if settings.val_data else parts[0])
+        items = [item for part in parts for item in part]
+        characters = set("".join(items))
+        if BOUNDARY in characters:
+            raise UserError(f"The list holds U+{ord(BOUNDARY):X}, which marks an item's end here.")
+        characters.add(BOUNDARY if "\n" in characters else "\n")
+        self.tokenizer = grow(known.get("target"), settings.tokenizer, characters)
+        self.vocabulary, self.mark = {"target": self.tokenizer}, boundary_of(self.tokenizer)
         self._hashes = item_hashes(items).unique()
 
-        fitting = [item for item in items if len(item) < settings.block_size]
-        if len(fitting) < len(items):
-            message = (
-                f"{len(items) - len(fitting):,} of {len(items):,} items are too long for "
-                f"block_size {settings.block_size}; --block-size {max(map(len, items)) + 1} "
-                "would hold them all."
-            )
-            if len(fitting) < 2:
-                raise UserError(message)
-            log.warning(f"{message} They are left out.")
-        self.train_items, self.val_items = self._hold_out(fitting, "items")
+        parts = [self._fitting(part) for part in parts]
+        if settings.legacy_reading:  # which let an item that repeats fall on both sides
+            self.train_items, self.val_items = self._hold_out(parts[0], "items")
+        else:
+            train, held_out = self._split(parts, str, "distinct items")
+            self.train_items, self.val_items = list(chain(*train)), list(chain(*held_out))
+            if len(train) + len(held_out) < len(items):  # then the two ways give two splits
+                self.fingerprint = fingerprint_of([self.fingerprint, "split by distinct item"])
+        fitting = self.train_items + self.val_items
         self.epochs = Epochs(len(self.train_items), settings.seed)
         self.longest = max(map(len, fitting)) + 1
         self.validation_size = sum(len(item) + 1 for item in self.val_items)
@@ -74,22 +87,52 @@ class LinesTask(Task):
         steps = stream_text(
             model,
             self.tokenizer,
-            "\n",
-            self.longest,
+            self.mark,
+            min(self.longest, max(self.settings.sample_tokens, SHORT_ITEM)),
             Sampling(),
             num_samples=count,
-            stop=["\n"],
+            stop=[self.mark],
             seed=self.settings.seed,
         )
-        return "\n".join(joined(steps))
+        return self._shown(joined(steps))
 
     def target_ids(self, most: int) -> tuple[np.ndarray, np.ndarray]:
-        texts = ("\n".join(["", *items, ""])[:most] for items in (self.train_items, self.val_items))
+        texts = (self.mark.join(["", *items[:most], ""])[:most] for items in self._splits)
         train, validation = (np.array(self.tokenizer.encode(text)) for text in texts)
         return train, validation
+
+    def excerpts(self, tokens: int) -> list[str]:
+        return [self._shown(items[:5])[:tokens] for items in self._splits]
+
+    @staticmethod
+    def documents(material: Material) -> Iterator[str]:
+        return (f"{item}\n" for item in material.items())
 
     def keepsakes(self) -> dict[str, Tensor]:
         return {"item_hashes": self._hashes}
 
+    @property
+    def _splits(self) -> tuple[list[str], list[str]]:
+        return self.train_items, self.val_items
+
+    def _shown(self, items: list[str]) -> str:
+        return ("\n\n" if self.mark == BOUNDARY else "\n").join(items)
+
+    def _fitting(self, items: list[str]) -> list[str]:
+        block_size = self.settings.block_size
+        fitting = [item for item in items if len(item) < block_size]
+        if len(fitting) < len(items):
+            message = (
+                f"{len(items) - len(fitting):,} of {len(items):,} items are too long for "
+                f"block_size {block_size}; --block-size {max(map(len, items)) + 1} "
+                "would hold them all."
+            )
+            if len(fitting) < 2:
+                raise UserError(message)
+            log.warning(f"{message} They are left out.")
+        return fitting
+
     def _batch_of(self, items: list[str]) -> Batch:
-        return next_token_batch([self.tokenizer.encode(f"\n{item}\n") for item in items])
+        return next_token_batch(
+            [self.tokenizer.encode(f"{self.mark}{item}{self.mark}") for item in items]
+        )

@@ -11,12 +11,13 @@ from torch import Tensor
 from chargpt.architectures.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
 from chargpt.corpus.batches import END, IGNORE, Batch, Epochs, in_groups, pair_batch, spread
 from chargpt.corpus.dates import DATES, date_pairs
-from chargpt.corpus.pairs import Pair, parse_pairs
-from chargpt.corpus.reading import TextFile
+from chargpt.corpus.material import Material
+from chargpt.corpus.pairs import Pair
 from chargpt.corpus.tokenizers import TOKENIZERS
 from chargpt.errors import UserError
 from chargpt.inference.beam import translate_ids
 from chargpt.inference.scoring import error_rates
+from chargpt.released.aliases import retired_names
 from chargpt.settings import Settings
 from chargpt.tasks.base import (
     SCORING_TOKENS,
@@ -34,16 +35,8 @@ log = logging.getLogger(__name__)
 FINAL_PAIRS = 1000  # translated when training ends; `chargpt eval` does them all
 
 
-def read_pairs(files: Sequence[TextFile], settings: Settings) -> list[Pair]:
-    lexicon = settings.target_tokenizer == "whitespace"
-    pairs = [
-        pair
-        for file in files
-        for pair in parse_pairs(str(file.path), file.read(), settings.header, lexicon)
-    ]
-    if settings.strip_stress:
-        pairs = [Pair(source, re.sub(r"(?<=\S)\d(?!\S)", "", target)) for source, target in pairs]
-    return pairs
+def without_stress(pairs: list[Pair]) -> list[Pair]:
+    return [Pair(source, re.sub(r"(?<=\S)\d(?!\S)", "", target)) for source, target in pairs]
 
 
 def fitting_pairs(pairs: list[Pair], vocabulary: Vocabulary, block_size: int) -> list[Pair]:
@@ -93,19 +86,25 @@ class PairsTask(Task):
     def __init__(self, settings: Settings, known: Vocabulary) -> None:
         super().__init__(settings, known)
         generated = settings.data == (DATES,)
-        pairs = date_pairs() if generated else read_pairs(self._files(), settings)
-        self.fingerprint = fingerprint_of(pairs)
+        if generated and settings.val_data:
+            raise UserError(f"{DATES} makes its own validation split. Leave out --val-data.")
+        parts = [date_pairs()] if generated else [material.pairs() for material in self._read()]
+        if settings.strip_stress and not generated:
+            parts = [without_stress(part) for part in parts]
+        self.fingerprint = fingerprint_of(parts if settings.val_data else parts[0])
+        pairs = [pair for part in parts for pair in part]
         self.vocabulary = {}
         for side, kind in (("source", settings.tokenizer), ("target", settings.target_tokenizer)):
             split = TOKENIZERS[kind]([]).split
             tokens = {token for pair in pairs for token in split(getattr(pair, side))}
             self.vocabulary[side] = grow(known.get(side), kind, {"", *tokens})  # "" is END
 
-        groups = defaultdict(list)
-        for pair in fitting_pairs(pairs, self.vocabulary, settings.block_size):
-            # A date is held out in every spelling; other sources with all of their targets.
-            groups[pair.target if generated else " ".join(pair.source.split())].append(pair)
-        train, self._val_groups = self._hold_out(list(groups.values()), "distinct sources")
+        def group_of(pair: Pair) -> str:
+            """A date is held out in every spelling; other sources with all of their targets."""
+            return pair.target if generated else " ".join(pair.source.split())
+
+        parts = [fitting_pairs(part, self.vocabulary, settings.block_size) for part in parts]
+        train, self._val_groups = self._split(parts, group_of, "distinct sources")
         self.train_pairs = [pair for group in train for pair in group]
         self.val_pairs = [pair for group in self._val_groups for pair in group]
 
@@ -149,6 +148,14 @@ class PairsTask(Task):
         )
         return train, validation
 
+    def excerpts(self, tokens: int) -> list[str]:
+        splits = self.train_pairs, self.val_pairs
+        return ["\n".join(map(" -> ".join, pairs[:5]))[:tokens] for pairs in splits]
+
+    @staticmethod
+    def documents(material: Material) -> Iterator[str]:
+        return (f"{source}\t{target}\n" for source, target in material.pairs())
+
     def real_positions(self, batch: Batch, layer: str) -> Tensor:
         (_, _, source_valid), targets = batch
         return source_valid if layer.startswith("encoder") else targets != IGNORE
@@ -170,3 +177,6 @@ class PairsTask(Task):
     @staticmethod
     def trial_inputs(settings: Settings, vocabulary: Vocabulary) -> tuple[Tensor, ...]:
         return trial_ids(settings, vocabulary["source"]), trial_ids(settings, vocabulary["target"])
+
+
+__getattr__ = retired_names(__name__)

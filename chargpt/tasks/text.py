@@ -12,27 +12,37 @@ from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text
 from chargpt.model import GPT
 from chargpt.settings import Settings
-from chargpt.tasks.base import SCORING_TOKENS, Task, Vocabulary, grow
+from chargpt.tasks.base import SCORING_TOKENS, Task, Vocabulary, fingerprint_of, grow
 
 
 class TextTask(Task):
     def __init__(self, settings: Settings, known: Vocabulary) -> None:
         super().__init__(settings, known)
-        stream = load_stream(self._files(), settings.encoding, settings.tokenizer == "byte")
-        self.tokenizer = grow(known.get("target"), settings.tokenizer, stream.alphabet)
+        how = f"{settings.reading} {settings.legacy_reading}"
+        streams = [load_stream(m.sources, how, settings.tokenizer == "byte") for m in self._read()]
+        stream, val_stream = streams[0], streams[-1]
+        alphabet = stream.alphabet + val_stream.alphabet
+        self.tokenizer = grow(known.get("target"), settings.tokenizer, alphabet)
         self.vocabulary = {"target": self.tokenizer}
-        # The stream numbers its own alphabet. Mapping batch by batch leaves it on disk.
-        self.to_model = np.array([self.tokenizer.ids[token] for token in stream.alphabet])
+        # A stream numbers its own alphabet. Mapping batch by batch leaves it on disk.
+        self.to_model, self.val_to_model = (
+            np.array([self.tokenizer.ids[token] for token in own.alphabet], dtype=np.int64)
+            for own in (stream, val_stream)
+        )
 
-        cut = int(len(stream.ids) * (1 - settings.val_fraction))
-        self.train_ids, self.val_ids = stream.ids[:cut], stream.ids[cut:]
+        if settings.val_data:
+            self.train_ids, self.val_ids = stream.ids, val_stream.ids
+            self.fingerprint = fingerprint_of([stream.fingerprint, val_stream.fingerprint])
+        else:
+            cut = int(len(stream.ids) * (1 - settings.val_fraction))
+            self.train_ids, self.val_ids = stream.ids[:cut], stream.ids[cut:]
+            self.fingerprint = stream.fingerprint
         self._check_length()
         self.windows = Windows(self.train_ids, settings.block_size, settings.seed)
-        self.fingerprint, self.longest = stream.fingerprint, settings.block_size
-        self.validation_size = len(self.val_ids) - 1
+        self.longest, self.validation_size = settings.block_size, len(self.val_ids) - 1
         self.summary = (
-            f"{len(stream.ids):,} {self.tokenizer.unit}s "
-            f"({cut:,} to train on, {len(self.val_ids):,} to validate)"
+            f"{len(self.train_ids) + len(self.val_ids):,} {self.tokenizer.unit}s "
+            f"({len(self.train_ids):,} to train on, {len(self.val_ids):,} to validate)"
         )
 
     def batch(self, step: int, progress: float) -> Batch:
@@ -47,7 +57,7 @@ class TextTask(Task):
 
     def validation(self, most: int = 0) -> Iterator[Batch]:
         block_size = self.settings.block_size
-        windows = (self.to_model[w] for w in scoring_windows(self.val_ids, block_size, most))
+        windows = (self.val_to_model[w] for w in scoring_windows(self.val_ids, block_size, most))
         return map(next_token_batch, in_groups(windows, max(1, SCORING_TOKENS // block_size)))
 
     def passage(self, tokens: int) -> Batch:
@@ -58,11 +68,13 @@ class TextTask(Task):
         return joined(stream_text(model, self.tokenizer, "", length, Sampling(), seed=seed))[0]
 
     def target_ids(self, most: int) -> tuple[np.ndarray, np.ndarray]:
-        return self.to_model[self.train_ids[:most]], self.to_model[self.val_ids[:most]]
+        return self.to_model[self.train_ids[:most]], self.val_to_model[self.val_ids[:most]]
 
     def _check_length(self) -> None:
         train, val, block_size = len(self.train_ids), len(self.val_ids), self.settings.block_size
         name = describe(self.settings.data)
+        if self.settings.val_data and min(train, val) < 2:
+            raise UserError(f"--data has {train} characters and --val-data {val}; each needs 2.")
         if train + val < 4:
             size = (
                 f"has only {train + val} characters" if train + val else "is empty (0 characters)"

@@ -80,7 +80,7 @@ def choose_hardware(
         best = torch.bfloat16 if torch.cuda.get_device_capability(chosen)[0] >= 8 else torch.float16
     else:
         best = torch.bfloat16 if chosen.type == "cpu" and cpu_has_bfloat16() else torch.float32
-        _keep_freed_memory()
+        keep_freed_memory()
     return Hardware(chosen, best if dtype == "auto" else getattr(torch, dtype), fast_kernels)
 
 
@@ -91,7 +91,7 @@ def cpu_has_bfloat16() -> bool:
     return allowed and native and torch.backends.mkldnn.is_available()
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands large blocks back to the system, and each step would fault them in again."""
     if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from chargpt.cli import Parser
+from chargpt.cli import Parser, say
 from chargpt.errors import UserError
 from chargpt.files import refuse_to_replace
+from chargpt.ownership import refuse_to_replace_input
 from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.formats.huggingface import export_huggingface
 from chargpt.storage.formats.mllm import export_mllm
@@ -22,7 +23,9 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--overwrite", action="store_true", help="Replace what is at --out.")
     arguments = parser.parse_args(argv)
 
-    checkpoint = load_checkpoint(find_checkpoint(arguments.checkpoint))
+    path = find_checkpoint(arguments.checkpoint)
+    refuse_to_replace_input(arguments.out, [path], "--out")
+    checkpoint = load_checkpoint(path)
     if checkpoint.settings.task not in ("text", "lines"):
         raise UserError(
             f"Only a GPT can be exported, and this model has task = {checkpoint.settings.task}. "
@@ -30,4 +33,4 @@ def main(argv: Sequence[str]) -> None:
         )
     refuse_to_replace(arguments.out, arguments.overwrite, folder=arguments.format == "hf")
     EXPORTERS[arguments.format](checkpoint, arguments.out)
-    print(f"Wrote {arguments.out}")
+    say(f"Wrote {arguments.out}")

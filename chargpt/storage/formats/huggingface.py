@@ -1,6 +1,7 @@
 """Writing a folder for transformers' AutoModelForCausalLM and AutoTokenizer."""
 
 import json
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,11 @@ from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
 from chargpt.errors import UserError
 from chargpt.files import BUNDLE, write_atomically
 from chargpt.model import RMS_EPSILON, ROTARY_BASE, GPTConfig
+from chargpt.ownership import MODEL_CARD, holds_export, refuse_to_replace_others
 from chargpt.settings import ARCHITECTURE
 from chargpt.storage.checkpoint import Checkpoint
 from chargpt.storage.formats.textbook import explicit_weights, gpt2_names, obstacles
+from chargpt.tasks.lines import boundary_of
 
 GPT2_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_new", "relu2": "relu2"}
 GPT2 = {
@@ -41,7 +44,7 @@ def export_huggingface(checkpoint: Checkpoint, folder: Path) -> None:
         files["model.py"] = (BUNDLE / "model.py").read_bytes()
         files["modeling_chargpt.py"] = Path(__file__).with_name("modeling_chargpt.py").read_bytes()
 
-    end = tokenizer.ids["\n"] if settings.task == "lines" else tokenizer.stop_id
+    end = tokenizer.ids[boundary_of(tokenizer)] if settings.task == "lines" else tokenizer.stop_id
     special_ids = {"bos_token_id": None, "eos_token_id": end, "pad_token_id": end}
     config |= special_ids | {"vocab_size": tokenizer.vocab_size, "tie_word_embeddings": False}
     documents = {
@@ -58,7 +61,10 @@ def export_huggingface(checkpoint: Checkpoint, folder: Path) -> None:
     files |= {name: json.dumps(value, indent=2) + "\n" for name, value in documents.items()}
     separate = {name: weight.contiguous().clone() for name, weight in weights.items()}
     files["model.safetensors"] = safetensors.torch.save(separate, {"format": "pt"})
-    files["README.md"] = _model_card(checkpoint, remote_code="auto_map" in config)
+    # The card goes first, since it is what marks the folder as an export.
+    files = {MODEL_CARD: _model_card(checkpoint, remote_code="auto_map" in config), **files}
+    if not holds_export(folder):
+        refuse_to_replace_others(folder, files, "--out")
     for name, content in files.items():
         write_atomically(folder / name, content)
 
@@ -170,18 +176,17 @@ def _model_card(checkpoint: Checkpoint, remote_code: bool) -> str:
     ]
     rows = "\n".join(f"| {name} | {getattr(settings, name)} |" for name in names)
     trust = ", trust_remote_code=True" if remote_code else ""
-    prompt = (
-        "\n"
-        if "\n" in checkpoint.vocabulary["target"].ids
-        else checkpoint.vocabulary["target"].tokens[0]
-    )
+    tokenizer = checkpoint.vocabulary["target"]
+    prompt = boundary_of(tokenizer) if "\n" in tokenizer.ids else tokenizer.tokens[0]
+    # As character references, its signs are neither Markdown nor HTML.
+    title = re.sub(r"[^\w -]|_", lambda sign: f"&#{ord(sign[0])};", settings.name)
     return f"""---
 library_name: transformers
 pipeline_tag: text-generation
 tags: [chargpt, character-level]
 ---
 
-# {settings.name}
+# {title}
 
 A {checkpoint.vocabulary["target"].unit}-level GPT from chargpt. {loss}
 

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from chargpt.cli import Parser
+from chargpt.cli import Parser, say
 from chargpt.errors import DivergedError, UserError
 from chargpt.files import command_line, refuse_to_replace
+from chargpt.ownership import refuse_to_replace_input
 from chargpt.storage.checkpoint import check_sizes, save_checkpoint
-from chargpt.storage.formats.mllm import import_mllm
+from chargpt.storage.formats.mllm import import_mllm, vocabulary_path
 from chargpt.storage.formats.nanogpt import import_nanogpt
 from chargpt.storage.witness import take_witness
 from chargpt.tasks.base import Task
@@ -32,9 +33,11 @@ def main(argv: Sequence[str]) -> None:
     inputs = Task.trial_inputs(checkpoint.settings, checkpoint.vocabulary)
     checkpoint.witness = take_witness(checkpoint.build_model(), inputs)
     out = arguments.out or arguments.file.with_suffix(".safetensors")
+    given = arguments.file, arguments.meta or vocabulary_path(arguments.file)
+    refuse_to_replace_input(out, given, "--out")
     refuse_to_replace(out, arguments.overwrite)
     try:
         save_checkpoint(checkpoint, out)
     except DivergedError as error:
         raise UserError(f"{arguments.file} holds a broken model: {error}") from None
-    print(f"Wrote {out}\nSample:  {command_line('sample', '--checkpoint', out)}")
+    say(f"Wrote {out}\nSample:  {command_line('sample', '--checkpoint', out)}")

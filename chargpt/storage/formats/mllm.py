@@ -15,6 +15,7 @@ import torch
 from chargpt.corpus.tokenizers import ByteTokenizer, MissingTokenizer, Tokenizer
 from chargpt.errors import UserError
 from chargpt.files import write_atomically
+from chargpt.ownership import refuse_to_replace_others
 from chargpt.storage.checkpoint import Checkpoint
 from chargpt.storage.formats.textbook import explicit_weights, imported_settings, obstacles
 from chargpt.storage.formats.vocabularies import read_vocabulary
@@ -96,6 +97,9 @@ def export_mllm(checkpoint: Checkpoint, path: Path) -> None:
         rows = shape[-1] if transposed else shape[0]
         tensor, weights[name] = weights[name][:rows], weights[name][rows:]
         parts.append((tensor.T if transposed else tensor).numpy().astype("<f4").tobytes())
+    beside = vocabulary_path(path)
+    if beside.exists() and not (_is_exported(path) or _holds(beside, tokenizer.tokens)):
+        refuse_to_replace_others(beside.parent, [beside.name], "--out")
     write_atomically(path, b"".join(parts))
     if tokenizer.kind == "char":
         write_atomically(vocabulary_path(path), json.dumps(tokenizer.tokens))
@@ -105,6 +109,19 @@ def export_mllm(checkpoint: Checkpoint, path: Path) -> None:
         )
     else:
         vocabulary_path(path).unlink(missing_ok=True)  # an overwritten model's
+
+
+def _is_exported(path: Path) -> bool:
+    """Whether this is an MLLM file, with its vocabulary beside it exactly as export writes one."""
+    try:
+        tokenizer = read_vocabulary(vocabulary_path(path), _read_header(path).vocab_size)
+    except (UserError, OSError):
+        return False
+    return _holds(vocabulary_path(path), tokenizer.tokens)
+
+
+def _holds(file: Path, tokens: list[str]) -> bool:
+    return file.read_bytes() == json.dumps(tokens).encode()
 
 
 def import_mllm(path: Path, meta: Path | None = None) -> Checkpoint:

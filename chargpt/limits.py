@@ -1,0 +1,18 @@
+"""The most that chargpt takes. docs/your-own-text.md has the same table."""
+
+from chargpt.errors import UserError
+
+MEGABYTE = 10**6
+HELD_BYTES = 500 * MEGABYTE  # of the files of a list or of pairs, which are held in memory
+ITEMS = 10_000_000  # in a list, or pairs
+SCORED_BYTES = 200 * MEGABYTE  # of `eval --data`
+JSON_BYTES = 100 * MEGABYTE  # of one JSON value, or one line or cell of records
+DOCUMENT_BYTES = 500 * MEGABYTE  # of one EPUB, DOCX or PDF file, unpacked
+SAMPLES = 10_000  # drawn at once
+COMPARED_RUNS = 1000
+
+
+def require_at_most(limit: int, amount: int, what: str, cure: str) -> None:
+    """`what` has a {} for the amount."""
+    if amount > limit:
+        raise UserError(f"{what.replace('{}', f'{amount:,}')}, and the limit is {limit:,}. {cure}")

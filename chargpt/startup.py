@@ -1,0 +1,26 @@
+"""Ctrl-C while a script is still importing torch, before any of its own code can catch it."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+_ROOT = Path(__file__).resolve().parent.parent
+
+
+def guard_scripts() -> None:
+    """Does nothing unless the program that is starting is train.py or sample.py."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    ours = script and Path(script).resolve() in (_ROOT / "train.py", _ROOT / "sample.py")
+    if ours and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _leave)
+
+
+def drop_guard() -> None:
+    if signal.getsignal(signal.SIGINT) is _leave:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _leave(*_: object) -> None:
+    os.write(2, b"Interrupted.\n")
+    os._exit(130)  # an exception could come out of torch's import as anything

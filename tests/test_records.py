@@ -1,0 +1,312 @@
+"""Tables, JSON, e-books and folders, as people save them."""
+
+import csv
+import gzip
+import io
+import json
+import os
+import zipfile
+from pathlib import Path
+
+import pytest
+from conftest import TEXT, flags, tiny, train
+from hypothesis import given
+from hypothesis import strategies as st
+
+import chargpt
+from chargpt import limits
+from chargpt.corpus import ebooks, reading
+from chargpt.corpus.documents import Reading
+from chargpt.corpus.material import Material
+from chargpt.corpus.reading import normalise
+from chargpt.errors import UserError
+from chargpt.tasks import load_task
+
+POEMS = ["床前明月光，\n疑是地上霜。", 'She said "go", and went', "the third"]
+SONGS = "".join(f"Song {n}\nla la {n}\nthe end\n \n" for n in range(30))
+
+
+def saved(name, content):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return name
+
+
+def material(name, content, **options):
+    return Material([saved(name, content)], Reading(**options))
+
+
+def table(rows, **dialect):
+    out = io.StringIO()
+    csv.writer(out, **dialect).writerows(rows)
+    return out.getvalue()
+
+
+ROWS = [["id", "Verse", "year"], *([n, poem, 700 + n] for n, poem in enumerate(POEMS))]
+OBJECTS = [{"id": n, "meta": {"by": "Li"}, "verse": p.split("\n")} for n, p in enumerate(POEMS)]
+LINES = "".join(json.dumps(record) + "\r\n\n" for record in OBJECTS)
+SPELLINGS = {
+    "a.csv": table(ROWS),
+    "b.CSV": table([["My poems", "", ""], ["", "", ""], *ROWS], delimiter=";"),
+    "c.tsv": table(ROWS, delimiter="\t"),
+    "d.csv": "sep=|\n" + table(ROWS[:2] + ROWS[:1] + ROWS[2:], delimiter="|"),
+    "e.csv": table(ROWS[1:]),
+    "f.csv.gz": gzip.compress(table(ROWS).encode("utf-16")),
+    "g.jsonl": LINES,
+    "h.json": LINES,
+    "i.txt": LINES,
+    "j.json": json.dumps(OBJECTS, indent=2),
+    "k.json": json.dumps({"version": 1, "poems": OBJECTS}),
+    "l.json": json.dumps(POEMS),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_records_give_their_text_and_none_of_their_markup(cli, name):
+    assert material(name, SPELLINGS[name]).items() == POEMS
+    result = cli("data", name, "--text")
+    assert result.out == "".join(f"{poem}\n" for poem in POEMS)
+    assert "reading column" in result.err
+
+
+CELLS = st.text(st.sampled_from('ab é红,;|"\n\t\\'), min_size=1, max_size=8).filter(str.strip)
+
+
+@given(st.lists(CELLS, min_size=1, max_size=6), st.sampled_from(",;"), st.integers(1, 9))
+def test_any_cells_come_back_whatever_the_chunks(monkeypatch, cells, delimiter, chunk):
+    monkeypatch.setattr(reading, "CHUNK_BYTES", chunk)
+    expected = [normalise(cell).strip() for cell in cells]
+    rows = table([("id", "text"), *enumerate(cells)], delimiter=delimiter, quoting=csv.QUOTE_ALL)
+    assert material("a.csv", rows).items() == expected
+    lines = "".join(json.dumps({"text": cell}) + "\n" for cell in cells)
+    assert material("a.jsonl", lines).items() == expected
+
+
+def test_an_unclear_column_is_asked_for(cli):
+    saved("a.csv", "author,title\nAusten,Emma\nJoyce,Ulysses\n")
+    cli("data", "a.csv").refused("'author', 'title'", "--column")
+    cli("data", "a.csv", "--column=plot").refused("no column 'plot'", "'author', 'title'")
+    cli("data", "a.csv", "--column", "author", "title").refused("two names for task pairs")
+    for column in ("TITLE", "2"):
+        assert cli("data", "a.csv", "--text", "--column", column).out == "Emma\nUlysses\n"
+    assert cli("data", "a.csv", "--text", "--raw").out == Path("a.csv").read_text()
+    Path("a.csv").rename("a.txt")
+    assert cli("data", "a.txt", "--text", "--column=author").out == "Austen\nJoyce\n"
+
+
+@pytest.mark.parametrize("top", ["", "Name,\n", "My trees,\n,\nNAMES,\n"])
+def test_a_list_from_a_spreadsheet(top):
+    content = f'{top}elm,\nash,\n,\n"Oak, red",\n'
+    assert material("a.csv", content).items() == ["elm", "ash", "Oak, red"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.csv", "id,text\n1,one\n2,two, three\n3,four\n", "line 3: more than the 2 columns"),
+        ("a.csv", 'id,text\n1,one\n2,"open\n', "line 3"),
+        ("a.jsonl", '{"text": "one"}\n\n{"text": "tw', "line 3: not valid JSON"),
+        ("a.json", '[\n"one",\n]', "line 3: not valid JSON"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_broken_record_is_named_by_its_line(name, content, words):
+    with pytest.raises(UserError, match=words):
+        material(name, content).items()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a", 'a, b\tx\nsay "c"\ty\n'),
+        ("a", 'Source\tTarget\n\na, b\tx\n\t\nsay "c"\ty'),
+        ("a", 'a, b\tx\tcredit\nsay "c"\ty\tcredit'),
+        ("a", 'English;French;note\na, b;x;\n;;\n"say ""c""";y;\n'),
+        ("a", 'sep=;\na, b;x\n"say ""c""";y\n'),
+        ("a", 'My pairs,,\nid,target,source\n1,x,"a, b"\n2,y,"say ""c"""\n'),
+        ("a", 'ID,Basque,Welsh\n1,"a, b",x\n2,"say ""c""",y\n'),
+        ("a", 'question_id;question;answer_id;answer\n1;a, b;7;x\n2;"say ""c""";8;y\n'),
+        ("a", 'source_lang|target_lang|source_text|target_text\nen|fr|a, b|x\nen|fr|say "c"|y'),
+        (
+            "a.jsonl",
+            '{"completion":"x","prompt":"a, b"}\n{"prompt":"say \\"c\\"","completion":"y"}',
+        ),
+        ("a.json", json.dumps([["a, b", "x"], ['say "c"', "y"]])),
+    ],
+)
+def test_pairs_as_people_save_them(name, content):
+    assert material(name, content, pairs=True).pairs() == [("a, b", "x"), ('say "c"', "y")]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("l1,l2,t1,t2\n" + "".join(f"en,fr,a{n},b{n}\n" for n in range(9)), "--column with two"),
+        ("1\tcat\t7\tchat\n2\tdog\t8\tchien\n", "'1', '2', '3', '4'"),
+        ("yes, do|oui\nno, don't|non\n", r"both ',' and '\|'"),
+        ("source\ttarget\n", "has no pairs"),
+        ("a\tb\n\nlonely\nc\td\n", "line 3"),
+        ("a,b\nc,d\ne,\n", "line 3"),
+        ("just\nwords\n", "line 1"),
+        ("read R EH1 D\nbook B UH1 K\n", "pronouncing dictionary.*g2p"),
+    ],
+)
+def test_doubtful_pairs_are_refused_with_the_cause(content, words):
+    with pytest.raises(UserError, match=words):
+        material("a", content, pairs=True).pairs()
+
+
+def test_eval_reads_files_as_training_does(cli):
+    rows = [("who", "what"), *((line, line[::-1]) for line in TEXT.split("\n") if line.strip())]
+    saved("a.csv", table(rows)), saved("plain.txt", "".join(f"{a.strip()}\n" for a, _ in rows[1:]))
+    train(data="a.csv", column="who")
+    plain, score = (
+        cli("eval", "--data=plain.txt", "--json").json,
+        ["eval", "--data=a.csv", "--json"],
+    )
+    assert cli(*score).json == plain != cli(*score, "--column=what").json
+    assert cli(*score, "--raw").json["tokens"] > 2 * plain["tokens"] - 100
+    train(task="pairs", data="a.csv", block_size=90)
+    cli("eval", "--data", saved("b.tsv", "source\ttarget\n")).refused("has no pairs")
+
+
+@pytest.mark.parametrize("chunk", [5000, 1 << 20])
+def test_gutenbergs_header_and_licence_are_cut(cli, monkeypatch, chunk):
+    monkeypatch.setattr(reading, "CHUNK_BYTES", chunk)
+    book = "The eBook of A\n*** START OF THE PROJECT GUTENBERG EBOOK A,\nVOLUME 1 ***\n{}\n"
+    book += "*** END OF THE PROJECT GUTENBERG EBOOK A ***\n" + "Licence.\n" * 900
+    saved("a.txt", book.format(TEXT) + book.format("More."))
+    result = cli("data", "a.txt", "--text")
+    assert result.out == f"{TEXT}\nMore.\n" and "Project Gutenberg" in result.err
+    assert cli("data", "a.txt", "--text", "--raw").out == Path("a.txt").read_text()
+
+
+def epub():
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w") as book:
+        book.writestr("mimetype", "application/epub+zip")
+        root = '<container xmlns="urn:x"><rootfile full-path="OEBPS/book.opf"/></container>'
+        book.writestr("META-INF/container.xml", root)
+        items = '<item id="b" href="a.xhtml"/><item id="a" href="z%201.xhtml"/>'
+        spine = '<itemref idref="a"/><itemref idref="b"/>'
+        book.writestr("OEBPS/book.opf", f'<package xmlns="urn:y">{items}{spine}</package>')
+        book.writestr("OEBPS/a.xhtml", "<body><!-- no --><p>Second\n <i>li</i>ne.</p></body>")
+        book.writestr("OEBPS/z 1.xhtml", "<head><title>no</title></head><h1>Caf&eacute; one.</h1>")
+    return out.getvalue()
+
+
+def docx():
+    document, out = pytest.importorskip("docx").Document(), io.BytesIO()
+    document.add_paragraph("Café one.")
+    document.add_table(1, 1).cell(0, 0).text = "Second line."
+    document.save(out)
+    return out.getvalue()
+
+
+def pdf(lines=("Café one.", "Second line.")):
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    page, out = Figure(), io.BytesIO()
+    for number, line in enumerate(lines):
+        page.text(0.1, 0.9 - number / 10, line)
+    with rc_context({"pdf.use14corefonts": True}):
+        page.savefig(out, format="pdf")
+    return out.getvalue()
+
+
+@pytest.mark.parametrize("make", [epub, docx, pdf])
+def test_documents_give_their_text(cli, monkeypatch, make):
+    name = f"books/a.{make.__name__}"
+    pytest.importorskip(ebooks.READERS[Path(name).suffix][1])
+    assert cli("data", saved(name, make()), "--text").out == "Café one.\nSecond line.\n"
+    with monkeypatch.context() as patch:
+        patch.setattr(limits, "DOCUMENT_BYTES", 99)
+        cli("data", name).refused("the limit is 99")
+        patch.setattr(ebooks, "find_spec", lambda _: None)
+        cli("data", name).refused('pip install ".[documents]"')
+        cli("data", "books").refused('pip install ".[documents]"')
+    cli("data", saved(name, make()[:200])).refused("damaged")
+
+
+def test_a_pdf_with_no_text_is_refused(cli):
+    pytest.importorskip("pypdf")
+    cli("data", saved("scan.pdf", pdf([]))).refused("no text", "OCR")
+
+
+@pytest.mark.parametrize(("between", "typed"), [(" ", r"\n\n"), ("", ""), ("---", "---")])
+def test_a_separator_makes_items_of_several_lines(cli, between, typed):
+    saved("a.txt", SONGS.replace("\n \n", f"\n{between}\n"))
+    words = [*flags(data="a.txt", block_size=32, max_iters=0), "--separator", typed]
+    assert "30 items" in cli("train", *words).out
+    task = chargpt.load().training_task()
+    assert sorted(task.train_items + task.val_items) == sorted(SONGS.split("\n \n")[:-1])
+
+
+def test_such_items_are_sampled_and_scored_whole(cli):
+    values = {"block_size": 32, "n_embd": 32, "max_iters": 80, "learning_rate": 0.01}
+    train(data=saved("a.txt", SONGS), separator="\n\n", **values)
+    songs = (
+        cli("sample", "--temperature=0", "--num-samples=2").out[:-1].split("\n---------------\n")
+    )
+    assert len(songs) == 2 and songs[0].startswith("Song ") and songs[0].endswith("\nthe end")
+    assert cli("sample", "--prompt=Song 1\\nla", "--temperature=0").out.startswith("Song 1\nla la")
+    scored = cli("eval", "--data", saved("b.txt", "la\nla\n\nla\n"), "--json").json
+    assert scored["tokens"] == 6 + 3 and cli("report").status == 0
+
+
+def test_an_item_that_repeats_is_on_one_side_only():
+    task = load_task(tiny(task="lines", data=saved("a", "\n".join(map(str, [*range(20)] * 8)))))
+    assert len(task.val_items) == 16 and not set(task.val_items) & set(task.train_items)
+
+
+def test_val_data_names_the_validation_files(cli):
+    saved("all/a.txt", TEXT), saved("all/b.txt", "红楼 and the " * 9)
+    result = cli("train", *flags(data="all", val_data="all/b.txt", out_dir="run"))
+    assert "6,000 to train on, 99 to validate" in result.out and "validation data" in result.err
+    assert cli("eval", "--checkpoint=run", "--json").json["loss"] == pytest.approx(
+        chargpt.load("run").score("红楼 and the " * 9).loss
+    )
+    saved("all/b.txt", "the other")
+    cli("train", "--resume", "--out-dir=run").refused("corpus has changed")
+    cli("train", *flags(val_data="text.txt")).refused("validation data")
+
+    files = {"data": saved("c", "a\t1\nb\t2\nc\t3"), "val_data": saved("d", "c\t3\nd\t4")}
+    items, pairs = (load_task(tiny(task=task, **files)) for task in ("lines", "pairs"))
+    assert (items.train_items, items.val_items) == (["a\t1", "b\t2"], ["c\t3", "d\t4"])
+    assert [source for source, _ in pairs.train_pairs + pairs.val_pairs] == [*"abcd"]
+
+
+def test_every_file_of_a_folder_is_used_or_named(cli):
+    used = {"a.txt": TEXT[:99] + "\n", "link/b.md": "linked\n", "trip/notes.txt": "notes\n"}
+    skipped = {"trip/plan.json": '{"from": "here", "to": "there"}', "z.svg": "<svg/>", ".x": "x"}
+    for name, content in (used | skipped).items():
+        saved(f"all/{name}", content)
+    Path("all/link").rename("elsewhere")
+    os.symlink("../elsewhere", "all/link"), os.symlink("..", "all/trip/loop")
+    os.symlink("absent", "all/broken")
+    result = cli("data", "all", "--text")
+    assert result.out == "".join(used.values())
+    assert all(name in result.err for name in (*skipped, "loop", "broken"))
+
+    shown = cli("data", "all", "--block-size=8").out
+    assert "link/b.md: 7 bytes, text, utf-8" in shown and "z.svg: skipped; it is markup" in shown
+    assert f"| {TEXT[:99].splitlines()[0]}" in shown and "| notes" in shown and "Rarest" in shown
+    assert "training would stop" in cli("data", "all").out
+
+
+@pytest.mark.parametrize(
+    ("limit", "command"),
+    [
+        ("HELD_BYTES", ["data", "text.txt", "--task=lines"]),
+        ("ITEMS", ["data", "text.txt", "--task=lines"]),
+        ("JSON_BYTES", ["data", "a.json"]),
+        ("SCORED_BYTES", ["eval", "--data=text.txt"]),
+        ("COMPARED_RUNS", ["compare", "--vary=dropout=0,0.1", "--seeds=100000"]),
+    ],
+)
+def test_input_past_a_limit_is_refused(cli, monkeypatch, limit, command):
+    train(max_iters=0), saved("a.json", json.dumps(TEXT.split(), indent=0))
+    monkeypatch.setattr(limits, limit, 50)
+    cli(*command).refused("the limit is 50")
