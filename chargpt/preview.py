@@ -40,7 +40,8 @@ def main(argv: Sequence[str]) -> None:
     if arguments.text:
         for material in materials:
             material.announce()
-            sys.stdout.writelines(TASKS[settings.task].documents(material))
+            if not sum(map(sys.stdout.write, TASKS[settings.task].documents(material))):
+                raise UserError(f"{material.name} is empty: there is no text in it.")
         return
     for title, material in zip(("Files", "Validation files"), materials, strict=False):
         say(f"{title}\n{_files(material)}")

@@ -57,6 +57,8 @@ SPELLINGS = {
     "i.txt": LINES,
     "j.json": json.dumps(OBJECTS, indent=2),
     "k.json": json.dumps({"version": 1, "poems": OBJECTS}),
+    "m.jsonl": f"```json\n{json.dumps(OBJECTS, indent=2)}\n```\n",
+    "n.csv": f"```csv\n{table(ROWS)}```\n",
     "l.json": json.dumps(POEMS),
 }
 
@@ -94,7 +96,9 @@ def test_an_unclear_column_is_asked_for(cli):
     assert cli("data", "a.txt", "--text", "--column=author").out == "Austen\nJoyce\n"
 
 
-@pytest.mark.parametrize("top", ["", "Name,\n", "My trees,\n,\nNAMES,\n"])
+@pytest.mark.parametrize(
+    "top", ["", "Name,\n", "My trees,\n,\nNAMES,\n", "# Saved today\nname,notes\n"]
+)
 def test_a_list_from_a_spreadsheet(top):
     content = f'{top}elm,\nash,\n,\n"Oak, red",\n'
     assert material("a.csv", content).items() == ["elm", "ash", "Oak, red"]
@@ -104,6 +108,7 @@ def test_a_list_from_a_spreadsheet(top):
     ("name", "content", "words"),
     [
         ("a.csv", "id,text\n1,one\n2,two, three\n3,four\n", "line 3: more than the 2 columns"),
+        ("a.csv", "Name\nelm\nOak, red\nash\n", "line 3: more than the 1 columns"),
         ("a.csv", 'id,text\n1,one\n2,"open\n', "line 3"),
         ("a.jsonl", '{"text": "one"}\n\n{"text": "tw', "line 3: not valid JSON"),
         ("a.json", '[\n"one",\n]', "line 3: not valid JSON"),

@@ -60,7 +60,8 @@ class Source:
     def pairs(self) -> Iterator[Pair]:
         if not self.file:
             raise UserError(f"{self.path} is no table. Pairs come from a TSV, CSV or JSON file.")
-        return (_pair(self.path, line, cells) for line, cells in lexicon_rows(self.file.lines()))
+        rows = lexicon_rows(self.file.lines())
+        return (_pair(f"{self.path}, line {line}", cells) for line, cells in rows)
 
     def _whole(self) -> Iterator[str]:
         return self.file.chunks() if self.file else iter([self._ebook])
@@ -113,7 +114,7 @@ class RecordSource(Source):
         for line, record in self.table.records():
             if any(record.values()):
                 cells = [record.get(name, "").strip() for name in self.columns]
-                yield _pair(self.path, line, cells)
+                yield _pair(f"{self.path}, {self.table.counted_in} {line}", cells)
 
     def _texts(self) -> Iterator[str]:
         texts = (
@@ -167,10 +168,10 @@ def _is_lexicon(file: TextFile, reading: Reading) -> bool:
     return reading.lexicon
 
 
-def _pair(path: Path, line: int, cells: list[str]) -> Pair:
+def _pair(place: str, cells: list[str]) -> Pair:
     if len(cells) < 2 or not all(cells):
         raise UserError(
-            f"{path}, line {line}: expected a source and a target, separated by a tab, comma or "
-            f"semicolon, but found {str(cells)[:100]}. Mend or delete that row."
+            f"{place}: expected a source and a target, each in a column or field of its own, but "
+            f"found {str(cells)[:100]}. Mend or delete that one."
         )
     return Pair(*cells)

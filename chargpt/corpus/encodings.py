@@ -86,7 +86,7 @@ def choose_encoding(name: str, file: BinaryIO, requested: str = "auto") -> str:
     evidence = _after_plain_ascii(file)
     guess = _detect(evidence) if evidence else ""
     if requested == "auto":
-        if guess and not guess.startswith("utf"):
+        if guess not in ("", "utf-8", "utf-8-sig", "utf-16", "utf-32"):  # those are no guess
             _announce(name, guess, evidence)
         return guess or "utf-8"
     if guess.startswith("utf"):  # one flag covers a whole folder, and must not garble these

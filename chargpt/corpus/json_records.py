@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from chargpt import limits
-from chargpt.corpus.reading import TextFile, normalise
+from chargpt.corpus.reading import TextFile, is_fence, normalise
 from chargpt.errors import UserError
 
 SAMPLED_RECORDS = 500
@@ -19,22 +19,25 @@ class JsonRecords:
 
     def __init__(self, file: TextFile) -> None:
         self.file, self.notes = file, list[str]()
+        start = [line for _, line in islice(self._lines(), 2)]
+        # Whatever its suffix says, as the two are often mixed up.
+        self._by_line = bool(start[1:]) and is_json(start[0])
+        self.counted_in = "line" if self._by_line else "record"
         first = islice(self.records(), SAMPLED_RECORDS)
         self.names = list(dict.fromkeys(name for _, record in first for name in record))
 
     def records(self) -> Iterator[tuple[int, dict[str, str]]]:
-        """Each with its line in JSON Lines, and otherwise with its number."""
-        lines = ((number, line) for number, line in enumerate(self.file.lines(), 1) if line.strip())
-        start = [line for _, line in islice(lines, 2)]
-        if self.file.suffix != ".json" or (start[1:] and is_json(start[0])):
-            for number, line in enumerate(self.file.lines(), 1):
-                if line.strip():
-                    yield number, _record(self._parse(line, number))
-        elif start:
-            cure = "Save it as JSON Lines, which is read a record at a time."
-            size = f"{self.file.path} is one JSON value of {{}} bytes"
-            limits.require_at_most(limits.JSON_BYTES, self.file.path.stat().st_size, size, cure)
-            yield from enumerate(map(_record, _listed(self._parse(self.file.read(), 1))), 1)
+        if self._by_line:
+            return ((number, _record(self._parse(line, number))) for number, line in self._lines())
+        cure = "Save it as JSON Lines, which is read a record at a time."
+        size = f"{self.file.path} is not JSON Lines, and has {{}} bytes"
+        limits.require_at_most(limits.JSON_BYTES, self.file.path.stat().st_size, size, cure)
+        text = "".join("\n" if is_fence(line) else line for line in self.file.lines())
+        return enumerate(map(_record, _listed(self._parse(text, 1)) if text.strip() else []), 1)
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        numbered = enumerate(self.file.lines(), 1)
+        return ((number, line) for number, line in numbered if line.strip() and not is_fence(line))
 
     def _parse(self, text: str, first_line: int) -> Any:
         try:  # numbers stay as they were written
@@ -51,7 +54,7 @@ class JsonRecords:
 
 def is_json(line: str) -> bool:
     try:
-        json.loads(line)
+        json.loads(line, strict=False)
     except (ValueError, RecursionError):
         return False
     return True

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import re
 import unicodedata
 import zlib
 from collections.abc import Iterator
@@ -26,6 +27,11 @@ CHUNK_BYTES = 1 << 20
 
 def normalise(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def is_fence(line: str) -> bool:
+    """What stands around a table or records that were copied out of a chat or a web page."""
+    return line.startswith("```") and bool(re.fullmatch(r"```\w*\s*", line))
 
 
 def inner_suffix(path: Path) -> str:

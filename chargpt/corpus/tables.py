@@ -8,7 +8,7 @@ from itertools import chain, islice
 
 from chargpt import limits
 from chargpt.corpus.columns import is_column_name, is_number
-from chargpt.corpus.reading import TextFile
+from chargpt.corpus.reading import TextFile, is_fence
 from chargpt.errors import UserError
 
 DELIMITERS = ",;|"  # and the tab, which needs no rival
@@ -19,6 +19,8 @@ Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 
 class Table:
     """`names` are the header's, or without one the columns' numbers."""
+
+    counted_in = "line"
 
     def __init__(self, file: TextFile, header: str, wanted: tuple[str, ...], pairs: bool) -> None:
         self.file, self.notes = file, list[str]()
@@ -84,7 +86,8 @@ class Table:
         literal = ((number, line.split("\t")) for number, line in enumerate(self.file.lines(), 1))
         rows = self._csv_rows() if self._quoted else literal
         stripped = ((line, [cell.strip() for cell in cells]) for line, cells in rows)
-        return islice((row for row in stripped if any(row[1])), int(self._hinted), None)
+        filled = (row for row in stripped if any(row[1]) and not is_fence("".join(row[1])))
+        return islice(filled, int(self._hinted), None)
 
     def _csv_rows(self) -> Iterator[Row]:
         lines, line = self.file.lines(), 1
@@ -110,18 +113,19 @@ def _agreeing_rows(lines: list[str], delimiter: str) -> float:
 def _find_header(rows: list[Row], header: str, wanted: tuple[str, ...], pairs: bool) -> Row | None:
     if not rows:
         return None
-    filled = [sum(map(bool, cells)) for _, cells in rows]
-    single = 2 * filled.count(1) > len(filled) and max(filled[:TITLE_ROWS]) == 1
+    single = 2 * sum(sum(map(bool, cells)) == 1 for _, cells in rows) > len(rows)
     asked = {name.casefold() for name in wanted}
     for index, (line, cells) in enumerate(rows[: TITLE_ROWS + 1]):
         titles, below = [cell for cell in cells if cell], [cells for _, cells in rows[index + 1 :]]
         if asked & {title.casefold() for title in titles}:
             return rows[index]
-        if single:  # only an empty row tells a title from the first item of a list
-            set_apart = index == 0 or line > rows[index - 1][0] + 1
-            if header == "yes" or (set_apart and is_column_name(titles[0])):
+        if single:  # it takes an empty row, or a comment's #, to tell a title from a list's item
+            above_line, above = rows[index - 1]
+            set_apart = index == 0 or line > above_line + 1 or above[0].startswith("#")
+            usual = any(map(is_column_name, titles))
+            if header == "yes" or (usual and (set_apart or len(titles) > 1)):
                 return rows[index]
-        elif len(titles) > 1:  # what had one cell above it was a title
+        elif len(titles) > 1 and not cells[0].startswith("# "):  # what was above it was a title
             return rows[index] if header == "yes" or _heads(cells, below, pairs) else None
     return None
 
