@@ -1,5 +1,7 @@
 """The most that chargpt takes. docs/your-own-text.md has the same table."""
 
+from collections.abc import Iterable, Iterator
+
 from chargpt.errors import UserError
 
 MEGABYTE = 10**6
@@ -16,3 +18,12 @@ def require_at_most(limit: int, amount: int, what: str, cure: str) -> None:
     """`what` has a {} for the amount."""
     if amount > limit:
         raise UserError(f"{what.replace('{}', f'{amount:,}')}, and the limit is {limit:,}. {cure}")
+
+
+def bounded(texts: Iterable[str], limit: int, name: object, cure: str) -> Iterator[str]:
+    """For a gzipped file, whose size on disk says little."""
+    length = 0
+    for text in texts:
+        length += len(text)
+        require_at_most(limit, length, f"{name} unpacks to {{}} characters or more", cure)
+        yield text

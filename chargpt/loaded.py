@@ -150,7 +150,11 @@ class LanguageModel(LoadedModel):
 
     def score_files(self, paths: Sequence[str], encoding: str = "auto", **reading: Any) -> Score:
         """`reading` is any of `column`, `header`, `separator` and `raw`."""
-        return self.score("".join(self._material(paths, encoding, reading).chunks()))
+        material = self._material(paths, encoding, reading)
+        cure = "Score a part of it."
+        return self.score(
+            "".join(limits.bounded(material.chunks(), limits.SCORED_BYTES, material.name, cure))
+        )
 
     def copied_share(self, texts: Sequence[str]) -> float:
         """How much of these samples lies in long stretches that the training text has too."""

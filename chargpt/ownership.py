@@ -4,6 +4,7 @@ A command replaces only what passes this test, or the very path named with --ove
 its own input. The test goes by content, so it holds for the files of every release.
 """
 
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -18,6 +19,9 @@ PLAN, SUMMARY, CURVES = "plan.json", "summary.json", "curves.png"
 RUN_FILES = (LAST, BEST, METRICS, SAMPLES, PLOT, CONFIG)
 COMPARISON_FILES = (PLAN, SUMMARY, CURVES, REPORT)
 MODEL_CARD = "README.md"  # of a Hugging Face export
+EXPORT_FILES = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
+EXPORT_FILES |= {"model.safetensors", "model.py", "modeling_chargpt.py"}
+VOCABULARY = ".vocab.json"  # beside an MLLM file
 
 HEAD_BYTES = 1 << 16
 # Its metadata is in any order, and a vocabulary can fill the head.
@@ -37,7 +41,9 @@ _MARKS = {  # by name, or else by suffix: what the start of such a file holds if
 
 
 def holds_run(folder: Path) -> bool:
-    return any(_marked(folder / name) for name in (CONFIG, METRICS, LAST, BEST))
+    """A config alone is no run: people copy one, to make it their own."""
+    just_begun = _marked(folder / CONFIG) and _is_empty(folder / METRICS)
+    return just_begun or any(_marked(folder / name) for name in (METRICS, LAST, BEST))
 
 
 def holds_export(folder: Path) -> bool:
@@ -51,11 +57,15 @@ def is_ours(path: Path) -> bool:
         return beside_ours and b"Matplotlib" in _head(path)
     if name.startswith("events.out.tfevents."):
         return _marked(folder / CONFIG) and b"\ntensorboard = true" in _head(folder / CONFIG)
-    if _marked(path):
+    if name.endswith(VOCABULARY) and name != VOCABULARY:
+        return _is_vocabulary(path)
+    if name in EXPORT_FILES and holds_export(folder):
         return True
-    # Inside a run, a file of ours may be empty as yet, damaged, or edited by hand.
-    empty = name in (METRICS, SAMPLES) and path.is_file() and not path.stat().st_size
-    return (empty or (name in (CONFIG, BEST, LAST) and path.is_file())) and holds_run(folder)
+    if name == CONFIG:  # it may have been edited by hand
+        return holds_run(folder) and b"n_layer" in _head(path)
+    # Inside a run, a file of ours may be empty as yet, or damaged.
+    unreadable = name in (BEST, LAST) or (name in (METRICS, SAMPLES) and _is_empty(path))
+    return _marked(path) or (unreadable and path.is_file() and holds_run(folder))
 
 
 def refuse_to_replace_others(folder: Path, names: Iterable[str], flag: str) -> None:
@@ -70,8 +80,23 @@ def refuse_to_replace_others(folder: Path, names: Iterable[str], flag: str) -> N
 
 def refuse_to_replace_input(output: Path, inputs: Iterable[Path | None], flag: str) -> None:
     for path in inputs:
-        if path and output.exists() and path.exists() and output.samefile(path):
+        if path and output.is_file() and path.is_file() and output.samefile(path):
             raise UserError(f"This would overwrite its own input, {path}. Pass another {flag}.")
+
+
+def _is_empty(path: Path) -> bool:
+    return path.is_file() and not path.stat().st_size
+
+
+def _is_vocabulary(path: Path) -> bool:
+    """Beside an MLLM file, and a list of characters that is spelled just as export spells one."""
+    if not _head(path.with_name(path.name.removesuffix(VOCABULARY))).startswith(b"MLLM"):
+        return False
+    try:
+        tokens = json.loads(content := path.read_bytes())
+        return all(len(token) == 1 for token in tokens) and json.dumps(tokens).encode() == content
+    except (OSError, ValueError, TypeError):
+        return False
 
 
 def _marked(path: Path) -> bool:

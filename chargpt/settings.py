@@ -123,6 +123,7 @@ class Settings(RunSettings, TrainingSettings, StackConfig, DataSettings):
             self.header,
             self.separator,
             self.raw,
+            items=self.task == "lines",
             pairs=self.task == "pairs",
             lexicon=self.target_tokenizer == "whitespace",
         )

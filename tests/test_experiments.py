@@ -27,7 +27,9 @@ def summary():
 
 def test_a_grid_is_trained_summarised_and_reported(cli):
     grid = ["--vary=activation=relu,swiglu", "--vary", "n-layer=1,2", "--seeds=2"]
-    result = cli(*COMPARE, *grid, "--target-loss=0.1", *flags(n_layer=None, max_iters=2))
+    result = cli(
+        *COMPARE, *grid, "--target-loss=0.1", *flags(n_layer=None, ffn_ratio=3, max_iters=2)
+    )
     assert "not reached" in result.out and "parameters" in result.out
     arms = summary()["arms"]
     assert [(arm["settings"]["activation"], arm["settings"]["n_layer"]) for arm in arms] == [
@@ -43,9 +45,13 @@ def test_a_grid_is_trained_summarised_and_reported(cli):
     assert Path("out/curves.png").read_bytes().startswith(b"\x89PNG")
     page, verdicts = Path("out/report.html").read_text(), summary()["verdicts"]
     assert len(verdicts) == 3 and all(sentence in page for sentence in verdicts)
-    cli(*COMPARE, *grid, *flags(n_layer=None, max_iters=3)).refused("different comparison")
+    cli(*COMPARE, *grid, *flags(n_layer=None, ffn_ratio=3, max_iters=3)).refused(
+        "different comparison"
+    )
     Path("text.txt").write_text("another corpus " * 99)
-    cli(*COMPARE, *grid, *flags(n_layer=None, max_iters=2)).refused("different comparison")
+    cli(*COMPARE, *grid, *flags(n_layer=None, ffn_ratio=3, max_iters=2)).refused(
+        "different comparison"
+    )
 
 
 @pytest.mark.parametrize("preset", ["quick", "classic", "seq2seq"])

@@ -50,6 +50,14 @@ def test_a_users_file_with_a_run_files_name_stops_the_run(cli, name):
     assert cli("train", "--resume", "--out-dir=mine").status == 2 and intact(name)
 
 
+def test_a_copy_of_a_runs_config_is_the_users_and_vouches_for_nothing(cli):
+    mine("best.safetensors")
+    shutil.copy(train() / "config.toml", "mine")
+    words = ["train", "--config=mine/config.toml", "--out-dir=mine", "--overwrite"]
+    cli(*words).refused("its own best.safetensors, config.toml")
+    cli("train", "--resume", "--out-dir=mine").refused("no run to resume")
+
+
 def test_a_refused_run_leaves_the_users_empty_folder(cli):
     mine()
     cli("train", *flags(out_dir="mine", data="absent")).refused("absent")
@@ -68,11 +76,14 @@ def test_a_run_saved_inside_its_corpus_folder_resumes(cli, out_dir):
     mine("a.txt")
     Path("mine/deeper").mkdir()
     Path("mine/deeper/b.txt").write_text("more")
-    assert cli("train", *flags(data="mine", out_dir=out_dir)).status == 0
+    shape = TEXTBOOK | {"activation": "gelu_tanh", "attention_every": 1, "ngram_rows": 0}
+    assert cli("train", *flags(data="mine", out_dir=out_dir, **shape)).status == 0
+    assert cli("export", f"--checkpoint={out_dir}", "--format=mllm", "--out=mine/m").status == 0
     assert cli("report", out_dir).status == 0
     assert cli("export", f"--checkpoint={out_dir}", "--format=hf", "--out=mine/hf").status == 0
     assert cli("train", "--resume", f"--out-dir={out_dir}", "--max-iters=8").status == 0
-    assert cli("data", "mine", "--text").out == f"{TEXT}\nmore\n"
+    Path("mine/hf/notes.txt").write_text("mine")
+    assert cli("data", "mine", "--text").out == f"{TEXT}\nmore\nmine\n"
 
 
 @pytest.mark.parametrize("name", COMPARISON_FILES)
@@ -106,6 +117,7 @@ def test_export_and_import_spare_their_neighbours_and_their_input(cli):
     train(out_dir="other", **TEXTBOOK, activation="gelu_tanh")
     for kind in ("mllm", "hf"):
         assert cli(*export, f"--format={kind}", f"--out={kind}", "--checkpoint=other").status == 0
+    cli(*export, "--format=mllm", "--out=text.txt", "--checkpoint=other").refused("its own input")
     cli("import", "mllm", "--out=mllm", "--overwrite").refused("its own input")
 
 

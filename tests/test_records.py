@@ -59,6 +59,9 @@ SPELLINGS = {
     "k.json": json.dumps({"version": 1, "poems": OBJECTS}),
     "m.jsonl": f"```json\n{json.dumps(OBJECTS, indent=2)}\n```\n",
     "n.csv": f"```csv\n{table(ROWS)}```\n",
+    "o.json": json.dumps({"data": {f"poem{n}": record for n, record in enumerate(OBJECTS)}}),
+    "p.json": json.dumps({"poems": POEMS}),
+    "q.csv": table([("url", "verse"), *((f"https://{'x' * 200}", poem) for poem in POEMS)]),
     "l.json": json.dumps(POEMS),
 }
 
@@ -82,6 +85,39 @@ def test_any_cells_come_back_whatever_the_chunks(monkeypatch, cells, delimiter, 
     assert material("a.csv", rows).items() == expected
     lines = "".join(json.dumps({"text": cell}) + "\n" for cell in cells)
     assert material("a.jsonl", lines).items() == expected
+
+
+def test_one_record_is_not_taken_for_the_list_that_it_holds():
+    story = {"title": "x", "text": "A long story. " * 9, "authors": [{"name": "Bob"}]}
+    assert material("a.json", json.dumps(story)).items() == [story["text"].strip()]
+
+
+def test_rows_without_names_and_notes_beside_names_are_asked_about(cli):
+    saved("a.jsonl", '["a very long first line of verse", "b"]\n["and so is this one", "d"]')
+    cli("data", "a.jsonl").refused("'all', '1', '2'")
+    assert cli("data", "a.jsonl", "--column=all", "--text").out.split("\n")[1::2] == ["b", "d"]
+    saved("b.csv", "Name,Notes\nAl,a long remark about him\nJo,and a long one about her\n")
+    cli("data", "b.csv", "--config=names").refused("'Name', 'Notes'")
+
+
+def test_records_that_lack_the_field_are_counted(cli):
+    saved("a.jsonl", '{"text": "a"}\n' * 501 + '{"content": "b"}\n' * 7)
+    assert "7 records have nothing in column 'text'" in cli("data", "a.jsonl").err
+
+
+def test_no_item_is_taken_for_a_header():
+    songs = ["Yesterday", "Help", "From Me", "Michelle"]
+    assert material("a.csv", "Yesterday\nHelp\n\nFrom Me\nMichelle").items() == songs
+    numbers = material("b", "1\tone\n2\ttwo\n", pairs=True, column=("2", "1"))
+    assert numbers.pairs() == [("one", "1"), ("two", "2")]
+
+
+def test_a_folder_of_pairs_has_one_direction_and_no_prose(cli):
+    saved("all/a.csv", "en,fr\ncat,chat\n"), saved("all/b.csv", "fr,en\nchien,dog\n")
+    saved("all/README.txt", "Pairs, by me\n"), saved("all/tool.json", "// a comment\n{}")
+    result = cli("data", "all", "--task=pairs", "--text")
+    assert result.out == "cat\tchat\ndog\tchien\n"
+    assert "README.txt" in result.err and "tool.json" in result.err
 
 
 def test_an_unclear_column_is_asked_for(cli):
@@ -150,6 +186,11 @@ def test_pairs_as_people_save_them(name, content):
         ("l1,l2,t1,t2\n" + "".join(f"en,fr,a{n},b{n}\n" for n in range(9)), "--column with two"),
         ("1\tcat\t7\tchat\n2\tdog\t8\tchien\n", "'1', '2', '3', '4'"),
         ("yes, do|oui\nno, don't|non\n", r"both ',' and '\|'"),
+        ("s1\tcat\tchat\ns2\tdog\tchien\n", "--column with two"),
+        ("instruction,input,output\nAdd,1 2,three\n", "--column with two"),
+        ("source,en,fr,target\nwiki,cat,chat,train\n", "--column with two"),
+        ('{"turns": [{"role": "a", "say": "b"}, {"role": "c", "say": "d"}]}\n' * 2, "--column"),
+        ("a\tb\nhot\tdog\thot-dog\nc\td\n", "line 2: more than"),
         ("source\ttarget\n", "has no pairs"),
         ("a\tb\n\nlonely\nc\td\n", "line 3"),
         ("a,b\nc,d\ne,\n", "line 3"),

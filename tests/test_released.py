@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import ROOT, flags, records, same_weights, tiny, train
+from conftest import ROOT, TEXT, flags, records, same_weights, tiny, train
 
 import chargpt
 from chargpt.monitor.progress import Display
@@ -79,10 +79,11 @@ def test_a_language_model_made_by_name_still_knows_a_list():
 
 def test_a_comparison_planned_before_a_setting_existed_continues(cli):
     command = ["compare", "--vary=dropout=0,0.1", "--seeds=1", "--out-dir=out", *flags(max_iters=1)]
-    assert cli(*command).status == 0
+    Path("text.txt").write_text(f"*** START OF THE PROJECT GUTENBERG EBOOK A ***\n{TEXT}")
+    assert cli(*command, "--legacy-reading").status == 0
     plan = json.loads(Path("out/plan.json").read_text())
     for arm in plan.values():
-        del arm["causal"]
+        del arm["causal"], arm["legacy_reading"]
     Path("out/plan.json").write_text(json.dumps(plan))
     assert "0 runs to train" in cli(*command).out
 
@@ -100,3 +101,9 @@ def test_a_released_run_keeps_the_text_and_split_that_it_began_with(cli, name):
     for steps in (4, 6):  # the second time, from a checkpoint in today's format
         result = cli("train", "--resume", f"--out-dir={folder}", f"--max-iters={steps}")
         assert result.status == 0 and lm.training_task().summary in result.out
+    words = [f"--config={folder}/config.toml", "--data", *lm.settings.data, "--out-dir=new"]
+    assert (
+        cli("train", *words).status == 0
+        and today.summary == chargpt.load("new").training_task().summary
+    )
+    assert not chargpt.load("new").settings.legacy_reading

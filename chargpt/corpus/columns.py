@@ -18,13 +18,18 @@ PLAIN_SHARE = 0.8  # of all the letters: a column with so many plainly is the te
 Records = Sequence[dict[str, str]]
 
 
-class ColumnError(UserError):
+class RecordsError(UserError):
     """In a folder, such a file is skipped."""
 
+    def __init__(self, file: object, reason: str) -> None:
+        super().__init__(f"{file}: {reason}")
+        self.reason = reason
+
+
+class ColumnError(RecordsError):
     def __init__(self, file: object, problem: str, names: Sequence[str], cure: str) -> None:
         listed = ", ".join(map(repr, names[:30])) + (" and more" if names[30:] else "")
-        self.reason = f"{problem}; its columns are {listed or 'none'}. {cure}"
-        super().__init__(f"{file}: {self.reason}")
+        super().__init__(file, f"{problem}; its columns are {listed or 'none'}. {cure}")
 
 
 def is_number(cell: str) -> bool:
@@ -47,21 +52,25 @@ def named_columns(file: object, names: Sequence[str], wanted: Sequence[str]) -> 
     return [known.get(name) or known[name.casefold()] for name in wanted]
 
 
-def text_column(file: object, names: Sequence[str], records: Records) -> str:
-    filled = [name for name in names if any(record.get(name) for record in records)] or names
-    if not filled:
-        raise ColumnError(file, "it has no text", names, "Pass --raw to learn it anyway.")
+def is_list_title(cell: str) -> bool:
+    """Stricter, for a lone column: an item of the list could be any words at all."""
+    words = _words(cell)
+    return is_column_name(cell) and (len(words) == 1 or words[-1] in ("name", "names"))
+
+
+def text_column(file: object, names: Sequence[str], records: Records, items: bool) -> str:
+    """`items` is for a list, which is as likely to be the names as the longer notes on them."""
+    filled = _filled(names, records)
     if len(filled) == 1:
         return filled[0]
     if called_text := [name for name in filled if name.casefold() == "text"]:
         return called_text[0]
-    letters = {
-        name: sum(sum(map(str.isalpha, record.get(name, "")[:2000])) for record in records)
-        for name in filled
-    }
-    most = max(letters, key=letters.__getitem__)
-    if letters[most] >= PLAIN_SHARE * sum(letters.values()) > 0:
-        return most
+    letters = {name: sum(_letters(record.get(name, "")) for record in records) for name in filled}
+    enough = max(1, PLAIN_SHARE * sum(letters.values()))
+    rivals = {name for name in filled if items and name.casefold() in ("name", "names")}
+    for name, count in letters.items():
+        if count >= enough and rivals <= {name}:
+            return name
     cure = "Pass --column with one, or --raw to learn the file as it stands."
     raise ColumnError(file, "no one column plainly is the text", names, cure)
 
@@ -69,22 +78,35 @@ def text_column(file: object, names: Sequence[str], records: Records) -> str:
 def pair_columns(file: object, names: Sequence[str], records: Records, headed: bool) -> list[str]:
     sources, targets, languages = (
         [name for name in names if _plain_name(name) in known]
-        for known in (SOURCE_NAMES, TARGET_NAMES, LANGUAGE_NAMES)
+        for known in (SOURCE_NAMES | {"instruction"}, TARGET_NAMES, LANGUAGE_NAMES)
     )
-    filled = [name for name in names if any(record.get(name) for record in records)] or names
-    if len(sources) == len(targets) == 1:
-        return [*sources, *targets]
-    if len(languages) == 2:
-        return languages
+    filled = _filled(names, records)
+    by_name = [found for found in (sources + targets, languages) if len(found) == 2]
+    if len(by_name) == 1 and len(sources) < 2 and len(targets) < 2:
+        return by_name[0]
     texts = [name for name in filled if not {"id", "index", "#"} & set(_words(name))]
     if len(texts) == 2:
         return texts[::-1] if texts[0] in targets or texts[1] in sources else texts
     if len(filled) > 2 and not headed:  # the usual download: source, target, credits
         firsts = [record.get(filled[0], "") for record in records]
-        if not all(map(is_number, firsts)) and 2 * len(set(firsts)) > len(firsts):
-            return list(filled[:2])
+        ids = all(re.fullmatch(r"(\S{0,8}\d)?", cell) for cell in firsts)
+        if not ids and 2 * len(set(firsts)) > len(firsts):
+            return filled[:2]
+    raise unclear_pair(file, names)
+
+
+def unclear_pair(file: object, names: Sequence[str]) -> ColumnError:
     cure = "Pass --column with two of them, the source first."
-    raise ColumnError(file, "which columns are the source and the target is unclear", names, cure)
+    return ColumnError(file, "which columns are the source and the target is unclear", names, cure)
+
+
+def _filled(names: Sequence[str], records: Records) -> list[str]:
+    used = {name for record in records for name, cell in record.items() if cell}
+    return [name for name in names if name in used] or list(names)
+
+
+def _letters(cell: str) -> int:
+    return 0 if re.fullmatch(r"https?://\S+", cell) else sum(map(str.isalpha, cell[:2000]))
 
 
 def _words(name: str) -> list[str]:

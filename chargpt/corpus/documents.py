@@ -1,17 +1,21 @@
 """One file as documents: running text, the items of a list, or pairs."""
 
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from chargpt import limits
 from chargpt.corpus import columns, ebooks, gutenberg
 from chargpt.corpus.json_records import JsonRecords
 from chargpt.corpus.pairs import Pair, is_lexicon, lexicon_rows
 from chargpt.corpus.reading import CHUNK_BYTES, TextFile
 from chargpt.corpus.tables import Table
 from chargpt.errors import UserError
+
+log = logging.getLogger(__name__)
 
 TABLES = (".csv", ".tsv", ".tab")
 JSON_FILES = (".json", ".jsonl", ".ndjson")
@@ -28,6 +32,7 @@ class Reading:
     separator: str = ""
     raw: bool = False
     strict: bool = True  # False: `column` is only a preference, for files that have it
+    items: bool = False  # the documents are those of a list
     pairs: bool = False
     lexicon: bool = False  # pairs may come as lines of `word PHONE PHONE`
 
@@ -55,7 +60,8 @@ class Source:
         )
 
     def items(self) -> Iterator[str]:
-        return split_at("".join(self.chunks()), self.reading.separator or "\n")
+        chunks = limits.bounded(self.chunks(), limits.HELD_BYTES, self.path, "Use a part of it.")
+        return split_at("".join(chunks), self.reading.separator or "\n")
 
     def pairs(self) -> Iterator[Pair]:
         if not self.file:
@@ -74,7 +80,7 @@ class RecordSource(Source):
 
     def __init__(self, file: TextFile, reading: Reading, table: Table | JsonRecords) -> None:
         self.path, self.reading, self.file, self.table = file.path, reading, file, table
-        self.notes, self.columns = list(table.notes), list[str]()
+        self.notes, self.columns, self._counted = list(table.notes), list[str](), False
         first = [record for _, record in islice(table.records(), SAMPLED_RECORDS)]
         if not first:
             return
@@ -82,11 +88,13 @@ class RecordSource(Source):
         if reading.column and (reading.strict or titles >= set(map(str.casefold, reading.column))):
             self.columns = columns.named_columns(self.path, table.names, reading.column)
         elif not reading.pairs:
-            self.columns = [columns.text_column(self.path, table.names, first)]
+            self.columns = [columns.text_column(self.path, table.names, first, reading.items)]
         elif len(table.names) < 2:
             self.columns = [*table.names, ""]  # the first row will be refused by its line
         else:
             self.columns = columns.pair_columns(self.path, table.names, first, table.has_header)
+            if table.lists & set(self.columns):  # such as the roles and turns of a chat
+                raise columns.unclear_pair(self.path, table.names)
         guessed = not (reading.column and reading.strict)
         if guessed and (len(table.names) > len(self.columns) or table.has_header):
             self.notes.append(f"reading {self._named()} (--column picks another)")
@@ -117,10 +125,15 @@ class RecordSource(Source):
                 yield _pair(f"{self.path}, {self.table.counted_in} {line}", cells)
 
     def _texts(self) -> Iterator[str]:
-        texts = (
-            record.get(name, "") for _, record in self.table.records() for name in self.columns
-        )
-        return (text for text in texts if text.strip())
+        lacking = 0
+        for _, record in self.table.records():
+            if (text := record.get(self.columns[0], "")).strip():
+                yield text
+            else:
+                lacking += any(record.values())
+        if lacking and not self._counted:
+            log.warning(f"{self.path}: {lacking:,} records have nothing in {self._named()}.")
+        self._counted = True
 
     def _named(self) -> str:
         return f"column {' -> '.join(map(repr, self.columns))}" if self.columns else "no rows"
@@ -140,7 +153,7 @@ def read_as(file: TextFile, reading: Reading, as_table: bool = False) -> Source:
         return Source(path, reading, file)
     start = next(file.chunks(), "")
     if file.suffix in JSON_FILES or re.match(r'\s*(\{\s*".*\}[ \t]*(\n+|$)){2}', start):
-        return RecordSource(file, reading, JsonRecords(file))
+        return RecordSource(file, reading, JsonRecords(file, reading.pairs))
     if reading.pairs and not as_table and _is_lexicon(file, reading):
         return Source(path, reading, file)
     if file.suffix in TABLES or reading.pairs or as_table:

@@ -31,7 +31,8 @@ def between_marks(chunks: Iterator[str]) -> Iterator[str]:
                 yield held[: mark.start()]
             held, inside = held[mark.end() :], not inside
         # A mark may straddle two chunks, so the last lines wait for the next.
-        cut = held.rfind("\n", 0, -LONGEST_MARK) + 1 if chunk is not None else len(held)
+        cut = held.rfind("\n", 0, -LONGEST_MARK) + 1 or max(0, len(held) - 2 * LONGEST_MARK)
+        cut = len(held) if chunk is None else cut
         if inside:
             yield held[:cut]
         held = held[cut:]

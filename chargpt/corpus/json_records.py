@@ -7,8 +7,8 @@ from itertools import islice
 from typing import Any
 
 from chargpt import limits
+from chargpt.corpus.columns import PLAIN_SHARE, RecordsError
 from chargpt.corpus.reading import TextFile, is_fence, normalise
-from chargpt.errors import UserError
 
 SAMPLED_RECORDS = 500
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can spell one, as in a cut-off emoji
@@ -17,23 +17,33 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can spell one, as in a c
 class JsonRecords:
     has_header = True
 
-    def __init__(self, file: TextFile) -> None:
-        self.file, self.notes = file, list[str]()
+    def __init__(self, file: TextFile, pairs: bool) -> None:
+        self.file, self.notes, self._pairs = file, list[str](), pairs
         start = [line for _, line in islice(self._lines(), 2)]
         # Whatever its suffix says, as the two are often mixed up.
         self._by_line = bool(start[1:]) and is_json(start[0])
         self.counted_in = "line" if self._by_line else "record"
-        first = islice(self.records(), SAMPLED_RECORDS)
-        self.names = list(dict.fromkeys(name for _, record in first for name in record))
+        first = [_fields(value, pairs) for _, value in islice(self._values(), SAMPLED_RECORDS)]
+        self.names = list(dict.fromkeys(name for fields in first for name in fields))
+        self.lists = {name for fields in first for name, texts in fields.items() if texts[1:]}
 
     def records(self) -> Iterator[tuple[int, dict[str, str]]]:
+        for number, value in self._values():
+            fields = _fields(value, self._pairs)
+            yield number, {name: _clean("\n".join(texts)) for name, texts in fields.items()}
+
+    def _values(self) -> Iterator[tuple[int, Any]]:
         if self._by_line:
-            return ((number, _record(self._parse(line, number))) for number, line in self._lines())
-        cure = "Save it as JSON Lines, which is read a record at a time."
-        size = f"{self.file.path} is not JSON Lines, and has {{}} bytes"
-        limits.require_at_most(limits.JSON_BYTES, self.file.path.stat().st_size, size, cure)
-        text = "".join("\n" if is_fence(line) else line for line in self.file.lines())
-        return enumerate(map(_record, _listed(self._parse(text, 1)) if text.strip() else []), 1)
+            return ((number, self._parse(line, number)) for number, line in self._lines())
+        return enumerate(self._whole(), 1)
+
+    def _whole(self) -> list[Any]:
+        cure, path = "Save it as JSON Lines, which is read a record at a time.", self.file.path
+        size = f"{path} is not JSON Lines, and has {{}} bytes"
+        limits.require_at_most(limits.JSON_BYTES, path.stat().st_size, size, cure)
+        lines = limits.bounded(self.file.lines(), limits.JSON_BYTES, path, cure)
+        text = "".join("\n" if is_fence(line) else line for line in lines)
+        return _listed(self._parse(text, 1)) if text.strip() else []
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         numbered = enumerate(self.file.lines(), 1)
@@ -46,10 +56,8 @@ class JsonRecords:
             line, fault = first_line + error.lineno - 1, error.msg.removesuffix(" at")
         except RecursionError:
             line, fault = first_line, "nested too deeply"
-        raise UserError(
-            f"{self.file.path}, line {line}: not valid JSON ({fault}). Mend it, or pass --raw to "
-            "learn the file as it stands."
-        )
+        cure = "Mend it, or pass --raw to learn the file as it stands."
+        raise RecordsError(self.file.path, f"line {line}: not valid JSON ({fault}). {cure}")
 
 
 def is_json(line: str) -> bool:
@@ -61,20 +69,31 @@ def is_json(line: str) -> bool:
 
 
 def _listed(value: Any) -> list[Any]:
-    """The records of a whole file: its list, the one list of objects that it wraps, or itself."""
-    if isinstance(value, dict):
-        lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-        return lists[0] if len(lists) == 1 else [value]
-    return value if isinstance(value, list) else [value]
+    """The records of a whole file: its list, perhaps wrapped or keyed by id, or else itself."""
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) else [value]
+    parts = list(value.values())
+    if len(parts) > 1 and all(isinstance(p, dict) and p.keys() == parts[0].keys() for p in parts):
+        return parts
+    sizes = [len(str(part)) for part in parts]
+    for part, size in zip(parts, sizes, strict=True):
+        # A list of strings beside other fields is one record's lines, not the records.
+        nested = isinstance(part, list) and (
+            len(parts) == 1 or any(isinstance(p, dict) for p in part)
+        )
+        if (nested or isinstance(part, dict)) and size >= PLAIN_SHARE * sum(sizes):
+            return _listed(part)
+    return [value]
 
 
-def _record(value: Any) -> dict[str, str]:
-    if isinstance(value, list):  # a row without names
-        value = {str(number): cell for number, cell in enumerate(value, 1)}
+def _fields(value: Any, pairs: bool) -> dict[str, list[str]]:
+    if isinstance(value, list):  # a row without names, or the lines of one text
+        numbered = {str(number): cell for number, cell in enumerate(value, 1)}
+        value = numbered if pairs else {"all": value} | numbered
     fields: dict[str, list[str]] = {}
     for name, text in _leaves(value if isinstance(value, dict) else {"text": value}, ""):
         fields.setdefault(name, []).append(text)
-    return {name: _clean("\n".join(texts)) for name, texts in fields.items()}
+    return fields
 
 
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, str]]:

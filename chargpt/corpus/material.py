@@ -9,18 +9,19 @@ from pathlib import Path
 
 from chargpt import limits
 from chargpt.corpus.batches import Item
-from chargpt.corpus.columns import ColumnError
-from chargpt.corpus.documents import JSON_FILES, TABLES, Reading, Source, open_source
+from chargpt.corpus.columns import RecordsError
+from chargpt.corpus.documents import JSON_FILES, TABLES, Reading, RecordSource, Source, open_source
 from chargpt.corpus.encodings import NotTextError
 from chargpt.corpus.pairs import Pair
 from chargpt.corpus.reading import inner_suffix
 from chargpt.corpus.sources import describe, joined_chunks, locate
 from chargpt.errors import UserError
-from chargpt.ownership import holds_export, is_ours
+from chargpt.ownership import is_ours
 
 log = logging.getLogger(__name__)
 
 MARKUP = (".svg", ".html", ".htm", ".xhtml", ".xml")
+RECORDS = TABLES + JSON_FILES
 NOTICES = 12  # shown by a run; `chargpt data` shows them all
 HIDDEN, OURS = "it is hidden", "chargpt wrote it"
 
@@ -38,13 +39,10 @@ class Material:
         found = [
             (path, path == top) for top in map(locate, paths) for path in self._walk(top, set())
         ]
-        # --column says that there is a table, even where no file's name does.
-        suffixes = {inner_suffix(path) for path, _ in found}
-        as_tables = (
-            reading.strict and bool(reading.column) and suffixes.isdisjoint(TABLES + JSON_FILES)
-        )
+        any_records = any(inner_suffix(path) in RECORDS for path, _ in found)
         for path, named in found:
-            self._add(path, named, as_tables)
+            self._add(path, named, any_records)
+        self._align_columns()
         if not self.sources:
             reasons = "".join(f"\n  {path}: {why}" for path, why in self._notable_skips()[:NOTICES])
             raise UserError(f"{self.name} holds no text files that can be read.{reasons}")
@@ -90,7 +88,7 @@ class Material:
         for child in sorted(path.iterdir(), key=lambda child: (child.is_symlink(), child.name)):
             if child.name.startswith("."):
                 self.skipped.append((child, OURS if child.name == ".lock" else HIDDEN))
-            elif is_ours(child) or holds_export(child):
+            elif is_ours(child):
                 self.skipped.append((child, OURS))
             elif child.is_dir() and child.resolve() in entered:
                 self.skipped.append((child, "it leads to a folder that is read already."))
@@ -100,20 +98,37 @@ class Material:
                 files += self._walk(child, entered)
         return sorted(files, key=lambda file: unicodedata.normalize("NFC", file.as_posix()))
 
-    def _add(self, path: Path, named: bool, as_table: bool) -> None:
+    def _add(self, path: Path, named: bool, any_records: bool) -> None:
+        # --column says that there is a table, even where no file's name does.
+        as_table = self.reading.strict and bool(self.reading.column) and not any_records
+        no_table = inner_suffix(path) == ".md" or (
+            any_records and inner_suffix(path) not in RECORDS
+        )
         markup = inner_suffix(path) in MARKUP and not self.reading.raw
         if path.resolve() in self._held_out:
             self.skipped.append((path, "it is validation data."))
         elif markup and not named:
             self.skipped.append((path, "it is markup. Name it, or pass --raw, to learn that."))
+        elif no_table and self.reading.pairs and not named:
+            self.skipped.append((path, "it is no table of pairs. If it is, name it."))
         else:
             try:
                 self.sources.append(source := open_source(path, self.reading, as_table))
                 source.notes += ["its markup is learnt too"] if markup else []
-            except (NotTextError, ColumnError) as error:
+            except (NotTextError, RecordsError) as error:
                 if named:
                     raise
                 self.skipped.append((path, error.reason))
+
+    def _align_columns(self) -> None:
+        """Files that name the same two columns in another order go the first one's way."""
+        orders: dict[frozenset[str], list[str]] = {}
+        for source in self.sources:
+            if isinstance(source, RecordSource) and source.table.has_header:
+                order = orders.setdefault(frozenset(source.columns), source.columns)
+                if order != source.columns:
+                    source.columns = order
+                    source.notes[-1] = f"reading {order[0]!r} -> {order[1]!r}, as in the others"
 
     def _notable_skips(self) -> list[tuple[Path, str]]:
         return [(path, reason) for path, reason in self.skipped if reason not in (HIDDEN, OURS)]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from chargpt import limits
-from chargpt.corpus.columns import is_column_name, is_number
+from chargpt.corpus.columns import is_column_name, is_list_title, is_number
 from chargpt.corpus.reading import TextFile, is_fence
 from chargpt.errors import UserError
 
@@ -20,7 +20,7 @@ Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 class Table:
     """`names` are the header's, or without one the columns' numbers."""
 
-    counted_in = "line"
+    counted_in, lists = "line", frozenset[str]()
 
     def __init__(self, file: TextFile, header: str, wanted: tuple[str, ...], pairs: bool) -> None:
         self.file, self.notes = file, list[str]()
@@ -38,7 +38,7 @@ class Table:
             self._width = len(cells)
             above = ", and what is above it a title" if line > start[0][0] else ""
             self.notes.append(f"line {line} is a header{above} (if not, pass --header no)")
-        elif start and not pairs and header == "auto":
+        elif start and header == "auto":
             self.notes.append(f"line {start[0][0]} is data (if it is a header, pass --header yes)")
         titles = self._header[1] if self._header else []
         self.names = _distinct([*titles, *[""] * (max(widths, default=0) - len(titles))])
@@ -48,7 +48,7 @@ class Table:
         for line, cells in self._rows():
             if line <= header_line or cells == titles:  # files that were joined repeat it
                 continue
-            if any(cells[self._width :]) and (self.delimiter != "\t" or self.has_header):
+            if any(cells[self._width :]):
                 raise UserError(
                     f"{self.file.path}, line {line}: more than the {self._width} columns of the "
                     f"other rows. If a {self.delimiter!r} there is text, put that cell in quotes."
@@ -114,7 +114,7 @@ def _find_header(rows: list[Row], header: str, wanted: tuple[str, ...], pairs: b
     if not rows:
         return None
     single = 2 * sum(sum(map(bool, cells)) == 1 for _, cells in rows) > len(rows)
-    asked = {name.casefold() for name in wanted}
+    asked = {name.casefold() for name in wanted if not name.isdigit()}
     for index, (line, cells) in enumerate(rows[: TITLE_ROWS + 1]):
         titles, below = [cell for cell in cells if cell], [cells for _, cells in rows[index + 1 :]]
         if asked & {title.casefold() for title in titles}:
@@ -122,7 +122,7 @@ def _find_header(rows: list[Row], header: str, wanted: tuple[str, ...], pairs: b
         if single:  # it takes an empty row, or a comment's #, to tell a title from a list's item
             above_line, above = rows[index - 1]
             set_apart = index == 0 or line > above_line + 1 or above[0].startswith("#")
-            usual = any(map(is_column_name, titles))
+            usual = any(map(is_list_title, titles))
             if header == "yes" or (usual and (set_apart or len(titles) > 1)):
                 return rows[index]
         elif len(titles) > 1 and not cells[0].startswith("# "):  # what was above it was a title
@@ -143,7 +143,8 @@ def _heads(cells: list[str], below: list[list[str]], pairs: bool) -> bool:
 
 def _distinct(titles: list[str]) -> list[str]:
     """A column with no title, or with an earlier one's, goes by its number."""
+    firsts = {title: index for index, title in reversed(list(enumerate(titles))) if title}
     return [
-        title if title and title not in titles[:index] else str(index + 1)
+        title if firsts.get(title) == index else str(index + 1)
         for index, title in enumerate(titles)
     ]

@@ -3,13 +3,13 @@
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from chargpt import limits
-from chargpt.cli import Parser, say
+from chargpt.cli import Parser, quiet, say
 from chargpt.errors import DivergedError, Interrupted, UserError
 from chargpt.experiments.arms import Arm, make_arms, parse_grid
 from chargpt.experiments.report import write_report
@@ -118,9 +118,29 @@ def _fits(folder: Path, plan: Record) -> bool:
     with suppress(ValueError, OSError):
         earlier = json.loads((folder / PLAN).read_bytes())
         defaults = json.loads(json.dumps(asdict(Settings())))  # for settings that are newer
+        defaults["legacy_reading"] = True
         begun = {run: defaults | arm for run, arm in earlier.items() if (folder / run).exists()}
         return all(plan.get(run) == arm for run, arm in begun.items())
     return False
+
+
+def _find_folder(arms: list[Arm], folders: Iterable[Path]) -> tuple[Path, list[Arm], Record] | None:
+    """The first that fits, with the arms and the plan that go on there."""
+    plan = _plan(arms)
+    for folder in folders:
+        if _fits(folder, plan):
+            return folder, arms, plan
+        with suppress(UserError), quiet():  # a comparison of format-1 runs keeps their reading
+            if (
+                is_ours(folder / PLAN)
+                and '"legacy_reading": false' not in (folder / PLAN).read_text()
+            ):
+                older = [
+                    Arm(arm.varied, replace(arm.settings, legacy_reading=True)) for arm in arms
+                ]
+                if _fits(folder, older_plan := _plan(older)):
+                    return folder, older, older_plan
+    return None
 
 
 def main(argv: Sequence[str]) -> None:
@@ -147,13 +167,13 @@ def main(argv: Sequence[str]) -> None:
     out_dir = flags.pop("out_dir", None)
     arms = make_arms(arguments.config, flags, grid, arguments.equal_width)
 
-    plan, name = _plan(arms), "-".join(["compare", arms[0].settings.name, *grid])
+    name = "-".join(["compare", arms[0].settings.name, *grid])
     candidates = [Path(os.path.expanduser(out_dir))] if out_dir else numbered(name)
-    folder = next((candidate for candidate in candidates if _fits(candidate, plan)), None)
-    if folder is None:
+    if not (found := _find_folder(arms, candidates)):
         raise UserError(
             f"{out_dir} holds a run, or a different comparison or corpus. Change --out-dir."
         )
+    folder, arms, plan = found
     with locked(folder):
         refuse_to_replace_others(folder, COMPARISON_FILES, "--out-dir")
         write_atomically(folder / PLAN, json.dumps(plan, indent=2) + "\n")

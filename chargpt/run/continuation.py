@@ -24,7 +24,7 @@ from chargpt.training.trainer import BaseTrainer
 log = logging.getLogger(__name__)
 
 FIXED_ON_RESUME = (*ARCHITECTURE, "task", "optimizer", "val_fraction", "val_items", "eval_tokens")
-ABOUT_THE_FILES = ("encoding", "header", "column", "separator", "raw", "val_data", "legacy_reading")
+ABOUT_THE_FILES = ("encoding", "header", "column", "separator", "raw", "val_data")
 FIXED_ON_FINE_TUNING = tuple(name for name in ARCHITECTURE if name != "block_size")
 
 
@@ -42,12 +42,12 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
         inherited |= {"name": f"{inherited['name']}-tuned", "out_dir": ""}
         if "data" in flags:  # these described the old files
             inherited |= {name: FIELDS[name].default for name in ABOUT_THE_FILES}
-        elif flags.keys() & set(ABOUT_THE_FILES):
-            inherited["legacy_reading"] = False
         values = (values or inherited) | {name: inherited[name] for name in FIXED_ON_FINE_TUNING}
         values["block_size"] = inherited["block_size"]
     elif not config:
         values = read_config(DEFAULT_PRESET)
+    if not resume and flags.keys() & {"data", *ABOUT_THE_FILES}:
+        values["legacy_reading"] = False  # that was for an older run's own files
     if "max_iters" in flags:
         values["max_minutes"] = 0.0  # steps asked for by flag outrank a stored time budget
     settings = Settings.from_values(values | flags)

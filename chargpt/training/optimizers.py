@@ -19,6 +19,7 @@ from chargpt.settings import OptimizerSettings, choices
 NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 5
 SHIFT_LR_SCALE = 12.0  # token shift's shares start at 0 and have to travel to about 1
 NGRAM_LR_SCALE = 6.0
+NGRAM_WEIGHT_DECAY = 0.3  # a row must fade within a pass over the text, or it memorises rare words
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +72,7 @@ class Optimizer:
         groups = defaultdict(list)
         for parameter, name in self.names.items():
             if name.endswith("ngrams.tables.weight"):
-                key = "adamw", NGRAM_LR_SCALE, config.weight_decay
+                key = "adamw", NGRAM_LR_SCALE, NGRAM_WEIGHT_DECAY
             elif parameter in tables:
                 key = "adamw", config.embedding_lr_scale, 0.0
             elif name.endswith(".shift"):

@@ -1,6 +1,7 @@
 """Which files such a run took from a folder, and the encoding that it guessed for each."""
 
 import codecs
+import logging
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ from chargpt.corpus.pairs import Pair
 from chargpt.corpus.reading import TextFile
 from chargpt.corpus.sources import describe, locate
 from chargpt.ownership import is_ours
+
+log = logging.getLogger(__name__)
 
 OUTPUT_MARKS = ("last.safetensors", "metrics.jsonl", "plan.json")  # of runs and comparisons
 BYTE_ORDER_MARKS = {  # UTF-32 first: its little-endian mark begins like UTF-16's
@@ -56,6 +59,9 @@ class LegacyMaterial(Material):
             files += _files_in(path, encoding) if path.is_dir() else [LegacyFile(path, encoding)]
         self.sources = [Source(file.path, replace(reading, raw=True), file) for file in files]
         self._files = files
+
+    def announce(self) -> None:
+        log.warning(f"Reading {self.name} as format-1 runs did, markup and all (legacy_reading).")
 
     def items(self) -> list[str]:
         return list(split_at("".join(self.chunks()), "\n"))

@@ -24,8 +24,9 @@ def main(argv: Sequence[str]) -> None:
     arguments = parser.parse_args(argv)
 
     path = find_checkpoint(arguments.checkpoint)
-    refuse_to_replace_input(arguments.out, [path], "--out")
     checkpoint = load_checkpoint(path)
+    corpus = map(Path, (*checkpoint.settings.data, *checkpoint.settings.val_data))
+    refuse_to_replace_input(arguments.out, [path, *corpus], "--out")
     if checkpoint.settings.task not in ("text", "lines"):
         raise UserError(
             f"Only a GPT can be exported, and this model has task = {checkpoint.settings.task}. "

@@ -13,7 +13,7 @@ from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
 from chargpt.errors import UserError
 from chargpt.files import BUNDLE, write_atomically
 from chargpt.model import RMS_EPSILON, ROTARY_BASE, GPTConfig
-from chargpt.ownership import MODEL_CARD, holds_export, refuse_to_replace_others
+from chargpt.ownership import MODEL_CARD, refuse_to_replace_others
 from chargpt.settings import ARCHITECTURE
 from chargpt.storage.checkpoint import Checkpoint
 from chargpt.storage.formats.textbook import explicit_weights, gpt2_names, obstacles
@@ -63,8 +63,7 @@ def export_huggingface(checkpoint: Checkpoint, folder: Path) -> None:
     files["model.safetensors"] = safetensors.torch.save(separate, {"format": "pt"})
     # The card goes first, since it is what marks the folder as an export.
     files = {MODEL_CARD: _model_card(checkpoint, remote_code="auto_map" in config), **files}
-    if not holds_export(folder):
-        refuse_to_replace_others(folder, files, "--out")
+    refuse_to_replace_others(folder, files, "--out")
     for name, content in files.items():
         write_atomically(folder / name, content)
 

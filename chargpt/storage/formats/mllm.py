@@ -15,7 +15,7 @@ import torch
 from chargpt.corpus.tokenizers import ByteTokenizer, MissingTokenizer, Tokenizer
 from chargpt.errors import UserError
 from chargpt.files import write_atomically
-from chargpt.ownership import refuse_to_replace_others
+from chargpt.ownership import VOCABULARY, refuse_to_replace_others
 from chargpt.storage.checkpoint import Checkpoint
 from chargpt.storage.formats.textbook import explicit_weights, imported_settings, obstacles
 from chargpt.storage.formats.vocabularies import read_vocabulary
@@ -73,7 +73,7 @@ def slots(sizes: Sizes) -> Iterator[Slot]:
 
 
 def vocabulary_path(path: Path) -> Path:
-    return path.with_name(f"{path.name}.vocab.json")
+    return path.with_name(path.name + VOCABULARY)
 
 
 def export_mllm(checkpoint: Checkpoint, path: Path) -> None:
@@ -98,7 +98,7 @@ def export_mllm(checkpoint: Checkpoint, path: Path) -> None:
         tensor, weights[name] = weights[name][:rows], weights[name][rows:]
         parts.append((tensor.T if transposed else tensor).numpy().astype("<f4").tobytes())
     beside = vocabulary_path(path)
-    if beside.exists() and not (_is_exported(path) or _holds(beside, tokenizer.tokens)):
+    if beside.is_file() and beside.read_bytes() != json.dumps(tokenizer.tokens).encode():
         refuse_to_replace_others(beside.parent, [beside.name], "--out")
     write_atomically(path, b"".join(parts))
     if tokenizer.kind == "char":
@@ -109,19 +109,6 @@ def export_mllm(checkpoint: Checkpoint, path: Path) -> None:
         )
     else:
         vocabulary_path(path).unlink(missing_ok=True)  # an overwritten model's
-
-
-def _is_exported(path: Path) -> bool:
-    """Whether this is an MLLM file, with its vocabulary beside it exactly as export writes one."""
-    try:
-        tokenizer = read_vocabulary(vocabulary_path(path), _read_header(path).vocab_size)
-    except (UserError, OSError):
-        return False
-    return _holds(vocabulary_path(path), tokenizer.tokens)
-
-
-def _holds(file: Path, tokens: list[str]) -> bool:
-    return file.read_bytes() == json.dumps(tokens).encode()
 
 
 def import_mllm(path: Path, meta: Path | None = None) -> Checkpoint:
