@@ -15,6 +15,7 @@ from chargpt.inference.filters import Sampling, draw, probabilities
 from chargpt.inference.generation import Decoder
 from chargpt.inference.lean import lean
 from chargpt.inference.stops import StopFilter
+from chargpt.model import Context, FeedForward, LayerConfig
 
 SAMPLE = ["sample", "--checkpoint=random.safetensors", "--max-new-tokens=40", "--seed=1"]
 
@@ -53,6 +54,13 @@ def test_samplings_own_rms_norm_is_torchs():
     x[0], x[1] = 0, x[1] / 100  # where epsilon counts
     assert not isinstance(lean(norm), torch.nn.Module)
     assert chargpt.defect(lean(norm)(x), norm(x)) < 1e-6
+
+
+def test_samplings_own_gelu_is_torchs():
+    layer = FeedForward(LayerConfig(n_embd=8, activation="gelu"))
+    assert lean(layer).activation is not layer.activation
+    for x in (torch.randn(1, 1, 8), torch.randn(2, 3, 8)):
+        assert chargpt.defect(lean(layer)(x, Context()), layer(x, Context())) < 1e-6
 
 
 def test_a_typed_line_break_is_one_unless_the_model_has_a_backslash(cli):

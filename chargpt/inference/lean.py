@@ -5,11 +5,11 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-SMALL_MATRIX = (
-    1 << 18
-)  # up to this size, a copy by columns is worth having: one row times it is faster
+# Up to this size, a copy by columns is worth having: one row times it is faster.
+SMALL_MATRIX = 1 << 18
 
 
 def lean(module: nn.Module) -> Any:
@@ -28,6 +28,8 @@ def lean(module: nn.Module) -> Any:
     vars(twin)["_modules"] = children
     if type(module) is nn.Linear and module.weight.is_cpu and module.weight.numel() <= SMALL_MATRIX:
         vars(twin)["weight"] = module.weight.detach().T.contiguous().T
+    if vars(twin).get("activation") is F.gelu:
+        twin.activation = _lean_gelu
     return twin
 
 
@@ -45,6 +47,12 @@ def _lean_rms_norm(norm: nn.RMSNorm) -> Callable[[Tensor], Tensor]:
         return x * (root / torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot(floor))
 
     return normalise
+
+
+def _lean_gelu(x: Tensor) -> Tensor:
+    """In float32 torch hands GELU to oneDNN, which takes longer to start than one row to finish."""
+    one_row = x.is_cpu and x.dtype == torch.float32 and x.numel() == x.size(-1)
+    return F.gelu(x.double()).float() if one_row else F.gelu(x)
 
 
 @cache
