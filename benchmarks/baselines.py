@@ -87,8 +87,8 @@ class NanoGPT:
         task = text_task("classic", corpus)
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            task.train_ids.astype(np.uint16).tofile(folder / "train.bin")
-            task.val_ids.astype(np.uint16).tofile(folder / "val.bin")
+            task.train_ids[:].astype(np.uint16).tofile(folder / "train.bin")
+            task.val_ids[:].astype(np.uint16).tofile(folder / "val.bin")
             meta = {"vocab_size": task.vocab_size, "itos": dict(enumerate(task.tokenizer.tokens))}
             (folder / "meta.pkl").write_bytes(pickle.dumps(meta))
             values = RECIPE | SHAPE | BUDGET | {"dataset": folder, "out_dir": folder}

@@ -12,7 +12,7 @@ import torch
 
 from chargpt import limits
 from chargpt.corpus.batches import Batch, in_groups, next_token_batch, scoring_windows
-from chargpt.corpus.copying import MOST_CORPUS_TOKENS, copied_positions, copy_span
+from chargpt.corpus.copying import MOST_CORPUS_TOKENS, copied_share
 from chargpt.corpus.documents import split_at
 from chargpt.corpus.material import Material
 from chargpt.corpus.pairs import Pair
@@ -159,11 +159,8 @@ class LanguageModel(LoadedModel):
     def copied_share(self, texts: Sequence[str]) -> float:
         """How much of these samples lies in long stretches that the training text has too."""
         train, _ = self.training_task().target_ids(MOST_CORPUS_TOKENS)
-        shares = np.bincount(train) / len(train)
-        span = copy_span(-(shares * np.log(shares.clip(1e-12))).sum())
         samples = [self.tokenizer.encode(text, skip_unknown=True) for text in texts]
-        apart = np.array([i for ids in samples for i in (*ids, self.tokenizer.vocab_size)])
-        return copied_positions(apart, train, span).sum() / max(1, len(apart) - len(samples))
+        return copied_share(samples, train)
 
     def _score_passages(self, passages: list[str]) -> Score:
         tokenizer, block_size = self.tokenizer, self.settings.block_size

@@ -35,7 +35,7 @@ GROUPS = {
     "training": TrainingSettings,
     "run": RunSettings,
 }
-LISTS = {"data": "PATH", "val_data": "PATH", "column": "NAME"}
+LISTS = {"data": "PATH", "val_data": "PATH", "column": "NAME", "choose": "KEY", "pace": "STEP"}
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -64,7 +64,14 @@ def read_config(config: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def load_settings(config: str | os.PathLike[str] = DEFAULT_PRESET, **overrides: Any) -> Settings:
-    return Settings.from_values(read_config(config) | overrides)
+    return Settings.from_values(without_given_choices(read_config(config) | overrides))
+
+
+def without_given_choices(values: dict[str, Any]) -> dict[str, Any]:
+    """A setting that has been given a value is no longer auto's to choose."""
+    if not isinstance(wanted := values.get("choose"), list | tuple):
+        return values
+    return values | {"choose": [name for name in wanted if str(name) not in values]}
 
 
 def to_toml(settings: Settings) -> str:
@@ -96,7 +103,7 @@ def boolean(text: str) -> bool:
 
 def parse_value(name: str, text: str) -> Any:
     """A flag's text as its setting's type. Text that doesn't fit is left for Settings to report."""
-    kind = FIELDS[name].type if name in FIELDS else str
+    kind = int if name == "pace" else FIELDS[name].type if name in FIELDS else str
     if kind is bool:
         return BOOLEANS.get(text.lower(), text)
     for number in (int, float) if kind in (int, float) else ():
@@ -147,7 +154,9 @@ def flag_values(arguments: argparse.Namespace, unknown: Sequence[str] = ()) -> d
         raise UserError(f"Unexpected argument {unknown[0]!r}. Files go after --data; see --help.")
     given = {name: getattr(arguments, name) for name in FIELDS}
     values = {
-        name: text if name in LISTS else parse_value(name, text)
+        name: [parse_value(name, word) for word in text]
+        if name in LISTS
+        else parse_value(name, text)
         for name, text in given.items()
         if text is not None
     }

@@ -12,6 +12,7 @@ from chargpt.corpus.dates import DATES
 from chargpt.corpus.material import Material
 from chargpt.errors import UserError
 from chargpt.options import add_setting_flags, flag_values
+from chargpt.run.auto.planning import read_material
 from chargpt.run.continuation import resolve_settings
 from chargpt.settings import Settings
 from chargpt.tasks import TASKS, load_task
@@ -60,7 +61,7 @@ def _files(material: Material) -> str:
 def _splits(settings: Settings) -> str:
     try:
         with quiet("chargpt.corpus"):  # all of that has just been shown
-            task = load_task(settings)
+            task = (read_material if settings.choose else load_task)(settings, {})
     except UserError as error:
         return f"With these settings, training would stop: {error}"
     lines = [f"{task.summary}; vocabulary {task.vocab_size:,}"]

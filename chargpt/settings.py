@@ -4,8 +4,9 @@ import difflib
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
+from itertools import pairwise
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from chargpt.architectures.encoder_decoder import StackConfig
@@ -15,6 +16,10 @@ from chargpt.errors import UserError
 from chargpt.model import LayerConfig, setting
 
 Config = TypeVar("Config", bound=LayerConfig)
+CHOOSABLE = (
+    *("task", "val_fraction", "n_layer", "n_head", "n_embd", "block_size", "ngram_rows", "dropout"),
+    *("max_iters", "batch_size", "learning_rate", "muon_lr_scale", "weight_decay", "eval_interval"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +43,9 @@ class DataSettings:
     header: Literal["auto", "yes", "no"] = setting("auto", "Whether a table has a header.")
     strip_stress: bool = setting(False, "Drop the digit that ends a target's phoneme (AH0 -> AH).")
     val_fraction: float = setting(0.1, "Share held out for validation.", low=1e-6, high=0.9)
+    val_split: Literal["end", "spread"] = setting(
+        "end", "Text: hold out its end, or documents or passages from all through it."
+    )
     val_items: int = setting(
         0, "Lines and pairs: hold out at most this many distinct ones; 0 is no limit."
     )
@@ -68,6 +76,9 @@ class TrainingSettings(OptimizerSettings):
     warmup_iters: int = setting(0, "Steps over which the rate rises to its peak.")
     schedule: Literal["linear", "cosine"] = setting("linear", "Shape of the rate's decay.")
     decay_fraction: float = setting(1.0, "Share of the run, at its end, spent decaying.", high=1)
+    pace: tuple[int, ...] = setting(
+        (), "Set by auto: the step that ends each equal part of the schedule, to follow the clock."
+    )
     min_lr_ratio: float = setting(0.0, "Final rate as a share of the peak.", high=1)
     grad_clip: float = setting(1.0, "Largest gradient norm; 0 is off.")
     seed: int = setting(1337, "Decides initial weights, batch order and dropout.", high=2**63 - 1)
@@ -78,7 +89,16 @@ class RunSettings:
     name: str = setting("run", "Names the run's folder; by default the config's name.")
     out_dir: str = setting("", "The run's folder; by default a new one under checkpoints/.")
     init_from: str = setting("", "A checkpoint or run folder to fine-tune.")
+    choose: tuple[str, ...] = setting(
+        (), "Settings to leave to auto's rule, unless they are given.", choices=CHOOSABLE
+    )
+    tuned_size: int = setting(
+        0, "Training tokens that the config suits; far from that, a run suggests auto.", high=2**62
+    )
     eval_interval: int = setting(250, "Steps between evaluations; 0 is first and last only.")
+    eval_passes: float = setting(
+        0.0, "Also evaluate after this many passes over the data, then less often; 0 is off."
+    )
     eval_tokens: int = setting(
         131072, "A larger validation split is scored on this many until the end; 0 is all."
     )
@@ -178,11 +198,15 @@ def _check(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     if checked.get("separator") and checked.get("task", "text") == "text":
         checked["task"] = "lines"  # cutting text into items is what makes it a list
     defaults = {name: field.default for name, field in FIELDS.items() if name not in values}
-    return checked, [*problems, *_conflicts(defaults | checked)]
+    undecided = checked.get("choose", ())
+    decided = {name: value for name, value in (defaults | checked).items() if name not in undecided}
+    return checked, [*problems, *_conflicts({"task": checked.get("task", "text")} | decided)]
 
 
 def _check_value(name: str, value: Any) -> Any:
     kind, limits = FIELDS[name].type, declared(name)
+    if name in ("choose", "pace"):
+        return _check_list(name, value if isinstance(value, list | tuple) else [value])
     if choices(name):
         if value not in choices(name):
             raise ValueError(f"one of {', '.join(choices(name))}")
@@ -212,6 +236,16 @@ def _check_value(name: str, value: Any) -> Any:
     return value
 
 
+def _check_list(name: str, values: Sequence[Any]) -> tuple[Any, ...]:
+    if name == "choose" and not all(value in CHOOSABLE for value in values):
+        raise ValueError(f"a list of some of {', '.join(CHOOSABLE)}")
+    if name == "pace":
+        whole = all(type(value) is int and value < 2**31 for value in values)
+        if not whole or not all(a < b for a, b in pairwise([0, *values])):
+            raise ValueError("a rising list of steps")
+    return tuple(values)
+
+
 def _spelled(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -236,6 +270,8 @@ def _conflicts(values: dict[str, Any]) -> Iterator[str]:
         yield "separator cuts text into items. For a table's delimiter, begin it with sep=;"
     if get("legacy_reading") and any(map(get, ("val_data", "column", "separator"))):
         yield "val_data, column and separator can't be used in a run from before they existed."
+    if get("choose") and task in ("pairs", "points"):
+        yield f"auto is for running text and lists. Task {task} has presets of its own: see --help."
     if task == "points" and get("causal") is False:
         yield "causal false is not for task points, which has no mask to drop."
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", get("device", "auto")):

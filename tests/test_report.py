@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from conftest import TEXT, train
 
-from chargpt.experiments.probes import copied_positions, ngram_losses
+from chargpt.corpus.baselines import ngram_losses
+from chargpt.corpus.copying import copied_positions
 from chargpt.experiments.report import describe_run
 
 HOSTILE = "</script><img src=x onerror=alert(1)><!-- 红楼梦 "

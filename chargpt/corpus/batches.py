@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,14 @@ END = 0  # in a pair, the id that starts a target and ends both sides
 Item = TypeVar("Item")
 Batch = tuple[Any, Tensor]  # inputs (a tensor or a tuple of them) and targets
 POOL_BATCHES = 32  # batches whose examples are sorted by length together
+
+
+class Ids(Protocol):
+    """A long run of ids, such as an array: it can be sliced, and indexed by an array."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, where: Any, /) -> Any: ...
 
 
 class Epochs:
@@ -43,7 +51,7 @@ class Epochs:
 class Windows:
     """Training windows drawn without replacement, cut at a new offset in each epoch."""
 
-    def __init__(self, ids: np.ndarray, block_size: int, seed: int) -> None:
+    def __init__(self, ids: Ids, block_size: int, seed: int) -> None:
         self.ids, self.block_size, self.seed = ids, block_size, seed
         self.epochs = Epochs(max(1, len(ids) // block_size - 1), seed)
         self.slack = len(ids) - self.epochs.count * block_size
@@ -59,7 +67,7 @@ class Windows:
         return self.ids[starts[:, None] + np.arange(self.block_size + 1)]
 
 
-def scoring_windows(ids: np.ndarray, block_size: int, most: int = 0) -> Iterator[np.ndarray]:
+def scoring_windows(ids: Ids, block_size: int, most: int = 0) -> Iterator[np.ndarray]:
     """Windows whose targets cover ids[1:] once; or an even spread of about `most` targets."""
     starts = range(0, len(ids) - 1, block_size)
     for start in spread(starts, most // block_size) if most else starts:

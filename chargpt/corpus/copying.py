@@ -13,6 +13,14 @@ def copy_span(unigram_loss: float) -> int:
     return min(64, math.ceil(COPY_NATS / max(unigram_loss, 1)))
 
 
+def copied_share(samples: list[list[int]], train: np.ndarray) -> float:
+    """How much of these samples lies in long stretches that the training ids have too."""
+    shares = np.bincount(train) / len(train)
+    span = copy_span(-(shares * np.log(shares.clip(1e-12))).sum())
+    apart = np.array([i for ids in samples for i in (*ids, len(shares))])  # no id of the text
+    return copied_positions(apart, train, span).sum() / max(1, len(apart) - len(samples))
+
+
 def copied_positions(sample: np.ndarray, train: np.ndarray, span: int) -> np.ndarray:
     """True at each id of the sample that lies in a run of `span` ids found in the training ids."""
     wanted, known = _hashes(sample, span), _hashes(train, span)

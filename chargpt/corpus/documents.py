@@ -105,7 +105,7 @@ class RecordSource(Source):
     def chunks(self) -> Iterator[str]:
         texts: list[str] = []
         size = 0
-        for text in self._texts():
+        for text in self.texts():
             texts.append(text if text.endswith("\n") else f"{text}\n")
             if (size := size + len(text)) >= CHUNK_BYTES:
                 yield "".join(texts)
@@ -115,7 +115,7 @@ class RecordSource(Source):
 
     def items(self) -> Iterator[str]:
         separator = self.reading.separator
-        for text in self._texts():
+        for text in self.texts():
             yield from split_at(text, separator) if separator else [text.strip()]
 
     def pairs(self) -> Iterator[Pair]:
@@ -124,7 +124,7 @@ class RecordSource(Source):
                 cells = [record.get(name, "").strip() for name in self.columns]
                 yield _pair(f"{self.path}, {self.table.counted_in} {line}", cells)
 
-    def _texts(self) -> Iterator[str]:
+    def texts(self) -> Iterator[str]:
         lacking = 0
         for _, record in self.table.records():
             if (text := record.get(self.columns[0], "")).strip():

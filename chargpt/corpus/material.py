@@ -64,6 +64,18 @@ class Material:
     def chunks(self) -> Iterator[str]:
         return joined_chunks(self.sources)
 
+    def document_lengths(self, as_bytes: bool) -> Iterator[int]:
+        """Of each file or record in `chunks`, with the line break that ends it."""
+        if len(self.sources) == 1 and not isinstance(self.sources[0], RecordSource):
+            return  # one document divides nothing, and is not worth a second reading
+        for source in self.sources:
+            records = source.texts() if isinstance(source, RecordSource) else None
+            for chunks in [source.chunks()] if records is None else ([text] for text in records):
+                length, chunk = 0, "\n"
+                for chunk in chunks:
+                    length += len(chunk.encode() if as_bytes else chunk)
+                yield length + (not chunk.endswith("\n"))
+
     def items(self) -> list[str]:
         return self._held(item for source in self.sources for item in source.items())
 

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 CURVE_POINTS = 10  # at least this many evaluations, unless eval_interval is given
 CHANGE_THE_MEASURE = {"task", "data", "tokenizer", "target_tokenizer", "val_fraction", "val_items"}
-CHANGE_THE_MEASURE |= {"val_data", "column", "separator", "raw"}
+CHANGE_THE_MEASURE |= {"val_data", "column", "separator", "raw", "val_split"}
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,11 @@ def make_arms(
     for values in product(*grid.values()):
         varied = dict(zip(grid, values, strict=True))
         settings = resolve_settings(config, flags | varied)
+        if settings.choose:
+            raise UserError(
+                "auto would plan each run apart, so the arms would differ in more than you vary. "
+                "Train once with it, and pass that run's config.toml as --config."
+            )
         if "activation" in grid and settings.gated and not equal_width:
             settings = replace(settings, ffn_dim=matching_gated_width(settings))
         if "eval_interval" not in flags | varied and not settings.max_minutes:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from chargpt.cli import Parser, say
+from chargpt.corpus.baselines import ngram_losses
 from chargpt.corpus.copying import MOST_CORPUS_TOKENS
 from chargpt.errors import UserError
 from chargpt.experiments import probes
@@ -75,7 +76,7 @@ def _probe(folder: Path, run: Record) -> None:
     if isinstance(loaded, PointsModel):
         return
     train, validation = task.target_ids(MOST_CORPUS_TOKENS)
-    run["baselines"] |= probes.ngram_losses(train, validation, task.vocab_size)
+    run["baselines"] |= ngram_losses(train, validation, task.vocab_size)
     batch = task.passage(probes.PASSAGE_TOKENS)
     run["surprise"] = probes.surprise(loaded, batch)
     run["attention"] = probes.attention_maps(loaded, batch)

@@ -39,6 +39,7 @@ MOVED = {
     "chargpt.corpus.sources:OUTPUT_MARKS": LEGACY_FILES,
     "chargpt.corpus.sources:find_files": ADAPTERS,
     "chargpt.experiments.probes:COPY_NATS": "chargpt.corpus.copying",
+    "chargpt.experiments.probes:ngram_losses": "chargpt.corpus.baselines",
     "chargpt.storage.runs:CONFIG": "chargpt.ownership",
     "chargpt.storage.runs:METRICS": "chargpt.ownership",
     "chargpt.storage.runs:PLOT": "chargpt.ownership",

@@ -11,7 +11,13 @@ import torch
 from torch import nn
 
 from chargpt.errors import UserError
-from chargpt.options import DEFAULT_PRESET, absolute_paths, preset_names, read_config
+from chargpt.options import (
+    DEFAULT_PRESET,
+    absolute_paths,
+    preset_names,
+    read_config,
+    without_given_choices,
+)
 from chargpt.ownership import BEST, CONFIG, LAST, is_ours
 from chargpt.released.aliases import retired_names
 from chargpt.run.state import RunState
@@ -23,7 +29,8 @@ from chargpt.training.trainer import BaseTrainer
 
 log = logging.getLogger(__name__)
 
-FIXED_ON_RESUME = (*ARCHITECTURE, "task", "optimizer", "val_fraction", "val_items", "eval_tokens")
+THE_SPLIT = ("val_fraction", "val_split", "val_items", "eval_tokens")
+FIXED_ON_RESUME = (*ARCHITECTURE, "task", "optimizer", *THE_SPLIT)
 ABOUT_THE_FILES = ("encoding", "header", "column", "separator", "raw", "val_data")
 FIXED_ON_FINE_TUNING = tuple(name for name in ARCHITECTURE if name != "block_size")
 
@@ -34,12 +41,12 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
     if resume:
         folder = _folder_to_resume(config, values | flags)
         saved = _saved_settings(folder)
-        if config in preset_names() and saved.get("name") == config:
+        if config in preset_names() and (saved.get("name") == config or values.get("choose")):
             values = {}  # the run knows its preset, and the flags that it was started with
         values = saved | values | {"out_dir": str(folder)}
     elif parent := flags.get("init_from", values.get("init_from")):
         inherited = asdict(read_settings(find_checkpoint(str(parent))))
-        inherited |= {"name": f"{inherited['name']}-tuned", "out_dir": ""}
+        inherited |= {"name": f"{inherited['name']}-tuned", "out_dir": "", "pace": ()}
         if "data" in flags:  # these described the old files
             inherited |= {name: FIELDS[name].default for name in ABOUT_THE_FILES}
         values = (values or inherited) | {name: inherited[name] for name in FIXED_ON_FINE_TUNING}
@@ -50,7 +57,7 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
         values["legacy_reading"] = False  # that was for an older run's own files
     if "max_iters" in flags:
         values["max_minutes"] = 0.0  # steps asked for by flag outrank a stored time budget
-    settings = Settings.from_values(values | flags)
+    settings = Settings.from_values(without_given_choices(values | flags))
     paths = {"data": absolute_paths(settings.data), "val_data": absolute_paths(settings.val_data)}
     return Settings.from_values(asdict(settings) | paths)
 
@@ -145,6 +152,7 @@ def resumed_state(saved: Checkpoint, task: Task) -> RunState:
                 f"The run has already taken {state.step} steps in {state.elapsed / 60:.2f} "
                 "minutes. --max-iters and --max-minutes are totals: pass a larger one."
             )
+        state.budget_seconds = 0  # the new budget takes the place of auto's
         if state.finished:
             log.warning("The run had finished, so it goes on with a new warm-up and decay.")
             state.first_step, state.first_second = state.step, state.elapsed

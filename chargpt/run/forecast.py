@@ -2,6 +2,7 @@
 
 import statistics
 
+from chargpt.run.state import RunState
 from chargpt.run.validation import Validator
 from chargpt.settings import Settings
 
@@ -10,10 +11,10 @@ LONG_SECONDS = 120
 
 
 class Forecast:
-    def __init__(self, settings: Settings, validator: Validator) -> None:
+    def __init__(self, settings: Settings, validator: Validator, state: RunState) -> None:
         self.settings, self.validator = settings, validator
         self.step_seconds: list[float] = []
-        self.given = settings.max_minutes > 0  # a time budget needs none
+        self.given = bool(settings.max_minutes or state.budget_seconds)  # a time budget needs none
 
     def after_step(self, step: int, seconds: float) -> str | None:
         """The forecast, once enough steps have been timed; and then never again."""
@@ -33,10 +34,10 @@ class Forecast:
                 " For less, press Ctrl-C and start again with a budget such as --max-minutes 1: "
                 "the learning rate then fits that time."
             )
-        return f"\nAbout {_rounded(left)} to go on this machine.{advice}"
+        return f"\nAbout {rounded(left)} to go on this machine.{advice}"
 
 
-def _rounded(seconds: float) -> str:
+def rounded(seconds: float) -> str:
     for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 1.5 * size:
             return f"{round(seconds / size):,} {unit}"

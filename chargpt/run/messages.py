@@ -11,6 +11,8 @@ from chargpt.tasks.base import Task
 from chargpt.training.schedule import Schedule
 from chargpt.training.trainer import BaseTrainer
 
+FAR = 6  # times more text, or less
+
 
 def opening(
     folder: Path, task: Task, trainer: BaseTrainer, schedule: Schedule, step: int = 0
@@ -24,6 +26,8 @@ def opening(
         if settings.max_minutes
         else f"{settings.max_iters:,} steps"
     )
+    if settings.pace and not settings.max_minutes:
+        budget = f"about {budget}"
     if schedule.warmup < settings.warmup_iters:
         budget += f" (warm-up cut to {schedule.warmup} to fit)"
     if step:
@@ -36,7 +40,18 @@ def opening(
     )
 
 
-def closing(folder: Path, task: Task, records: list[Record]) -> str:
+def misfit(task: Task) -> str | None:
+    """Advice, if the config was tuned on a very different amount of text."""
+    size, tuned = task.training_size, task.settings.tuned_size
+    if not (size and tuned) or tuned / FAR <= size <= tuned * FAR:
+        return None
+    return (
+        f"This config suits about {tuned:,} characters, and here are {size:,} to train on. "
+        "--config auto fits the model to the text, and will likely do better."
+    )
+
+
+def closing(folder: Path, task: Task, records: list[Record], outcome: str = "") -> str:
     last = records[-1]
     score, (baseline, baseline_loss) = Score(last["best_val_loss"], 0), task.baseline
     if task.vocabulary:
@@ -55,6 +70,7 @@ def closing(folder: Path, task: Task, records: list[Record]) -> str:
         lines.append(
             f"Exact match {last['exact_match']:.2%} on {last['sources']:,} held-out sources"
         )
+    lines += [outcome] if outcome else []
     lines.append(f"Saved in {folder} after {last['step']:,} steps")
     if task.vocabulary:
         needs_source = ["--interactive"] if "source" in task.vocabulary else []

@@ -34,7 +34,7 @@ class Recorder:
                 tensorboard_writer()  # its absence must be found before an old run is cleared
             if resumed_at is None:
                 clear_run(folder, (*task.settings.data, *task.settings.val_data))
-            write_atomically(folder / CONFIG, to_toml(task.settings))
+            self.write_config()
             self.metrics = MetricsLog(
                 folder / METRICS, folder / SAMPLES, resumed_at or 0, task.settings.tensorboard
             )
@@ -42,6 +42,10 @@ class Recorder:
     @property
     def records(self) -> list[Record]:
         return self.metrics.records if self.metrics else []
+
+    def write_config(self) -> None:
+        if self.trainer.group.leads:
+            write_atomically(self.folder / CONFIG, to_toml(self.task.settings))
 
     def log(self, record: Record) -> None:
         if self.metrics:

@@ -5,13 +5,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from chargpt.inference.soundness import attention_flaw, sampling_flaw
 from chargpt.monitor.progress import Display, Terminal
 from chargpt.run import continuation, messages
+from chargpt.run.auto.outcome import describe_outcome
+from chargpt.run.auto.planning import plan_run
 from chargpt.run.conclusion import settle_best
 from chargpt.run.memory import check_memory
 from chargpt.run.recorder import Recorder
@@ -44,29 +45,43 @@ def open_training(
         join_group(hardware.device, settings.batch_size) as group,
         claim_folder(settings.out_dir, settings.name, resume or overwrite, group) as folder,
     ):
+        display = (display or Terminal()) if group.leads else Display()
+        if resume and settings.choose:  # the run has made its choices
+            settings = continuation.resolve_settings(None, {"out_dir": str(folder)}, resume=True)
         saved = continuation.checkpoint_to_resume(settings, folder) if resume else None
         if saved:  # the same files could give another split
             settings = replace(settings, legacy_reading=saved.settings.legacy_reading)
-        task, trainer, state = _assemble(settings, folder, saved, hardware, group)
+        parent = saved or continuation.checkpoint_to_fine_tune(settings, folder)
+        known = parent.vocabulary if parent else {}
+        if settings.choose:
+            task, state = plan_run(settings, known, hardware, group, started, display)
+        else:
+            task = load_task(settings, known)
+            state = continuation.resumed_state(saved, task) if saved else RunState(task.fingerprint)
+            if not parent and (misfit := messages.misfit(task)):
+                log.warning(misfit)
+        trainer = _build_trainer(task, state, parent, hardware, group)
+        if saved:
+            continuation.restore_optimizer(trainer, saved)
         resumed_at = state.step if saved else None
-        del saved  # its tensors have been copied
-        display = (display or Terminal()) if group.leads else Display()
+        del saved, parent  # their tensors have been copied
+
         with Recorder(folder, task, trainer, resumed_at) as recorder, display:
             with Training(task, trainer, state, recorder, display, started) as training:
                 yield training
             settle_best(recorder, training.validator, state, display)
         if group.leads:
-            display.say(messages.closing(folder, task, recorder.records))
-            if flaw := sampling_flaw(trainer.model.eval()):
+            model, last = trainer.model.eval(), recorder.records[-1]
+            outcome = describe_outcome(task, model, state, last) if state.most_steps else ""
+            display.say(messages.closing(folder, task, recorder.records, outcome))
+            if flaw := sampling_flaw(model):
                 display.say(f"\n{flaw}")
 
 
-def _assemble(
-    settings: Settings, folder: Path, saved: Checkpoint | None, hardware: Hardware, group: Group
-) -> tuple[Task, BaseTrainer, RunState]:
-    parent = saved or continuation.checkpoint_to_fine_tune(settings, folder)
-    task = load_task(settings, parent.vocabulary if parent else None)
-    state = continuation.resumed_state(saved, task) if saved else RunState(task.fingerprint)
+def _build_trainer(
+    task: Task, state: RunState, parent: Checkpoint | None, hardware: Hardware, group: Group
+) -> BaseTrainer:
+    settings = task.settings
     check_memory(settings, task.vocab_size, task.longest, hardware, group.size)
     if flaw := attention_flaw(hardware.device, settings.block_size):
         log.warning(flaw)
@@ -79,6 +94,4 @@ def _assemble(
     trainer = BaseTrainer(model, settings, settings.grad_clip, accumulation, hardware, group)
     if settings.compile:
         trainer.try_compiling(task.loss, task.batch(0, state.progress))
-    if saved:
-        continuation.restore_optimizer(trainer, saved)
-    return task, trainer, state
+    return trainer

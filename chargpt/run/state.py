@@ -20,6 +20,8 @@ class RunState:
     best_loss: float | None = None  # on what each evaluation scores, which may be a subset
     best_step: int = 0
     stale_evaluations: int = 0  # since the best one
+    most_steps: int = 0  # of a run that auto planned: more would not help
+    budget_seconds: float = 0.0  # which such a run keeps to, by changing its pace
     unlogged_losses: list[float] = field(default_factory=list)
     loss_scaler: dict[str, Any] = field(default_factory=dict)
 

@@ -13,12 +13,14 @@ from chargpt.monitor.advice import new_warnings
 from chargpt.monitor.metrics import Record
 from chargpt.monitor.progress import Display
 from chargpt.run import messages
+from chargpt.run.auto.pacing import Pacer
 from chargpt.run.forecast import Forecast
 from chargpt.run.interrupts import deferred_signals
 from chargpt.run.meter import Meter
 from chargpt.run.recorder import Recorder
 from chargpt.run.state import RunState
-from chargpt.run.validation import Validator
+from chargpt.run.validation import Validator, early_evaluations
+from chargpt.settings import Settings
 from chargpt.tasks.base import Task
 from chargpt.training.schedule import Schedule
 from chargpt.training.trainer import BaseTrainer, Piece
@@ -38,10 +40,12 @@ class Training:
     ) -> None:
         self.task, self.trainer, self.state = task, trainer, state
         self.recorder, self.display = recorder, display
-        self.settings, self.folder, self.group = task.settings, recorder.folder, trainer.group
+        self.folder, self.group = recorder.folder, trainer.group
         self.schedule = Schedule(self.settings, state.first_step, state.first_second)
         self.meter, self.validator = Meter(trainer, state), Validator(task, trainer)
-        self.forecast = Forecast(self.settings, self.validator)
+        self.forecast = Forecast(self.settings, self.validator, state)
+        self.pacer = Pacer(state, self.validator)
+        self.early_evaluations = early_evaluations(self.settings, task.steps_per_pass)
         self.clock_zero = started - state.elapsed
         self.signals: list[int] = []
         self._evaluated_at = state.step
@@ -51,6 +55,10 @@ class Training:
         self.model, self.optimizer, self.loss = trainer.forward, trainer.optimizer, task.loss
         self.precision, self.note_loss = trainer.precision, trainer.note_loss
         self.clip_gradients = trainer.clip_gradients
+
+    @property
+    def settings(self) -> Settings:
+        return self.task.settings
 
     def __enter__(self) -> Self:
         self.signals = self._exit.enter_context(deferred_signals())
@@ -91,10 +99,12 @@ class Training:
         self.state.step += 1
         if forecast := self.forecast.after_step(self.state.step, seconds):
             self.display.say(forecast)
+        self._keep_pace()
         self._after_step()
 
     def evaluation_due(self) -> bool:
-        return self.state.progress == 1 or self.due(self.settings.eval_interval)
+        early = self.state.step in self.early_evaluations
+        return self.state.progress == 1 or early or self.due(self.settings.eval_interval)
 
     def evaluate(self, record: Record | None = None) -> None:
         """`record` is the training figures to log with it: by default, those not yet logged."""
@@ -155,6 +165,13 @@ class Training:
             state.first_second = self.schedule.first_second = state.elapsed
         else:  # a resumed run may have a new budget, which must outlive a crash
             self.save()
+
+    def _keep_pace(self) -> None:
+        if self.pacer.due(self.settings):
+            elapsed = time.monotonic() - self.clock_zero
+            paced = self.group.on_leader(lambda: self.pacer.replan(self.settings, elapsed))
+            self.task.settings = self.schedule.settings = paced
+            self.recorder.write_config()
 
     def _after_step(self) -> None:
         self.synchronise(self.signals)

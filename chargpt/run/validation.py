@@ -8,11 +8,25 @@ from chargpt.corpus.batches import Batch
 from chargpt.monitor.activations import ActivationMonitor, gradient_norms
 from chargpt.monitor.metrics import GLIMPSE, Record
 from chargpt.monitor.progress import Display
+from chargpt.settings import Settings
 from chargpt.tasks.base import Task
 from chargpt.training.evaluation import evaluating, mean_loss
 from chargpt.training.trainer import BaseTrainer
 
 GLIMPSE_TOKENS = 2048
+
+
+def early_evaluations(settings: Settings, steps_per_pass: float) -> set[int]:
+    """A small text is learnt, and then overfitted, long before `eval_interval` comes round.
+
+    These steps are `eval_passes` apart, and later a fifth of the steps so far.
+    """
+    steps, step = set(), 0
+    if settings.eval_passes:
+        least_gap = max(1, settings.eval_passes * steps_per_pass)
+        while (gap := max(least_gap, step / 5)) < settings.eval_interval / 2:
+            steps.add(step := round(step + gap))
+    return steps
 
 
 class Validator:

@@ -38,9 +38,19 @@ class Task(ABC):
     summary: str  # the data in one line
     longest: int  # positions in the longest example
     validation_size: int  # targets in the whole validation split
+    training_size = 0  # and in the training split; 0 where they are not counted
+    examples: float = math.inf  # in one pass over the training split
 
     def __init__(self, settings: Settings, known: Vocabulary) -> None:
         self.settings = settings
+
+    def adopt(self, settings: Settings) -> None:
+        """Take another model, batch or budget, without reading the files again."""
+        self.settings = settings
+
+    @property
+    def steps_per_pass(self) -> float:
+        return self.examples / self.settings.examples_per_step
 
     @abstractmethod
     def batch(self, step: int, progress: float) -> Batch:

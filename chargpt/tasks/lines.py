@@ -67,6 +67,8 @@ class LinesTask(Task):
                 self.fingerprint = fingerprint_of([self.fingerprint, "split by distinct item"])
         fitting = self.train_items + self.val_items
         self.epochs = Epochs(len(self.train_items), settings.seed)
+        self.examples = len(self.train_items)
+        self.training_size = sum(len(item) + 1 for item in self.train_items)
         self.longest = max(map(len, fitting)) + 1
         self.validation_size = sum(len(item) + 1 for item in self.val_items)
         self.summary = (
@@ -84,17 +86,21 @@ class LinesTask(Task):
 
     def sample(self, model: GPT) -> str:
         count = max(1, min(8, self.settings.sample_tokens // self.longest))
+        length = min(self.longest, max(self.settings.sample_tokens, SHORT_ITEM))
+        return self.shown(self.sample_items(model, count, length))
+
+    def sample_items(self, model: GPT, count: int, length: int) -> list[str]:
         steps = stream_text(
             model,
             self.tokenizer,
             self.mark,
-            min(self.longest, max(self.settings.sample_tokens, SHORT_ITEM)),
+            length,
             Sampling(),
             num_samples=count,
             stop=[self.mark],
             seed=self.settings.seed,
         )
-        return self._shown(joined(steps))
+        return joined(steps)
 
     def target_ids(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         texts = (self.mark.join(["", *items[:most], ""])[:most] for items in self._splits)
@@ -102,7 +108,7 @@ class LinesTask(Task):
         return train, validation
 
     def excerpts(self, tokens: int) -> list[str]:
-        return [self._shown(items[:5])[:tokens] for items in self._splits]
+        return [self.shown(items[:5])[:tokens] for items in self._splits]
 
     @staticmethod
     def documents(material: Material) -> Iterator[str]:
@@ -115,7 +121,7 @@ class LinesTask(Task):
     def _splits(self) -> tuple[list[str], list[str]]:
         return self.train_items, self.val_items
 
-    def _shown(self, items: list[str]) -> str:
+    def shown(self, items: list[str]) -> str:
         return ("\n\n" if self.mark == BOUNDARY else "\n").join(items)
 
     def _fitting(self, items: list[str]) -> list[str]:

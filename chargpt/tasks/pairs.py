@@ -106,6 +106,7 @@ class PairsTask(Task):
         parts = [fitting_pairs(part, self.vocabulary, settings.block_size) for part in parts]
         train, self._val_groups = self._split(parts, group_of, "distinct sources")
         self.train_pairs = [pair for group in train for pair in group]
+        self.examples = len(self.train_pairs)
         self.val_pairs = [pair for group in self._val_groups for pair in group]
 
         self._encoded = _encode(self.train_pairs, self.vocabulary)

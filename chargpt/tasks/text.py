@@ -1,11 +1,13 @@
 """Running text: predict each character from those before it."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
-from chargpt.corpus.batches import Batch, Windows, in_groups, next_token_batch, scoring_windows
+from chargpt.corpus.batches import Batch, Ids, Windows, in_groups, next_token_batch, scoring_windows
 from chargpt.corpus.sources import describe
+from chargpt.corpus.splits import divided, spread_documents, spread_passages
 from chargpt.corpus.stream import load_stream
 from chargpt.errors import UserError
 from chargpt.inference.filters import Sampling
@@ -19,7 +21,8 @@ class TextTask(Task):
     def __init__(self, settings: Settings, known: Vocabulary) -> None:
         super().__init__(settings, known)
         how = f"{settings.reading} {settings.legacy_reading}"
-        streams = [load_stream(m.sources, how, settings.tokenizer == "byte") for m in self._read()]
+        self._materials, self._as_bytes = self._read(), settings.tokenizer == "byte"
+        streams = [load_stream(each.sources, how, self._as_bytes) for each in self._materials]
         stream, val_stream = streams[0], streams[-1]
         alphabet = stream.alphabet + val_stream.alphabet
         self.tokenizer = grow(known.get("target"), settings.tokenizer, alphabet)
@@ -30,15 +33,15 @@ class TextTask(Task):
             for own in (stream, val_stream)
         )
 
-        if settings.val_data:
-            self.train_ids, self.val_ids = stream.ids, val_stream.ids
-            self.fingerprint = fingerprint_of([stream.fingerprint, val_stream.fingerprint])
-        else:
-            cut = int(len(stream.ids) * (1 - settings.val_fraction))
-            self.train_ids, self.val_ids = stream.ids[:cut], stream.ids[cut:]
-            self.fingerprint = stream.fingerprint
+        self._streams = streams
+        self.adopt(settings)
+
+    def adopt(self, settings: Settings) -> None:
+        super().adopt(settings)
+        self._divide()
         self._check_length()
         self.windows = Windows(self.train_ids, settings.block_size, settings.seed)
+        self.examples, self.training_size = self.windows.epochs.count, len(self.train_ids)
         self.longest, self.validation_size = settings.block_size, len(self.val_ids) - 1
         self.summary = (
             f"{len(self.train_ids) + len(self.val_ids):,} {self.tokenizer.unit}s "
@@ -69,6 +72,29 @@ class TextTask(Task):
 
     def target_ids(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         return self.to_model[self.train_ids[:most]], self.val_to_model[self.val_ids[:most]]
+
+    def _divide(self) -> None:
+        self.train_ids: Ids
+        self.val_ids: Ids
+        stream, fraction = self._streams[0], self.settings.val_fraction
+        if self.settings.val_data:
+            self.train_ids, self.val_ids = (each.ids for each in self._streams)
+            self.fingerprint = fingerprint_of([each.fingerprint for each in self._streams])
+        elif self.settings.val_split == "spread":
+            line_break = stream.alphabet.index("\n") if "\n" in stream.alphabet else None
+            held = spread_documents(self._document_ends, fraction)
+            held = held or spread_passages(stream.ids, line_break, fraction)
+            self.train_ids, self.val_ids = divided(stream.ids, held)
+            self.fingerprint = fingerprint_of([stream.fingerprint, held])
+        else:
+            cut = int(len(stream.ids) * (1 - fraction))
+            self.train_ids, self.val_ids = stream.ids[:cut], stream.ids[cut:]
+            self.fingerprint = stream.fingerprint
+
+    @cached_property
+    def _document_ends(self) -> np.ndarray:
+        ends = np.fromiter(self._materials[0].document_lengths(self._as_bytes), np.int64).cumsum()
+        return ends.clip(max=len(self._streams[0].ids))  # the last may lack its line break
 
     def _check_length(self) -> None:
         train, val, block_size = len(self.train_ids), len(self.val_ids), self.settings.block_size

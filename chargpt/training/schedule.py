@@ -1,6 +1,7 @@
 """How far along a run is, by steps or by the clock, and the learning rate that follows from it."""
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass
 
 from chargpt.settings import Settings
@@ -30,9 +31,8 @@ class Schedule:
         if self.settings.max_minutes:
             done = seconds - self.first_second
             total = 60 * self.settings.max_minutes - self.reserve - self.first_second
-        else:
-            done, total = step - self.first_step, self.settings.max_iters - self.first_step
-        return min(1.0, max(0.0, done / total)) if total > 0 else 1.0
+            return min(1.0, max(0.0, done / total)) if total > 0 else 1.0
+        return self._share(step - self.first_step)
 
     def lr_factor(self, step: int, progress: float) -> float:
         """The learning rate as a share of its peak."""
@@ -42,9 +42,20 @@ class Schedule:
         if settings.max_minutes:
             rising = max(rising, 10 * progress)  # there is no telling how many steps will fit
         elif self.warmup:
-            decay_from = max(decay_from, self.warmup / (settings.max_iters - self.first_step))
+            decay_from = max(decay_from, self._share(self.warmup))
         decayed = (progress - decay_from) / (1 - decay_from) if progress > decay_from else 0.0
         left = (
             1 - decayed if settings.schedule == "linear" else math.cos(decayed * math.pi / 2) ** 2
         )
         return min(rising, settings.min_lr_ratio + (1 - settings.min_lr_ratio) * left)
+
+    def _share(self, steps: int) -> float:
+        """How much of the schedule so many steps cover. Without a `pace`, it is one even part."""
+        total = self.settings.max_iters - self.first_step
+        if steps >= total:
+            return 1.0
+        ends = (0, *(self.settings.pace or (total,)))
+        position = max(0, steps) * ends[-1] / total
+        part = bisect_right(ends, position) - 1
+        within = (position - ends[part]) / (ends[part + 1] - ends[part])
+        return (part + within) / (len(ends) - 1)

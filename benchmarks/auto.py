@@ -1,0 +1,43 @@
+"""`--config auto` against the presets, all given the same time and the same validation data."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks import material
+from benchmarks.timing import train
+
+TEXT_RIVALS, LIST_RIVALS = ["quick", "speedrun", "shakespeare", "thorough"], ["names", "quick"]
+# A preset that has overfitted keeps its best checkpoint, and would only use up the time.
+PATIENCE = 8
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    material.add_flags(parser)
+    parser.add_argument("--seconds", type=float, nargs="+", default=[20, 120])
+    parser.add_argument("--rivals", nargs="*", metavar="PRESET")
+    parser.add_argument("--seed", type=int, default=1)
+    arguments = parser.parse_args()
+    usual = LIST_RIVALS if arguments.list else TEXT_RIVALS
+    rivals = usual if arguments.rivals is None else arguments.rivals
+    rival_flags = [f"--task={'lines' if arguments.list else 'text'}", f"--patience={PATIENCE}"]
+
+    with tempfile.TemporaryDirectory() as folder:
+        corpus, validation = material.cut(arguments, Path(folder))
+        for seconds in arguments.seconds:
+            flags = [f"--val-data={validation}", f"--max-minutes={seconds / 60}"]
+            flags += [f"--seed={arguments.seed}", "--device=cpu"]
+            auto = train("auto", corpus, *flags)
+            print(f"{seconds:g} s: auto {auto.loss:.4f} in {auto.seconds:.1f} s", flush=True)
+            for name in rivals:
+                rival = train(name, corpus, *flags, *rival_flags)
+                print(
+                    f"  {name} {rival.loss:.4f} in {rival.seconds:.1f} s; "
+                    f"auto is {auto.loss - rival.loss:+.4f}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

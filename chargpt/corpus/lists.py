@@ -1,0 +1,30 @@
+"""Telling a list, whose lines stand alone, from running text, whose lines follow one another."""
+
+import re
+import statistics
+
+FEWEST_ITEMS = 8
+LONGEST_ITEM = 200  # characters, for all but a twentieth of the lines
+TERSE_BYTES = 18  # lines that are this short on average are names, however they are grouped
+# A full stop counts after a long word only, since "Inc." and "Jr." end names.
+ENDS_A_CLAUSE = re.compile(r"""([,;:!?…。，、；：！？।؟{}]|\w{4}\.)['"’”»)」』]?$""")
+
+
+def is_list(text: str) -> bool:
+    every_line = text.strip("\n").split("\n")
+    lines = [line.rstrip() for line in every_line if line.strip()]
+    if len(lines) < FEWEST_ITEMS:
+        return False
+    lengths = sorted(map(len, lines))
+    long_line = lengths[len(lengths) * 19 // 20]
+
+    punctuated = statistics.fmean(bool(ENDS_A_CLAUSE.search(line)) for line in lines) > 0.2
+    indented = 0.2 < statistics.fmean(line[0].isspace() for line in lines) < 0.95
+    # Prose that is wrapped at a margin has lines of many words, and most are about one length.
+    full_lines = (len(line) > 0.8 * long_line and line.count(" ") > 5 for line in lines)
+    wrapped = statistics.fmean(full_lines) > 0.6
+    # A blank line after some lines makes paragraphs or stanzas. After every line, it is a style.
+    in_paragraphs = 0.05 < (len(every_line) - len(lines)) / len(lines) < 0.9
+    terse = statistics.fmean(len(line.encode()) for line in lines) <= TERSE_BYTES
+    running = punctuated or indented or wrapped or (in_paragraphs and not terse)
+    return long_line <= LONGEST_ITEM and not running

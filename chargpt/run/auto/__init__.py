@@ -1,0 +1,1 @@
+"""`--config auto`: settings from the text, the time budget and the speed of this machine."""

@@ -1,0 +1,144 @@
+"""Looking at the text and timing the machine, so that the rule has what it needs."""
+
+import math
+import time
+from dataclasses import replace
+
+from chargpt.cli import quiet
+from chargpt.corpus.lists import is_list
+from chargpt.errors import UserError
+from chargpt.monitor.progress import Display
+from chargpt.run.auto import rule
+from chargpt.run.auto.pacing import CLOSING_SECONDS, even_pace
+from chargpt.run.forecast import rounded
+from chargpt.run.memory import check_memory
+from chargpt.run.state import RunState
+from chargpt.settings import Settings
+from chargpt.tasks import load_task
+from chargpt.tasks.base import Task, Vocabulary
+from chargpt.training.hardware import Hardware
+from chargpt.training.processes import Group
+from chargpt.training.schedule import Schedule
+from chargpt.training.trainer import Trainer
+
+LOOKED_AT = 200_000  # characters, to tell a list by
+LARGEST_LIST = 50_000_000  # characters: a list is held in memory, and running text is not
+LONGEST_ITEM = 2048
+TIMED_SECONDS, TIMED_STEPS = 0.1, 2
+EVALUATING = 0.05  # about this share of a run goes on evaluations, samples and saves
+
+
+def plan_run(
+    settings: Settings,
+    known: Vocabulary,
+    hardware: Hardware,
+    group: Group,
+    started: float,
+    display: Display,
+) -> tuple[Task, RunState]:
+    """The task, with settings that leave nothing to choose."""
+    budget = 60 * settings.max_minutes
+    if not budget and "max_iters" in settings.choose:
+        raise UserError("auto needs a budget: pass --max-minutes above 0, or --max-iters.")
+    task = read_material(settings, known)
+
+    def plan() -> tuple[Settings, int, str]:
+        # However little is left of the budget, train for a quarter of it.
+        left = max(budget / 4, budget - (time.monotonic() - started) - CLOSING_SECONDS)
+        return _plan(task, hardware, group.size, left * (1 - EVALUATING) if budget else math.inf)
+
+    planned, most_steps, description = group.on_leader(plan)
+    task.adopt(planned)
+    display.say(description)
+    return task, RunState(task.fingerprint, most_steps=most_steps, budget_seconds=budget)
+
+
+def read_material(settings: Settings, known: Vocabulary) -> Task:
+    """Until the model is chosen, the context is one that refuses no text and drops no item."""
+    if settings.task == "lines":
+        task = load_task(rule.chosen(settings, block_size=LONGEST_ITEM), known)
+        task.adopt(rule.chosen(task.settings, block_size=task.longest))
+        return task
+    task = load_task(rule.chosen(settings, block_size=1), known)
+    size = task.training_size + task.validation_size
+    may_be_list = "task" in settings.choose and settings.tokenizer == "char" and size < LARGEST_LIST
+    if may_be_list and is_list(task.excerpts(LOOKED_AT)[0]):
+        with quiet("chargpt.corpus"):  # its notices have been given
+            return read_material(replace(settings, task="lines"), known)
+    share = min(settings.val_fraction, float(f"{rule.MOST_VALIDATION / size:.2g}"))
+    task.adopt(rule.chosen(task.settings, val_fraction=max(1e-6, share)))
+    return task
+
+
+def _plan(
+    task: Task, hardware: Hardware, processes: int, seconds: float
+) -> tuple[Settings, int, str]:
+    """The settings, the most steps that are worth taking, and the plan in words."""
+    given, began = task.settings, time.monotonic()
+    item_length = task.training_size / task.examples if given.task == "lines" else 0
+    text = rule.Text(task.training_size, task.vocab_size, item_length)
+    step_limit = math.inf if "max_iters" in given.choose else given.max_iters
+
+    # A larger model uses the machine better, so the size that looks best is timed in its turn.
+    timings: dict[rule.Size, float] = {}
+    size = min(rule.FIRST_GUESS, rule.largest_size(text, math.inf, step_limit))
+    while size not in timings:
+        task.adopt(rule.with_size(given, size, text, processes))
+        decided = replace(task.settings, choose=())  # which checks what the user gave against it
+        check_memory(decided, task.vocab_size, task.longest, hardware, processes)
+        timings[size] = _step_seconds(task, hardware) / processes
+        step_tokens = task.training_size / task.steps_per_pass
+        work = seconds / timings[size] * step_tokens * rule.cost(size, text)
+        size = rule.largest_size(text, work, step_limit)
+    task.adopt(rule.with_size(given, size, text, processes))
+
+    most = rule.most_steps(task.steps_per_pass) if step_limit == math.inf else given.max_iters
+    fitting = (seconds - (time.monotonic() - began)) / timings[size]
+    steps = int(min(most, max(1, fitting)))
+    settings = rule.with_training(task.settings, text, max(1, steps), task.steps_per_pass)
+    evaluations = min(200, max(3, steps * timings[size] / 15))
+    settings = rule.chosen(settings, eval_interval=max(1, math.ceil(steps / evaluations)))
+    settings = replace(settings, max_iters=steps, max_minutes=0.0, choose=())
+    settings = replace(
+        settings,
+        pace=even_pace(steps) if given.max_minutes else (),
+        warmup_iters=Schedule(settings).warmup,  # cut now, if at all, and not as the pace changes
+    )
+    took = steps * timings[size] / (1 - EVALUATING)
+    return settings, most, _describe(settings, given, text, steps / task.steps_per_pass, took)
+
+
+def _step_seconds(task: Task, hardware: Hardware) -> float:
+    settings = task.settings
+    trainer = Trainer(
+        task.build_model(settings, task.vocabulary),
+        task.loss,
+        lambda step: task.batch(step, progress=1),
+        accumulation=settings.gradient_accumulation_steps,
+        hardware=hardware,
+        optimizer=settings.optimizer,
+    )
+    seconds: list[float] = []  # the first is slow, while memory and kernels are set up
+    while sum(seconds) < 2 and (len(seconds) <= TIMED_STEPS or sum(seconds[1:]) < TIMED_SECONDS):
+        began = time.monotonic()
+        trainer.step().item()  # which waits for a GPU
+        seconds.append(time.monotonic() - began)
+    return sum(seconds[1:]) / len(seconds[1:]) if seconds[1:] else seconds[0]
+
+
+def _describe(
+    settings: Settings, given: Settings, text: rule.Text, passes: float, seconds: float
+) -> str:
+    if settings.task == "lines":
+        kind, other = "a list, whose items stand alone", "--task text reads it as running text"
+    else:
+        kind, other = "running text", "--task lines reads each line as an item of a list"
+    hint = f" ({other})" if "task" in given.choose and not settings.separator else ""
+    return (
+        f"Plan    This is {kind}{hint}.\n"
+        f"        {settings.n_layer} blocks of width {settings.n_embd}, context "
+        f"{settings.block_size}, dropout {settings.dropout:g}, weight decay "
+        f"{settings.weight_decay:g}.\n"
+        f"        About {settings.max_iters:,} steps of {settings.examples_per_step} examples: "
+        f"{passes:.2g} passes over the text, in about {rounded(seconds)}."
+    )

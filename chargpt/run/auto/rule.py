@@ -1,0 +1,98 @@
+"""The rule that picks a model and its training. Its numbers come from benchmarks/auto_sweep.py."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from chargpt.settings import Settings
+
+
+class Size(NamedTuple):
+    n_layer: int
+    n_embd: int
+    block_size: int
+    step_tokens: int
+    least_text: float  # with fewer training tokens than this, the size before does as well
+    least_training: float  # and so it does, if there is no time to train on this many
+
+
+SIZES = [
+    Size(2, 48, 64, 512, 0, 0),
+    Size(2, 64, 128, 1024, 1e4, 1e5),
+    Size(3, 80, 256, 1536, 5e4, 5e5),
+    Size(4, 96, 256, 2048, 1.5e5, 1.2e6),
+    Size(4, 128, 256, 2048, 6e5, 5e6),
+    Size(6, 160, 512, 3072, 1e6, 1.2e7),
+    Size(6, 256, 512, 8192, 5e6, 5e7),
+    Size(8, 384, 512, 16384, 2e7, 2e8),
+]
+FIRST_GUESS = SIZES[3]
+MOST_PASSES = 60  # over the text: more teach nothing, however the model is held back
+MUON_RATE = 0.02
+DECAY_IN_A_PASS = 0.7  # so that what is only seen once a pass has half faded by the next
+MOST_VALIDATION = 100_000  # tokens; more would take time from training, and tell no more
+
+
+class Text(NamedTuple):
+    """What the rule knows of the material."""
+
+    tokens: int  # to train on
+    alphabet: int
+    item_length: float  # a list's mean; 0 for running text
+
+
+def cost(size: Size, text: Text) -> float:
+    """A token's share of a step, in multiplications: the blocks, attention and the head."""
+    context = text.item_length or size.block_size
+    return size.n_embd * (size.n_layer * (8 * size.n_embd + context) + text.alphabet)
+
+
+def largest_size(text: Text, work: float, step_limit: float = math.inf) -> Size:
+    """`work` is the budget, in the unit of `cost`."""
+
+    def fits(size: Size) -> bool:
+        training = min(work / cost(size, text), step_limit * size.step_tokens)
+        return text.tokens >= size.least_text and training >= size.least_training
+
+    return list(filter(fits, SIZES))[-1]
+
+
+def with_size(settings: Settings, size: Size, text: Text, processes: int = 1) -> Settings:
+    given = {name: getattr(settings, name) for name in ("n_embd", "n_head")}
+    heads = max(2, size.n_embd // 64) if "n_head" in settings.choose else given["n_head"]
+    width = 2 * heads * math.ceil(size.n_embd / (2 * heads))  # rotary positions turn pairs
+    if "n_embd" not in settings.choose:
+        heads = next(n for n in range(heads, 0, -1) if n == 1 or given["n_embd"] % (2 * n) == 0)
+    settings = chosen(settings, n_layer=size.n_layer, n_embd=width, n_head=heads)
+    if not text.item_length:
+        settings = chosen(settings, block_size=min(size.block_size, max(1, text.tokens // 8)))
+    examples = size.step_tokens / (text.item_length or settings.block_size)
+    examples /= settings.gradient_accumulation_steps
+    return chosen(settings, batch_size=max(processes, round(examples)))
+
+
+def most_steps(steps_per_pass: float) -> int:
+    return max(50, round(MOST_PASSES * steps_per_pass))
+
+
+def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: float) -> Settings:
+    """The more often the model will see its text, the more it must be kept from memorising."""
+    passes = steps / steps_per_pass
+    rate = _within(0.004, 0.02 * (300 / steps) ** 0.7, 0.02)
+    return chosen(
+        settings,
+        dropout=round(_within(0, 0.13 * math.log(passes / 3), 0.4), 2),
+        weight_decay=round(_within(0.03, DECAY_IN_A_PASS / MUON_RATE / steps_per_pass, 3), 3),
+        ngram_rows=16384 if passes < 4 else 0,
+        learning_rate=round(rate, 4),
+        muon_lr_scale=round(MUON_RATE / rate, 2),
+    )
+
+
+def chosen(settings: Settings, **values: Any) -> Settings:
+    """Whatever the user has set stays."""
+    return replace(settings, **{name: values[name] for name in values if name in settings.choose})
+
+
+def _within(low: float, value: float, high: float) -> float:
+    return min(high, max(low, value))

@@ -1,0 +1,245 @@
+import json
+import math
+import os
+import random
+import signal
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import ROOT, TEXT, AtStep, flags, records, same_weights, tiny, train
+from hypothesis import given
+from hypothesis import strategies as st
+
+import chargpt
+from chargpt.corpus.lists import is_list
+from chargpt.corpus.splits import divided, spread_documents, spread_passages
+from chargpt.errors import Interrupted
+from chargpt.options import load_settings, preset_names
+from chargpt.run.auto import rule
+from chargpt.run.validation import early_evaluations
+from chargpt.tasks import load_task
+from chargpt.train import run
+from chargpt.training.optimizers import Optimizer
+
+PLAYS = (ROOT / "data" / "shakespeare.txt").read_text()[100_000:160_000]
+WORDS = sorted({word.lower() for word in PLAYS.split() if word.isalpha()})
+AUTO = ("train", "--config=auto", "--device=cpu", "--dtype=float32", "--out-dir=run")
+SMALL = ("--n-embd=8", "--n-layer=1", "--sample-tokens=4")
+
+
+def phrases(fewest, most, count=200):
+    chance = random.Random(0)
+    return [" ".join(chance.sample(WORDS, chance.randint(fewest, most))) for _ in range(count)]
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Time passes only in optimizer steps, each taking `clock.step(now)` seconds."""
+
+    class Clock:
+        now, step = 0.0, staticmethod(lambda now: 0.25)
+
+    real_step = Optimizer.step
+
+    def step(self, lr_factor=1.0):
+        Clock.now += Clock.step(Clock.now)
+        real_step(self, lr_factor)
+
+    monkeypatch.setattr(Optimizer, "step", step)
+    monkeypatch.setattr(time, "monotonic", lambda: Clock.now)
+    monkeypatch.setattr(time, "process_time", lambda: 0.0)
+    return Clock
+
+
+LISTS = {
+    "words": "\n".join(WORDS),
+    "titles": "\n".join(phrases(1, 9)).title(),
+    "double-spaced": "\n\n".join(phrases(2, 5)),
+    "grouped": "\n\n".join("\n".join(WORDS[i : i + 6]) for i in range(0, 300, 6)),
+    "companies": "\n".join(f"{name} Inc." for name in phrases(1, 2)),
+    "codes": "\n".join(f"{n**9:064x}" for n in range(99)),
+    "Chinese names": "\n".join(f"{a}{b}" for a in "王李张刘陈" for b in "伟芳娜敏静"),
+}
+RUNNING = {
+    "a play": PLAYS,
+    "verse with no blank lines": "\n".join(filter(None, PLAYS.splitlines())),
+    "a paragraph a line": "\n".join(part.replace("\n", " ") for part in PLAYS.split("\n\n")),
+    "wrapped, with no punctuation": textwrap.fill(" ".join(phrases(9, 9))),
+    "lyrics": "\n\n".join("\n".join(phrases(4, 7)[i : i + 4]) for i in range(0, 200, 4)),
+    "code": (ROOT / "model.py").read_text(),
+    "Chinese verse": "床前明月光，\n疑是地上霜。\n" * 20,
+    "one line": " ".join(WORDS),
+    "nothing": "\n\n",
+}
+
+
+@pytest.mark.parametrize("name", [*LISTS, *RUNNING])
+def test_a_list_is_told_from_running_text(name):
+    assert is_list((LISTS | RUNNING)[name]) == (name in LISTS)
+
+
+def test_a_list_is_trained_as_one_unless_a_flag_says_otherwise(cli, clock):
+    Path("names.txt").write_text(LISTS["words"])
+    out = cli(*AUTO, *SMALL, "--data=names.txt", "--max-minutes=0.2").out
+    assert "This is a list" in out and "copied from the training items" in out
+    settings = load_settings("run/config.toml")
+    assert (settings.task, settings.block_size) == ("lines", 1 + max(map(len, WORDS)))
+    assert "items (" in cli("data", "names.txt", "--config=auto").out
+    out = cli(*AUTO, *SMALL, "--data=names.txt", "--max-iters=2", "--task=text", "--overwrite").out
+    assert "This is running text" in out and load_settings("run/config.toml").task == "text"
+
+
+@pytest.mark.parametrize("speeds", [(1, 1), (1, 2), (2, 1)], ids=["even", "slowing", "quickening"])
+def test_it_keeps_to_the_budget_and_its_config_repeats_it(cli, clock, speeds):
+    clock.step = lambda now: 0.3 * speeds[now > 15]
+    Path("plays.txt").write_text(PLAYS)
+    out = cli(*AUTO, *SMALL, "--data=plays.txt", "--max-minutes=0.7", "--warmup-iters=9").out
+    assert 0.9 * 42 < clock.now <= 42
+    for words in (
+        "running text",
+        "bigram baseline",
+        "is copied",
+        "larger --max-minutes",
+        "Sample:",
+    ):
+        assert words in out
+    settings = load_settings("run/config.toml")
+    assert (settings.max_minutes, settings.choose) == (0, ())
+    assert records("run")[-1]["step"] == settings.max_iters
+
+    clock.step = lambda now: 7
+    assert cli("train", "--config=run/config.toml", "--out-dir=again").status == 0
+    assert same_weights("run", "again")
+
+
+def test_it_stops_sooner_when_more_time_cannot_help(cli, clock):
+    Path("note.txt").write_text(TEXT[:400])
+    out = cli(*AUTO, *SMALL, "--data=note.txt", "--max-minutes=60").out
+    assert clock.now < 60 and "More text would" in out
+
+
+def test_an_interrupted_run_resumes_with_the_time_that_it_had_left(cli, clock):
+    Path("plays.txt").write_text(PLAYS)
+    values = {"data": "plays.txt", "n_embd": 8, "n_layer": 1, "max_minutes": 0.5, "out_dir": "run"}
+    settings = load_settings("auto", **values, device="cpu", sample_tokens=0)
+    with pytest.raises(Interrupted):
+        run(settings, display=AtStep(30, lambda: os.kill(os.getpid(), signal.SIGINT)))
+    clock.step = lambda now: 0.5
+    run(settings, resume=True)
+    assert 27 < clock.now <= 30
+    assert cli("train", "--config=run/config.toml", "--out-dir=again").status == 0
+    assert same_weights("run", "again")
+    steps = records("run")[-1]["step"] + 5
+    assert cli("train", "--resume", "--out-dir=run", f"--max-iters={steps}").status == 0
+    assert records("run")[-1]["step"] == steps
+
+
+GIVEN = {"n_layer": 1, "n_head": 3, "n_embd": 18, "block_size": 12, "batch_size": 3, "max_iters": 4}
+GIVEN |= {"dropout": 0.05, "weight_decay": 0.5, "learning_rate": 0.001, "ngram_rows": 5}
+GIVEN |= {"val_fraction": 0.3, "eval_interval": 3, "val_split": "end"}
+
+
+@pytest.mark.parametrize("names", [GIVEN, ["n_head"], ["n_embd"]], ids=["all", "heads", "width"])
+def test_any_flag_wins(cli, names):
+    values = {name: GIVEN[name] for name in (*names, "max_iters")}
+    assert cli(*AUTO, "--data=text.txt", *(f"--{k}={v}" for k, v in values.items())).status == 0
+    settings = load_settings("run/config.toml")
+    assert {name: getattr(settings, name) for name in values} == values
+
+
+def test_what_auto_cannot_do_is_refused(cli):
+    cli(*AUTO, "--data=text.txt", "--task=pairs").refused("running text and lists")
+    cli(*AUTO, "--data=text.txt", "--n-embd=7").refused("even")
+    cli(*AUTO, "--data=text.txt", "--max-minutes=0").refused("--max-minutes")
+    cli("compare", "--config=auto", "--vary=dropout=0,0.1").refused("config.toml")
+    cli("train", "--choose", "seed").refused("choose must be")
+    cli("train", "--pace", "5", "3").refused("rising")
+    Path("empty.txt").write_text("")
+    cli(*AUTO, "--data=empty.txt").refused("empty")
+
+
+def test_the_rule_grows_with_text_and_time_and_holds_back_a_model_that_repeats():
+    def width(tokens, work):
+        return rule.largest_size(rule.Text(tokens, 70, 0), work).n_embd
+
+    assert width(3e4, 1e15) < width(3e5, 1e15) < width(5e6, 1e15) > width(5e6, 1e12) > width(5e6, 1)
+    text, auto = rule.Text(30_000, 70, 0), load_settings("auto")
+    once, often = (rule.with_training(auto, text, 1000, 1000 / passes) for passes in (1, 40))
+    assert once.dropout == 0 < often.dropout and once.weight_decay < often.weight_decay
+
+
+def held_out(**values):
+    task = load_task(tiny(val_split="spread", **values))
+    return [task.tokenizer.decode(ids.tolist()) for ids in task.target_ids(10**9)]
+
+
+@pytest.mark.parametrize("tokenizer", ["char", "byte"])
+@pytest.mark.parametrize("as_records", [False, True])
+def test_validation_takes_whole_documents_from_all_through(as_records, tokenizer):
+    documents = [f"<{n}é\n{phrase}>" for n, phrase in enumerate(phrases(3, 12, 60))]
+    Path("all").mkdir()
+    if as_records:
+        Path("all/a.jsonl").write_text("".join(json.dumps({"text": d}) + "\n" for d in documents))
+    for number, document in enumerate([] if as_records else documents):
+        Path(f"all/{number:02}.txt").write_text(document)
+    training, validation = held_out(data="all", tokenizer=tokenizer)
+    held = [n for n, document in enumerate(documents) if document in validation]
+    assert validation.rstrip() == "\n".join(documents[n] for n in held)
+    assert training.rstrip() == "\n".join(d for n, d in enumerate(documents) if n not in held)
+    assert held[0] < 15 and held[-1] > 45 and len(held) == 6
+
+
+def test_one_long_document_gives_whole_lines_from_all_through():
+    Path("book.txt").write_text("".join(f"line {n}\n" for n in range(5000)))
+    training, validation = (
+        [int(line[5:]) for line in side.splitlines()] for side in held_out(data="book.txt")
+    )
+    assert sorted(training + validation) == list(range(5000))
+    assert {n // 500 for n in validation} == set(range(10)) and 450 < len(validation) < 550
+
+
+@given(st.lists(st.integers(0, 300), min_size=1, max_size=60), st.floats(0.001, 0.9))
+def test_a_spread_split_puts_every_token_on_one_side(lengths, fraction):
+    ends = np.cumsum(lengths)
+    ids = np.arange(ends[-1])
+    for held in (spread_documents(ends, fraction), spread_passages(ids % 7, 0, fraction)):
+        training, validation = (side[:] for side in divided(ids, held))
+        assert sorted([*training, *validation]) == list(ids)
+        assert list(validation) == [i for start, end in held for i in range(start, end)]
+
+
+def test_a_spread_run_scores_on_the_same_split_later():
+    folder = train(val_split="spread")
+    loss = chargpt.load(folder).score_validation().loss
+    assert loss == pytest.approx(records(folder)[-1]["best_val_loss"], abs=1e-5)
+    assert loss != pytest.approx(records(train())[-1]["best_val_loss"], abs=1e-5)
+
+
+def test_on_a_small_text_the_best_point_is_not_missed(cli):
+    Path("note.txt").write_text(TEXT[:700])
+    values = {"data": "note.txt", "max_iters": 150, "n_embd": 32, "batch_size": 16}
+    common = ("train", "--config=shakespeare", *flags(**values, sample_tokens=0))
+    outcome = cli(*common, "--out-dir=preset")
+    assert "overfit" in outcome.out and "--config auto" in outcome.err
+    cli(*common, "--out-dir=always", "--eval-interval=1")
+    cli(*common, "--out-dir=seldom", "--eval-passes=0")
+    preset, always, seldom = (
+        records(f)[-1]["best_val_loss"] for f in ("preset", "always", "seldom")
+    )
+    assert preset < always + 0.05 < seldom - 0.2
+    assert same_weights("preset", "seldom")
+
+
+def test_early_evaluations_are_few_and_none_on_a_large_text():
+    settings = load_settings("shakespeare")
+    assert 10 < len(early_evaluations(settings, 0.1)) < 40
+    assert not early_evaluations(settings, 490) and not early_evaluations(settings, math.inf)
+    presets = [load_settings(name) for name in preset_names()]
+    assert all(preset.eval_passes for preset in presets if preset.task != "points")
+
+
+def test_a_preset_on_its_own_amount_of_text_suggests_nothing(cli):
+    assert "auto" not in cli("train", "--config=quick", *flags(data=None, val_fraction=0.0001)).err
