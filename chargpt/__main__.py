@@ -14,9 +14,9 @@ COMMANDS = {
     "eval": ("evaluate", "score its validation split, or any file"),
     "data": ("preview", "show what training would read"),
     "compare": ("experiments.compare", "compare settings over several seeds"),
-    "report": ("experiments.report", "show runs in one HTML file"),
+    "report": ("page.report", "show runs in one HTML file"),
     "check": ("experiments.check", "check the architectures' symmetries"),
-    "export": ("storage.formats.exporting", "write a model for Hugging Face or miniLLM"),
+    "export": ("export", "write a model as a web page, or for another program"),
     "import": ("storage.formats.importing", "read a nanoGPT or miniLLM model"),
 }
 

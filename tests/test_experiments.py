@@ -44,6 +44,10 @@ def test_a_grid_is_trained_summarised_and_reported(cli):
     assert arms[0]["parameters"] == arms[2]["parameters"]
     assert Path("out/curves.png").read_bytes().startswith(b"\x89PNG")
     page, verdicts = Path("out/report.html").read_text(), summary()["verdicts"]
+    best_first = [arm["name"] for arm in sorted(arms, key=lambda arm: sum(arm["val_losses"]))]
+    table = result.out.split("\n\n")[1].splitlines()
+    assert [line.split()[0] for line in table[1:]] == best_first and max(map(len, table)) <= 100
+    assert summary()["winner"].startswith(best_first[0]) and summary()["winner"] in result.out
     assert len(verdicts) == 3 and all(sentence in page for sentence in verdicts)
     cli(*COMPARE, *grid, *flags(n_layer=None, ffn_ratio=3, max_iters=3)).refused(
         "different comparison"
@@ -123,6 +127,13 @@ def test_the_verdict_is_paired_by_seed():
     assert "is better" in verdict("a", "b", paired_difference([0.9, 1.91, 2.9], reference))
     assert "is worse" in verdict("a", "b", paired_difference([1.1, 2.11, 3.1], reference))
     assert "within noise" in verdict("a", "b", paired_difference([0.9, 2.05, 2.9], reference))
+
+
+def test_a_wide_gap_on_few_seeds_is_put_down_to_the_seeds():
+    difference = paired_difference([3.0, 3.258], [2.39, 2.378])
+    sentence = verdict("a", "b", difference)
+    assert "noise" not in sentence and "looks worse" in sentence and "--seeds 3" in sentence
+    assert paired_difference([0.9, 2.1, 3.0], [1, 2, 3])["seeds_to_settle"] is None
 
 
 @pytest.mark.parametrize(("comparisons", "t"), [(1, 2.776), (5, 4.604)])  # 97.5% and 99.5%, 4 d.f.

@@ -9,9 +9,9 @@ from conftest import ROOT, python
 LAYERS = [
     ["__main__"],
     ["experiments"],
-    ["train", "sample", "evaluate", "preview", "released"],
+    ["train", "sample", "evaluate", "preview", "export", "released"],
     ["prompts"],
-    ["loaded", "run"],
+    ["loaded", "run", "page"],
     ["storage"],
     ["tasks"],
     ["training", "inference", "monitor"],

@@ -1,1 +1,1 @@
-"""Comparing settings, reporting on runs and checking symmetries."""
+"""`compare` and `check`."""

@@ -3,8 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -12,10 +12,9 @@ from chargpt import limits
 from chargpt.cli import Parser, quiet, say
 from chargpt.errors import DivergedError, Interrupted, UserError
 from chargpt.experiments.arms import Arm, make_arms, parse_grid
-from chargpt.experiments.report import write_report
-from chargpt.experiments.summary import format_table, plot_curves, summarise, table_rows
+from chargpt.experiments.summary import format_table, plot_curves, ranked, ranking_rows, summarise
 from chargpt.files import write_atomically
-from chargpt.monitor.metrics import Record, read_records
+from chargpt.monitor.metrics import EXPLODED, Record, read_records
 from chargpt.monitor.progress import Display, ProgressBar
 from chargpt.options import add_setting_flags, flag_values
 from chargpt.ownership import (
@@ -30,34 +29,64 @@ from chargpt.ownership import (
     is_ours,
     refuse_to_replace_others,
 )
+from chargpt.page.document import render
+from chargpt.page.live import LivePage
+from chargpt.page.report import comparison_data
 from chargpt.settings import Settings
 from chargpt.storage.runs import locked, numbered
 from chargpt.tasks import load_task
 from chargpt.train import run
 
-EXPLODED = 2  # a final loss this many times the untrained one is a divergence, finite or not
-
 
 class Overall(Display):
-    """One bar for all the runs that remain."""
+    """One bar for all the runs that remain, and perhaps one live page."""
 
-    def __init__(self, runs: int) -> None:
-        self.bar, self.runs, self.done, self.label = ProgressBar(), runs, 0, ""
+    def __init__(self, runs: int, page: LivePage | None = None) -> None:
+        self.bar, self.runs, self.done, self.label, self.page = ProgressBar(), runs, 0, "", page
+
+    def begin(self, folder: Path, baselines: Callable[[], dict[str, float]]) -> None:
+        if self.page:
+            self.page.baselines[folder] = baselines()
 
     def show(self, record: Record, progress: float, unit: str) -> None:
-        status = f"run {self.done + 1}/{self.runs} {self.label}, step {record['step']}"
-        self.bar.update((self.done + progress) / self.runs, status)
+        share, run = (
+            (self.done + progress) / self.runs,
+            f"run {self.done + 1}/{self.runs} {self.label}",
+        )
+        self.bar.update(share, f"{run}, step {record['step']}")
+        if self.page:
+            self.page.advance(share, run)
 
 
-def compare(arms: Sequence[Arm], seeds: int, folder: Path, target: float | None) -> Record:
+def compare(
+    arms: Sequence[Arm], seeds: int, folder: Path, target: float | None, watch: bool = False
+) -> Record:
     """Train what is not yet trained, then write the summary, the plot and the report."""
     plans = [[_seeded(arm, index, folder) for index in range(seeds)] for arm in arms]
     runs = [[Path(settings.out_dir) for settings in plan] for plan in plans]
     # Seed by seed, so that a machine that slows down over time is fair to every arm.
     in_order = [plan[index] for index in range(seeds) for plan in plans]
     waiting = [settings for settings in in_order if not _is_over(Path(settings.out_dir))]
-    say(f"{len(arms)} arms x {seeds} seeds in {folder}: {len(waiting)} runs to train")
-    display = Overall(len(waiting))
+    size = f"{len(arms)} arms x {seeds} seeds"
+    say(f"{size} in {folder}: {len(waiting)} runs to train")
+    title = f"Comparing {' and '.join(arms[0].varied)}: {size}"
+
+    with LivePage(title, runs) if watch else nullcontext() as page:
+        _train_all(waiting, Overall(len(waiting), page))
+        summary = summarise(arms, runs, target)
+        write_atomically(folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
+        plot_curves(folder / CURVES, arms, runs)
+        names = [arm.name for arm in arms]
+        shown = {"table": ranking_rows(summary), "arms": names}
+        shown |= {key: summary[key] for key in ("verdicts", "winner")}
+        data = comparison_data(title, runs, shown, names.index(ranked(summary["arms"])[0]["name"]))
+        write_atomically(folder / REPORT, render(data))
+        if page:
+            page.last_data = data
+    return summary
+
+
+def _train_all(waiting: Sequence[Settings], display: Overall) -> None:
     try:
         for done, settings in enumerate(waiting):
             display.done, display.label = done, Path(settings.out_dir).name
@@ -67,13 +96,6 @@ def compare(arms: Sequence[Arm], seeds: int, folder: Path, target: float | None)
         raise Interrupted(message, stop.signal_number) from None
     finally:
         display.bar.close()
-
-    summary = summarise(arms, runs, target)
-    write_atomically(folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
-    plot_curves(folder / CURVES, arms, runs)
-    verdicts = {"table": table_rows(summary), "verdicts": summary["verdicts"]}
-    write_report([folders[0] for folders in runs], folder / REPORT, verdicts)
-    return summary
 
 
 def _seeded(arm: Arm, index: int, folder: Path) -> Settings:
@@ -157,6 +179,7 @@ def main(argv: Sequence[str]) -> None:
     add("--seeds", type=int, default=3, help="Runs of each arm. (default: 3)")
     add("--target-loss", type=float, help="Report the steps and seconds taken to reach this.")
     add("--equal-width", action="store_true", help="Don't narrow SwiGLU to match parameters.")
+    add("--watch", action="store_true", help="Follow the runs in a browser.")
     add_setting_flags(parser)
     arguments, unknown = parser.parse_known_args(argv)
     if arguments.seeds < 1 or not math.isfinite(arguments.target_loss or 0):
@@ -177,7 +200,7 @@ def main(argv: Sequence[str]) -> None:
     with locked(folder):
         refuse_to_replace_others(folder, COMPARISON_FILES, "--out-dir")
         write_atomically(folder / PLAN, json.dumps(plan, indent=2) + "\n")
-        summary = compare(arms, arguments.seeds, folder, arguments.target_loss)
-    say(f"\n{format_table(table_rows(summary))}\n")
+        summary = compare(arms, arguments.seeds, folder, arguments.target_loss, arguments.watch)
+    say(f"\n{format_table(ranking_rows(summary))}\n\n{summary['winner']}\n")
     say("Best validation loss, paired by seed:\n  " + "\n  ".join(summary["verdicts"]))
     say(f"\nWrote {SUMMARY}, {CURVES} and {REPORT} in {folder}")

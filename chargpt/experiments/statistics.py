@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 CONFIDENCE = 0.95
+SEED_COUNTS = (*range(3, 11), 12, 15, 20, 30, 50)  # the numbers of seeds that may be advised
 
 
 def mean_and_spread(values: Sequence[float | None]) -> dict[str, Any]:
@@ -35,12 +36,22 @@ def paired_difference(
     pairs = zip(values, reference, strict=True)
     differences = [a - b for a, b in pairs if a is not None and b is not None]
     summary = mean_and_spread(differences)
-    interval = None
-    if len(differences) > 1:
-        critical = t_critical(1 - (1 - CONFIDENCE) / comparisons, len(differences) - 1)
-        margin = critical * summary["std"] / math.sqrt(len(differences))
-        interval = [summary["mean"] - margin, summary["mean"] + margin]
-    return {"mean": summary["mean"], "interval": interval, "seeds": len(differences)}
+    mean, seeds = summary["mean"], len(differences)
+
+    def margin(count: int) -> float:
+        critical = t_critical(1 - (1 - CONFIDENCE) / comparisons, count - 1)
+        return critical * summary["std"] / math.sqrt(count)
+
+    if seeds < 2:
+        return {"mean": mean, "interval": None, "seeds": seeds}
+    enough = (count for count in SEED_COUNTS if count > seeds and margin(count) < abs(mean))
+    return {
+        "mean": mean,
+        "interval": [mean - margin(seeds), mean + margin(seeds)],
+        "seeds": seeds,
+        "spread": summary["std"],
+        "seeds_to_settle": next(enough, None) if margin(seeds) >= abs(mean) else None,
+    }
 
 
 def verdict(name: str, reference: str, difference: dict[str, Any]) -> str:
@@ -53,6 +64,16 @@ def verdict(name: str, reference: str, difference: dict[str, Any]) -> str:
         )
     low, high = difference["interval"]
     figures = f"{difference['mean']:+.4f}, {CONFIDENCE:.0%} interval {low:+.4f} to {high:+.4f}"
-    if low <= 0 <= high:
-        return f"{name} against {reference}: within noise ({figures})."
-    return f"{name} is {'better' if high < 0 else 'worse'} than {reference} ({figures})."
+    side, needed = (
+        "better" if difference["mean"] < 0 else "worse",
+        difference.get("seeds_to_settle"),
+    )
+    if not low <= 0 <= high:
+        return f"{name} is {side} than {reference} ({figures})."
+    advice = f" If that gap holds, --seeds {needed} would settle it." if needed else ""
+    if needed and abs(difference["mean"]) > difference["spread"]:
+        return (
+            f"{name} looks {side} than {reference}, but {difference['seeds']} seeds are too few "
+            f"to show it ({figures}).{advice}"
+        )
+    return f"{name} against {reference}: within noise ({figures}).{advice}"

@@ -18,6 +18,7 @@ from chargpt.ownership import DIVERGED, METRICS
 from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.runs import find_checkpoint
 
+TERMINAL_WIDTH = 100
 MEASURES = {  # each one's heading and number format
     "best_val_loss": ("best val loss", ".4f"),
     "final_val_loss": ("final val loss", ".4f"),
@@ -99,7 +100,43 @@ def summarise(arms: Sequence[Arm], runs: Sequence[list[Path]], target: float | N
         "reference": reference["name"],
         "arms": entries,
         "verdicts": verdicts,
+        "winner": _winner(ranked(entries)),
     }
+
+
+def ranked(arms: Sequence[Record]) -> list[Record]:
+    """Lowest mean loss first. An arm that diverged on a seed comes after those that did not."""
+    return sorted(arms, key=lambda arm: (sum(arm["diverged"]), arm["best_val_loss"]["mean"] or 0))
+
+
+def _winner(arms: Sequence[Record]) -> str:
+    finished = [arm for arm in arms if not all(arm["diverged"])]
+    if not finished:
+        return "Every run diverged, so there is no winner."
+    best, loss = finished[0], finished[0]["best_val_loss"]["mean"]
+    claim = f"{best['name']} has the lowest best validation loss, {loss:.4f}"
+    if not finished[1:]:
+        return f"{claim}: no other arm finished."
+    second = finished[1]
+    interval = paired_difference(best["val_losses"], second["val_losses"], len(arms) - 1)[
+        "interval"
+    ]
+    lead = "wins" if interval and interval[1] < 0 else "leads, though these seeds don't prove it"
+    return f"{claim} against {second['best_val_loss']['mean']:.4f} for {second['name']}: it {lead}."
+
+
+def ranking_rows(summary: Record) -> list[list[str]]:
+    """Headings, and then a row for each arm, best first."""
+    arms = ranked(summary["arms"])
+    _, parameters, best, *others = table_rows(summary | {"arms": arms})
+    seeds = [
+        ", ".join("diverged" if loss is None else f"{loss:.4f}" for loss in arm["val_losses"])
+        for arm in arms
+    ]
+    names = ["arm", *(arm["name"] for arm in arms)]
+    return list(
+        map(list, zip(names, best, ["each seed", *seeds], parameters, *others, strict=True))
+    )
 
 
 def table_rows(summary: Record) -> list[list[str]]:
@@ -125,8 +162,16 @@ def _cell(arm: Record, key: str, style: str) -> str:
 
 
 def format_table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    """Columns that don't fit go on in another block, beside the first column again."""
+    first, *others = (
+        [cell.ljust(max(map(len, column))) for cell in column] for column in zip(*rows, strict=True)
+    )
+    blocks = [first]
+    for column in others:
+        if blocks[-1] is not first and len(blocks[-1][0]) + 3 + len(column[0]) > TERMINAL_WIDTH:
+            blocks.append(first)
+        blocks[-1] = [f"{line}   {cell}" for line, cell in zip(blocks[-1], column, strict=True)]
+    return "\n\n".join("\n".join(map(str.rstrip, block)) for block in blocks)
 
 
 def plot_curves(path: Path, arms: Sequence[Arm], runs: Sequence[list[Path]]) -> None:

@@ -11,6 +11,7 @@ from chargpt.files import reporting_write_errors, write_atomically
 
 Record = dict[str, Any]
 GLIMPSE = "glimpse"  # the `val_scope` of an early, rough evaluation
+EXPLODED = 2  # a loss this many times the untrained one is a divergence, finite or not
 
 
 def read_records(path: Path) -> list[Record]:
@@ -47,11 +48,21 @@ def series(records: list[Record], key: str, against: str = "step") -> list[tuple
     return [(r[against], r.get(steady, r[key])) for r in records if r.get(key) is not None]
 
 
+def status_of(records: list[Record]) -> str:
+    """finished, interrupted, diverged, or unfinished: cut off, or still running."""
+    losses = [record["val_loss"] for record in without_glimpses(records) if record.get("val_loss")]
+    if losses and max(losses) > EXPLODED * losses[0] and losses[-1] > losses[0]:
+        return "diverged"  # it blew up, and has not come back
+    return "finished" if "best_val_loss" in records[-1] else records[-1].get("ended", "unfinished")
+
+
 class MetricsLog:
     def __init__(self, metrics: Path, samples: Path, last_step: int, tensorboard: bool) -> None:
         """Records past `last_step` are dropped: the run is about to take those steps again."""
         self.metrics, self.samples = metrics, samples
         self.records = [record for record in read_records(metrics) if record["step"] <= last_step]
+        for record in self.records:
+            record.pop("ended", None)  # the run goes on after all
         others = [line for line in _lines(metrics) if not _record(line)]
         self._notes = b"".join(line.rstrip() + b"\n" for line in others if not _is_torn(line))
         self._rewrite()

@@ -3,7 +3,8 @@
 import sys
 import textwrap
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -15,17 +16,26 @@ SECONDS_BETWEEN_LINES = 5
 SCOPE_NOTES = {"subset": " (on a fixed subset)", GLIMPSE: " (a glimpse, on a small subset)"}
 
 
+class TimeLeft:
+    def __init__(self) -> None:
+        self._first: tuple[float, float] | None = None  # the time and progress at the first call
+
+    def at(self, progress: float) -> float | None:
+        """In seconds, once there has been progress to judge by."""
+        now = time.monotonic()
+        began, start = self._first = self._first or (now, progress)
+        return (now - began) / (progress - start) * (1 - progress) if progress > start else None
+
+
 class ProgressBar:
     def __init__(self) -> None:
         self._bar: tqdm | None = None
-        self._first: tuple[float, float] | None = None  # the first update's time and progress
+        self._time_left = TimeLeft()
         self._printed = time.monotonic()
 
     def update(self, progress: float, status: str) -> None:
         now = time.monotonic()
-        self._first = self._first or (now, progress)
-        if progress > self._first[1]:
-            left = (now - self._first[0]) / (progress - self._first[1]) * (1 - progress)
+        if (left := self._time_left.at(progress)) is not None:
             status += f", {tqdm.format_interval(left)} left"
         if sys.stderr.isatty():
             if self._bar is None:
@@ -51,6 +61,9 @@ def with_progress(batches: Iterable[Item]) -> Iterable[Item]:
 
 class Display:
     """Shows nothing. Processes other than the leader use it as it is."""
+
+    def begin(self, folder: Path, baselines: Callable[[], dict[str, float]]) -> None:
+        """Before a run's first step. The baselines take a moment to count, if they are wanted."""
 
     def say(self, text: str) -> None:
         pass

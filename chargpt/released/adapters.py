@@ -13,6 +13,7 @@ from chargpt.corpus.pairs import Pair
 from chargpt.corpus.reading import TextFile
 from chargpt.model import LONGEST_PLAIN_ATTENTION, Context, attention_mask, attention_weights
 from chargpt.monitor.progress import Display
+from chargpt.page.document import WEB
 from chargpt.run.conclusion import settle_best
 from chargpt.run.continuation import restore_optimizer
 from chargpt.run.recorder import Recorder
@@ -24,6 +25,7 @@ from chargpt.storage.checkpoint import Checkpoint
 from chargpt.tasks.pairs import without_stress
 from chargpt.training.trainer import Trainer
 
+PAGE = WEB
 MIN_EVIDENCE_BYTES, RIVAL_SHARE, UTF8_PASSAGE_LINES = 12, 0.99, 5  # nothing uses them now
 
 

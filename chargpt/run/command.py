@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 from chargpt.cli import Parser
+from chargpt.monitor.progress import Display, Terminal
 from chargpt.options import add_setting_flags, flag_values
 from chargpt.run.continuation import resolve_settings
 from chargpt.settings import Settings
@@ -15,6 +16,7 @@ class RunOptions(TypedDict):
 
     resume: bool
     overwrite: bool
+    display: Display | None
     startup_seconds: float
 
 
@@ -23,11 +25,17 @@ def read_command(description: str | None, argv: Sequence[str]) -> tuple[Settings
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="Continue --out-dir or newest run.")
     existing.add_argument("--overwrite", action="store_true", help="Replace the run in --out-dir.")
+    parser.add_argument("--watch", action="store_true", help="Follow the run in a browser.")
     add_setting_flags(parser)
     arguments, unknown = parser.parse_known_args(argv)
     flags = flag_values(arguments, unknown)
     settings = resolve_settings(arguments.config, flags, arguments.resume)
+    display = None
+    if arguments.watch:
+        from chargpt.page.live import Watched  # here, to keep its server out of every start-up
+
+        display = Watched(Terminal())
     age = time.process_time()  # so far the process has only imported, which is all CPU time
     return settings, RunOptions(
-        resume=arguments.resume, overwrite=arguments.overwrite, startup_seconds=age
+        resume=arguments.resume, overwrite=arguments.overwrite, display=display, startup_seconds=age
     )

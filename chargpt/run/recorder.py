@@ -77,6 +77,11 @@ class Recorder:
     def __enter__(self) -> "Recorder":
         return self
 
+    def note_end(self, how: str) -> None:
+        """That the run was interrupted, or diverged, for whatever reads its log."""
+        if self.metrics and self.records:
+            self.metrics.amend_last({"ended": how})
+
     def __exit__(self, *_: object) -> None:
         if self.metrics:
             self.metrics.close()

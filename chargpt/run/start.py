@@ -67,6 +67,7 @@ def open_training(
         del saved, parent  # their tensors have been copied
 
         with Recorder(folder, task, trainer, resumed_at) as recorder, display:
+            display.begin(folder, lambda: task.baselines)
             with Training(task, trainer, state, recorder, display, started) as training:
                 yield training
             settle_best(recorder, training.validator, state, display)

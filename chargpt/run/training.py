@@ -66,6 +66,8 @@ class Training:
 
     def __exit__(self, error: object, *_: object) -> None:
         with self._exit:
+            if error in (Interrupted, DivergedError):
+                self.recorder.note_end("interrupted" if error is Interrupted else "diverged")
             if not error and self._evaluated_at != self.state.step:  # the loop was left by `break`
                 self.evaluate()
 

@@ -6,13 +6,16 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from chargpt.corpus.baselines import ngram_losses
 from chargpt.corpus.batches import IGNORE, Batch, Item, spread
+from chargpt.corpus.copying import MOST_CORPUS_TOKENS
 from chargpt.corpus.legacy.files import LegacyMaterial
 from chargpt.corpus.material import Material
 from chargpt.corpus.tokenizers import TOKENIZERS, Tokenizer
@@ -106,6 +109,16 @@ class Task(ABC):
     def baseline(self) -> tuple[str, float]:
         """The loss of knowing nothing, and its name."""
         return "ln(vocab)", math.log(self.vocab_size)
+
+    @cached_property
+    def baselines(self) -> dict[str, float]:
+        """That, and the losses of counting single tokens and pairs."""
+        counted = (
+            ngram_losses(*self.target_ids(MOST_CORPUS_TOKENS), self.vocab_size)
+            if self.vocabulary
+            else {}
+        )
+        return dict([self.baseline]) | counted
 
     @property
     def vocab_size(self) -> int:

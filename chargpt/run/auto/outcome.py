@@ -3,9 +3,6 @@
 import textwrap
 from typing import Any
 
-import numpy as np
-
-from chargpt.corpus.baselines import ngram_losses
 from chargpt.corpus.copying import MOST_CORPUS_TOKENS, copied_share
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text
@@ -19,17 +16,13 @@ SAMPLE_TOKENS, SAMPLE_ITEMS, SHOWN_TOKENS = 400, 20, 600
 
 
 def describe_outcome(task: Task, model: Any, state: RunState, last: Record) -> str:
-    train, validation = task.target_ids(MOST_CORPUS_TOKENS)
-    bigram = ngram_losses(train, validation, task.vocab_size)["bigram"]
-    loss = last["best_val_loss"]
+    loss, bigram = last["best_val_loss"], task.baselines["bigram"]
     lines = [
         f"That is {loss:.2f} against the bigram baseline's {bigram:.2f}, which guesses from the "
         "last character alone. Lower is better."
     ]
     if task.settings.sample_tokens:
-        sample, copied = (
-            _items(task, model) if isinstance(task, LinesTask) else _text(task, model, train)
-        )
+        sample, copied = _items(task, model) if isinstance(task, LinesTask) else _text(task, model)
         lines += ["", textwrap.indent(sample.strip("\n"), "    | ", lambda _: True), "", copied]
     if state.step >= rule.most_steps(task.steps_per_pass):
         lines.append(
@@ -40,9 +33,10 @@ def describe_outcome(task: Task, model: Any, state: RunState, last: Record) -> s
     return "\n".join(lines)
 
 
-def _text(task: Task, model: Any, train: np.ndarray) -> tuple[str, str]:
+def _text(task: Task, model: Any) -> tuple[str, str]:
     tokenizer, seed = task.vocabulary["target"], task.settings.seed
     (text,) = joined(stream_text(model, tokenizer, "", SAMPLE_TOKENS, Sampling(), seed=seed))
+    train, _ = task.target_ids(MOST_CORPUS_TOKENS)
     share = copied_share([tokenizer.encode(text, skip_unknown=True)], train)
     return text, f"{share:.0%} of this sample is copied from the training text."
 

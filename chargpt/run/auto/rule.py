@@ -17,17 +17,18 @@ class Size(NamedTuple):
 
 
 SIZES = [
-    Size(2, 48, 64, 512, 0, 0),
-    Size(2, 64, 128, 1024, 1e4, 1e5),
-    Size(3, 80, 256, 1536, 5e4, 5e5),
-    Size(4, 96, 256, 2048, 1.5e5, 1.2e6),
-    Size(4, 128, 256, 2048, 6e5, 5e6),
-    Size(6, 160, 512, 3072, 1e6, 1.2e7),
+    Size(1, 48, 128, 1024, 0, 0),
+    Size(2, 64, 256, 1536, 1e4, 1e5),
+    Size(2, 96, 256, 3072, 1e5, 4e5),
+    Size(4, 96, 256, 3072, 2e5, 2.5e6),
+    Size(4, 128, 256, 4096, 6e5, 7e6),
+    Size(6, 160, 512, 4096, 1e6, 1.5e7),
     Size(6, 256, 512, 8192, 5e6, 5e7),
     Size(8, 384, 512, 16384, 2e7, 2e8),
 ]
-FIRST_GUESS = SIZES[3]
-MOST_PASSES = 60  # over the text: more teach nothing, however the model is held back
+FIRST_GUESS = SIZES[2]
+LARGE_ALPHABET = 1000  # such as Chinese: it wants a wider model, and has too many n-grams
+MOST_PASSES = 30  # over the text: more teach nothing, however the model is held back
 MUON_RATE = 0.02
 DECAY_IN_A_PASS = 0.7  # so that what is only seen once a pass has half faded by the next
 MOST_VALIDATION = 100_000  # tokens; more would take time from training, and tell no more
@@ -44,7 +45,8 @@ class Text(NamedTuple):
 def cost(size: Size, text: Text) -> float:
     """A token's share of a step, in multiplications: the blocks, attention and the head."""
     context = text.item_length or size.block_size
-    return size.n_embd * (size.n_layer * (8 * size.n_embd + context) + text.alphabet)
+    width = _width(size, text)
+    return width * (size.n_layer * (8 * width + context) + text.alphabet)
 
 
 def largest_size(text: Text, work: float, step_limit: float = math.inf) -> Size:
@@ -60,30 +62,33 @@ def largest_size(text: Text, work: float, step_limit: float = math.inf) -> Size:
 def with_size(settings: Settings, size: Size, text: Text, processes: int = 1) -> Settings:
     given = {name: getattr(settings, name) for name in ("n_embd", "n_head")}
     heads = max(2, size.n_embd // 64) if "n_head" in settings.choose else given["n_head"]
-    width = 2 * heads * math.ceil(size.n_embd / (2 * heads))  # rotary positions turn pairs
+    width = 2 * heads * math.ceil(_width(size, text) / (2 * heads))  # rotary positions turn pairs
     if "n_embd" not in settings.choose:
         heads = next(n for n in range(heads, 0, -1) if n == 1 or given["n_embd"] % (2 * n) == 0)
     settings = chosen(settings, n_layer=size.n_layer, n_embd=width, n_head=heads)
     if not text.item_length:
         settings = chosen(settings, block_size=min(size.block_size, max(1, text.tokens // 8)))
-    examples = size.step_tokens / (text.item_length or settings.block_size)
+    step_tokens = _within(256, text.tokens / 50, size.step_tokens)  # a small text, in small steps
+    examples = step_tokens / (text.item_length or settings.block_size)
     examples /= settings.gradient_accumulation_steps
     return chosen(settings, batch_size=max(processes, round(examples)))
 
 
 def most_steps(steps_per_pass: float) -> int:
-    return max(50, round(MOST_PASSES * steps_per_pass))
+    return max(200, round(MOST_PASSES * steps_per_pass))
 
 
 def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: float) -> Settings:
     """The more often the model will see its text, the more it must be kept from memorising."""
     passes = steps / steps_per_pass
-    rate = _within(0.004, 0.02 * (300 / steps) ** 0.7, 0.02)
+    with_ngrams = passes < 3 and text.alphabet < LARGE_ALPHABET
+    gentle = with_ngrams or passes > 20  # otherwise a short run gains by a high rate
+    rate = _within(0.004, 0.02 * (300 / steps) ** 0.7, 0.006 if gentle else 0.02)
     return chosen(
         settings,
         dropout=round(_within(0, 0.13 * math.log(passes / 3), 0.4), 2),
-        weight_decay=round(_within(0.03, DECAY_IN_A_PASS / MUON_RATE / steps_per_pass, 3), 3),
-        ngram_rows=16384 if passes < 4 else 0,
+        weight_decay=round(_within(0.05, DECAY_IN_A_PASS / MUON_RATE / steps_per_pass, 1), 3),
+        ngram_rows=16384 if with_ngrams else 0,
         learning_rate=round(rate, 4),
         muon_lr_scale=round(MUON_RATE / rate, 2),
     )
@@ -92,6 +97,10 @@ def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: fl
 def chosen(settings: Settings, **values: Any) -> Settings:
     """Whatever the user has set stays."""
     return replace(settings, **{name: values[name] for name in values if name in settings.choose})
+
+
+def _width(size: Size, text: Text) -> int:
+    return size.n_embd if text.alphabet < LARGE_ALPHABET else 16 * round(size.n_embd / 12)
 
 
 def _within(low: float, value: float, high: float) -> float:

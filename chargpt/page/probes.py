@@ -34,6 +34,7 @@ def surprise(loaded: LoadedModel, batch: Batch) -> list[tuple[str, float | None]
     """Each token of a passage with its loss. A pair's source is shown too, with none."""
     inputs, targets = batch
     losses = F.cross_entropy(call(loaded.model, inputs).mT, targets, reduction="none")
+    losses = losses.nan_to_num(1e9, 1e9)  # of a run that diverged; JSON has no infinity
     passage: list[tuple[str, float | None]] = []
     for row, real in enumerate(targets != IGNORE):
         if isinstance(loaded, Translator):
@@ -66,7 +67,7 @@ def attention_maps(loaded: LoadedModel, batch: Batch) -> list[dict[str, Any]]:
                 "layer": name.removesuffix(".layer"),
                 "queries": labels[side],
                 "keys": labels["source" if isinstance(layer, CrossAttention) else side],
-                "heads": (100 * weights[0]).round().int().tolist(),
+                "heads": (100 * weights[0].nan_to_num()).round().int().tolist(),
             }
         )
 

@@ -1,4 +1,4 @@
-"""Write a GPT for another program: a Hugging Face folder, or a miniLLM model file."""
+"""Write a GPT as a web page to share, a Hugging Face folder or a miniLLM model file."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,7 +6,9 @@ from pathlib import Path
 from chargpt.cli import Parser, say
 from chargpt.errors import UserError
 from chargpt.files import refuse_to_replace
+from chargpt.loaded import LanguageModel
 from chargpt.ownership import refuse_to_replace_input
+from chargpt.page.sharing import export_page
 from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.formats.huggingface import export_huggingface
 from chargpt.storage.formats.mllm import export_mllm
@@ -18,8 +20,10 @@ EXPORTERS = {"mllm": export_mllm, "hf": export_huggingface}
 def main(argv: Sequence[str]) -> None:
     parser = Parser(__doc__)
     parser.add_checkpoint_argument()
-    parser.add_argument("--format", required=True, choices=EXPORTERS)
-    parser.add_argument("--out", required=True, type=Path, help="A file for mllm, a folder for hf.")
+    parser.add_argument("--format", required=True, choices=["html", *EXPORTERS])
+    parser.add_argument(
+        "--out", required=True, type=Path, help="A folder for hf; otherwise a file."
+    )
     parser.add_argument("--overwrite", action="store_true", help="Replace what is at --out.")
     arguments = parser.parse_args(argv)
 
@@ -30,8 +34,13 @@ def main(argv: Sequence[str]) -> None:
     if checkpoint.settings.task not in ("text", "lines"):
         raise UserError(
             f"Only a GPT can be exported, and this model has task = {checkpoint.settings.task}. "
-            "Any text preset fits hf, and --config minillm fits mllm."
+            "Any text preset fits html and hf, and --config minillm fits mllm."
         )
+    if arguments.format == "html" and arguments.out.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--out must end in .html, not {arguments.out.name!r}.")
     refuse_to_replace(arguments.out, arguments.overwrite, folder=arguments.format == "hf")
-    EXPORTERS[arguments.format](checkpoint, arguments.out)
+    if arguments.format == "html":
+        export_page(LanguageModel(path, checkpoint), arguments.out)
+    else:
+        EXPORTERS[arguments.format](checkpoint, arguments.out)
     say(f"Wrote {arguments.out}")

@@ -1,0 +1,72 @@
+"""The page for other people. It holds no path of this machine and no excerpt of the corpus."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from chargpt.corpus.copying import MOST_CORPUS_TOKENS, copied_positions, copy_span
+from chargpt.errors import UserError
+from chargpt.files import write_atomically
+from chargpt.loaded import LanguageModel, ListModel
+from chargpt.monitor.metrics import Record
+from chargpt.ownership import BEST, LAST
+from chargpt.page.document import page_data, render
+from chargpt.page.playground import describe_model
+from chargpt.page.runs import outline_run
+from chargpt.settings import FIELDS
+from chargpt.tasks.base import Task
+from chargpt.tasks.lines import LinesTask
+
+HIDDEN = "░"
+PRIVATE = {"data", "val_data", "init_from", "out_dir", "column", "separator", "name"}
+
+
+def export_page(lm: LanguageModel, path: Path) -> None:
+    in_a_run = lm.path.name in (BEST, LAST)
+    name = lm.path.resolve().parent.name if in_a_run else lm.path.stem
+    data = page_data(name, shared=True, model=describe_model(lm, name))
+    with suppress(UserError):  # a checkpoint on its own has no story
+        data["runs"] = [_story(lm)] if in_a_run else []
+    if any(HIDDEN in text for run in data["runs"] for _, text in run["samples"]):
+        data["runs"][0]["note"] = f"in the samples, {HIDDEN} hides what repeats the training text."
+    write_atomically(path, render(data))
+
+
+def _story(lm: LanguageModel) -> Record:
+    run = outline_run(lm.path.parent)
+    run["settings"] = {k: v for k, v in run["settings"].items() if k in FIELDS.keys() - PRIVATE}
+    samples, run["samples"] = run["samples"], []  # until they have been checked for copies
+    run["baselines"] = {"ln(vocab)": float(np.log(lm.tokenizer.vocab_size))}
+    with suppress(UserError):
+        task = lm.training_task()
+        run["baselines"] = task.baselines
+        if task.training_size + task.validation_size <= MOST_CORPUS_TOKENS:
+            texts = _without_copies([text for _, text in samples], lm, task)
+            run["samples"] = [(step, text) for (step, _), text in zip(samples, texts, strict=True)]
+    return run
+
+
+def _without_copies(texts: list[str], lm: LanguageModel, task: Task) -> list[str]:
+    """A model of a small text learns stretches of it by heart, and its samples quote them."""
+    if isinstance(lm, ListModel) and isinstance(task, LinesTask):
+        items = [*task.train_items, *task.val_items]
+        known = {line for item in items for line in item.split("\n")}
+        lines = (text.split("\n") for text in texts)
+        texts = [
+            "\n".join(HIDDEN * len(x) if x.strip() in known else x for x in own) for own in lines
+        ]
+
+    # In code points, so that a byte model's characters are hidden whole.
+    corpus = lm.tokenizer.decode(np.concatenate(task.target_ids(MOST_CORPUS_TOKENS)).tolist())
+    joined, span = "\0".join(texts), copy_span(task.baselines["unigram"])
+    copied = copied_positions(_code_points(joined), _code_points(corpus), span)
+    shown = "".join(
+        HIDDEN if hide and c != "\n" else c for c, hide in zip(joined, copied, strict=True)
+    )
+    ends = np.cumsum([len(text) + 1 for text in texts])
+    return [shown[end - 1 - len(text) : end - 1] for text, end in zip(texts, ends, strict=True)]
+
+
+def _code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")

@@ -1,0 +1,91 @@
+// All that Python hands to the page. A test checks real data against these types.
+
+/**
+ * @typedef {object} PageData
+ * @property {string} title
+ * @property {Status | null} status Of the whole page's work; null for a set of unrelated runs.
+ * @property {Progress | null} live While the work is still going on.
+ * @property {boolean} shared Whether the page is for other people: the playground comes first.
+ * @property {string[]} notices
+ * @property {Run[]} runs
+ * @property {Comparison | null} comparison
+ * @property {Model | null} model
+ */
+
+/** @typedef {"running" | "finished" | "interrupted" | "diverged" | "failed" | "unfinished"} Status */
+/** @typedef {{ share: number, seconds_left: number | null, run: string }} Progress */
+/** @typedef {[step: number, value: number]} Point */
+/** @typedef {"train_loss" | "val_loss" | "learning_rate" | "chars_per_second" | "dead_units"} Curve */
+
+/**
+ * @typedef {object} Run
+ * @property {string} name
+ * @property {number} colour The seeds of one arm share it.
+ * @property {number} corpus Runs share it if their losses can be compared.
+ * @property {Status} status
+ * @property {number} steps
+ * @property {number} seconds
+ * @property {number | null} best The lowest validation loss.
+ * @property {number | null} best_step Known at the end, when `best` is of the whole split.
+ * @property {boolean} on_subset Whether the validation curve is of a part of the split.
+ * @property {Record<Curve, Point[]>} curves
+ * @property {[step: number, text: string][]} samples
+ * @property {Record<string, number>} baselines
+ * @property {Record<string, unknown>} settings
+ * @property {string} [note] Why the next three are missing.
+ * @property {[text: string, loss: number | null][]} [surprise]
+ * @property {AttentionMap[]} [attention]
+ * @property {{ share: number, rule: string, pieces: [text: string, copied: boolean][] }} [copying]
+ */
+
+/**
+ * @typedef {object} AttentionMap
+ * @property {string} layer
+ * @property {string[]} queries
+ * @property {string[]} keys
+ * @property {number[][][]} heads Percents, by head, query and key.
+ */
+
+/**
+ * @typedef {object} Comparison
+ * @property {string[][]} table Headings, and then a row for each arm, best first.
+ * @property {string[]} verdicts
+ * @property {string} [winner]
+ * @property {string[]} [arms] Their names, by colour.
+ */
+
+/**
+ * @typedef {object} Model
+ * @property {string} name
+ * @property {number} parameters
+ * @property {Config} config
+ * @property {Record<string, string>} weights By state-dict name: little-endian float32, in base64.
+ * @property {Vocabulary} vocabulary
+ * @property {{ ids: number[], logits: [position: number, id: number, logit: number][] }} check
+ */
+
+/**
+ * The fields of GPTConfig that the names of the weights don't give away.
+ * @typedef {object} Config
+ * @property {number} n_layer
+ * @property {number} n_head
+ * @property {number} n_embd
+ * @property {number} block_size
+ * @property {number} ngram_rows
+ * @property {string} activation
+ * @property {"rotary" | "learned" | "sinusoidal"} position
+ * @property {"rms" | "layer"} norm
+ * @property {boolean} qk_norm
+ * @property {boolean} causal
+ */
+
+/**
+ * @typedef {object} Vocabulary
+ * @property {"char" | "byte"} kind
+ * @property {string[]} tokens
+ * @property {boolean} items Whether the model writes the items of a list.
+ * @property {number} start The id before every item, and in place of an empty prompt.
+ * @property {number | null} stop The id that ends a sample.
+ */
+
+export {};

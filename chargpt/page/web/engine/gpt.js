@@ -1,0 +1,207 @@
+// model.py's GPT, for one text at a time. A text is an array of vectors, one for each position.
+
+import { ACTIVATIONS, addTo, dot, linear, normalised, softmax } from "./vectors.js";
+
+/** @import { Model } from "../contract.js" */
+/** @import { Head } from "./messages.js" */
+/** @import { Vector } from "./vectors.js" */
+
+const ROTARY_BASE = 1000;
+const NGRAM_MULTIPLIERS = [850186241, 612483799, 982451653, 715225739, 533000401];
+
+/** What each layer remembers of earlier positions. */
+export class KVCache {
+  /** @type {number[]} */
+  ids = [];
+  /** @type {Map<string, Vector[]>} */
+  stored = new Map();
+
+  /** @type {(name: string, vectors: Vector[]) => Vector[]} */
+  extend(name, vectors) {
+    const all = this.stored.get(name) ?? [];
+    for (const vector of vectors) all.push(vector);
+    this.stored.set(name, all);
+    return all;
+  }
+}
+
+/** @type {(base64: string) => Vector} */
+function unpacked(base64) {
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
+  return new Float32Array(bytes.buffer);
+}
+
+export class Gpt {
+  /** @param {Model} model */
+  constructor({ config, weights }) {
+    this.config = config;
+    /** @type {Record<string, Vector>} */
+    this.weights = {};
+    for (const [name, base64] of Object.entries(weights)) this.weights[name] = unpacked(base64);
+    this.activation = ACTIVATIONS[config.activation];
+    if (!this.activation) throw new Error(`it has no activation called ${config.activation}`);
+  }
+
+  /**
+   * The last vector of each id. They follow the ids that the cache has seen.
+   * `heads`, if given, gets what each head of the last position attended to.
+   * @type {(ids: number[], cache: KVCache, heads?: Head[]) => Vector[]}
+   */
+  forward(ids, cache, heads) {
+    const start = cache.ids.length;
+    cache.ids = cache.ids.concat(ids);
+    const xs = ids.map((_, t) => this.embed(cache.ids, start + t));
+    for (let block = 0; block < this.config.n_layer; block++) {
+      const attention = `blocks.${block}.attention`;
+      if (`${attention}.layer.qkv.weight` in this.weights) {
+        const inputs = this.layerInputs(attention, xs, cache);
+        const outputs = this.attend(block, inputs, cache, heads);
+        for (const [t, x] of xs.entries()) addTo(x, outputs[t]);
+      }
+      const feedForward = `blocks.${block}.feed_forward`;
+      const inputs = this.layerInputs(feedForward, xs, cache);
+      for (const [t, x] of xs.entries())
+        addTo(x, this.feedForward(`${feedForward}.layer`, inputs[t]));
+    }
+    return xs;
+  }
+
+  /** @type {(x: Vector) => Vector} */
+  logits(x) {
+    const head = this.weights["head.weight"] ?? this.weights["embedding.tokens.weight"];
+    return linear(this.norm("norm", x), head);
+  }
+
+  /** @type {(ids: number[], position: number) => Vector} */
+  embed(ids, position) {
+    const { n_embd: width, position: kind } = this.config;
+    const x = this.row("embedding.tokens", ids[position], width).slice();
+    if (kind === "learned") addTo(x, this.row("embedding.positions", position, width));
+    if (kind === "sinusoidal") {
+      for (let c = 0; c < width; c++) {
+        const angle = position * 10000 ** (-(c - (c % 2)) / width);
+        x[c] += c % 2 ? Math.cos(angle) : Math.sin(angle);
+      }
+    }
+    return this.config.ngram_rows ? addTo(x, this.ngrams(ids, position)) : x;
+  }
+
+  /** @type {(ids: number[], position: number) => Vector} */
+  ngrams(ids, position) {
+    const { n_embd: width, ngram_rows: rows } = this.config;
+    const tables = NGRAM_MULTIPLIERS.length - 1;
+    const part = Math.ceil(width / tables);
+    const joined = new Float32Array(tables * part);
+    let sum = 0; // stays below 2 ** 53, so it is exact
+    for (const [back, multiplier] of NGRAM_MULTIPLIERS.entries()) {
+      sum += ((ids[position - back] ?? -1) + 1) * multiplier;
+      const row = (back - 1) * rows + ((sum % (2 ** 31 - 1)) % rows);
+      if (back) joined.set(this.row("ngrams.tables", row, part), (back - 1) * part);
+    }
+    return joined;
+  }
+
+  /**
+   * The norm and the token shift that come before a layer.
+   * @type {(name: string, xs: Vector[], cache: KVCache) => Vector[]}
+   */
+  layerInputs(name, xs, cache) {
+    const inputs = xs.map((x) => this.norm(`${name}.norm`, x));
+    const shares = this.weights[`${name}.shift`];
+    if (!shares) return inputs;
+    const history = cache.extend(`${name}.shift`, inputs);
+    const width = this.config.n_embd;
+    const taps = shares.length / width;
+    return inputs.map((_, t) => {
+      const mixed = new Float32Array(width);
+      for (let tap = 0; tap < taps; tap++) {
+        const earlier = history[history.length - inputs.length + t - (taps - 1 - tap)];
+        for (let c = 0; earlier && c < width; c++) mixed[c] += shares[tap * width + c] * earlier[c];
+      }
+      return mixed;
+    });
+  }
+
+  /** @type {(block: number, xs: Vector[], cache: KVCache, heads?: Head[]) => Vector[]} */
+  attend(block, xs, cache, heads) {
+    const { n_embd: width, n_head: headCount, causal } = this.config;
+    const name = `blocks.${block}.attention.layer`;
+    const start = cache.ids.length - xs.length;
+    const size = width / headCount;
+    // Each holds a position's query, key and value, one after another.
+    const projected = xs.map((x, t) => this.project(name, x, start + t));
+    const all = cache.extend(name, projected);
+    return projected.map((own, t) => {
+      const mixed = new Float32Array(width);
+      for (let from = 0; from < width; from += size) {
+        const scores = new Float32Array(causal ? start + t + 1 : all.length); // the mask
+        for (let s = 0; s < scores.length; s++)
+          scores[s] = dot(own, from, all[s], width + from, size);
+        const weights = softmax(scores, Math.sqrt(size));
+        for (let s = 0; s < weights.length; s++) {
+          const other = all[s];
+          for (let c = from; c < from + size; c++) mixed[c] += weights[s] * other[2 * width + c];
+        }
+        if (t === xs.length - 1)
+          heads?.push({ name: `Block ${block + 1}, head ${from / size + 1}`, weights });
+      }
+      return this.layer(`${name}.out`, mixed);
+    });
+  }
+
+  /** @type {(name: string, x: Vector, position: number) => Vector} */
+  project(name, x, position) {
+    const { n_embd: width, n_head: headCount, qk_norm: withNorm } = this.config;
+    const size = width / headCount;
+    const qkv = this.layer(`${name}.qkv`, x);
+    for (let from = 0; from < 2 * width; from += size) {
+      const head = qkv.subarray(from, from + size);
+      if (withNorm) head.set(normalised(head, "rms"));
+      if (this.config.position === "rotary") applyRotary(head, position);
+    }
+    return qkv;
+  }
+
+  /** @type {(name: string, x: Vector) => Vector} */
+  feedForward(name, x) {
+    const hidden = this.layer(`${name}.up`, x).map(this.activation);
+    if (`${name}.gated.weight` in this.weights) {
+      const gated = this.layer(`${name}.gated`, x);
+      for (let i = 0; i < hidden.length; i++) hidden[i] *= gated[i];
+    }
+    return this.layer(`${name}.out`, hidden);
+  }
+
+  /** @type {(name: string, x: Vector) => Vector} */
+  layer(name, x) {
+    return linear(x, this.weights[`${name}.weight`], this.weights[`${name}.bias`]);
+  }
+
+  /** @type {(name: string, x: Vector) => Vector} */
+  norm(name, x) {
+    return normalised(
+      x,
+      this.config.norm,
+      this.weights[`${name}.weight`],
+      this.weights[`${name}.bias`],
+    );
+  }
+
+  /** @type {(table: string, index: number, width: number) => Vector} */
+  row(table, index, width) {
+    return this.weights[`${table}.weight`].subarray(index * width, (index + 1) * width);
+  }
+}
+
+/** @type {(head: Vector, position: number) => void} */
+function applyRotary(head, position) {
+  const half = head.length / 2;
+  for (let i = 0; i < half; i++) {
+    const angle = position * ROTARY_BASE ** (-i / half);
+    const [cos, sin, a, b] = [Math.cos(angle), Math.sin(angle), head[i], head[i + half]];
+    head[i] = a * cos - b * sin;
+    head[i + half] = b * cos + a * sin;
+  }
+}

@@ -1,0 +1,133 @@
+import json
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import TEXT, TEXTBOOK, random_checkpoint, train
+from pages import chromium, expect, visit, write  # noqa: F401
+
+import chargpt
+from chargpt import model as model_py
+from chargpt.corpus.tokenizers import ByteTokenizer
+from chargpt.page.document import script
+
+pytestmark = pytest.mark.browser
+
+SHAPES = {
+    "fast": {},
+    "textbook": TEXTBOOK | {"bias": True, "tie_head": True, "activation": "gelu", "init": "gpt2"},
+    "sinusoids": {"position": "sinusoidal", "n_embd": 15, "n_head": 3, "activation": "relu"},
+    "n-grams": {"ngram_rows": 37, "n_embd": 18, "n_head": 1, "activation": "swiglu", "ffn_dim": 7},
+    "sparse": {"n_layer": 3, "attention_every": 2, "tie_head": True, "ffn_ratio": 1.5},
+    "biases": {"bias": True, "attention_bias": False, "activation": "gelu_tanh", "dropout": 0.5},
+    "norm": {"norm": "layer", "block_size": 5},
+    "no mask": {"causal": False},
+    "bytes": {"tokenizer": ByteTokenizer(), "ngram_rows": 11},
+}
+LOGITS = """(ids) => {
+  const gpt = new Gpt(JSON.parse(document.getElementById("data").textContent).model);
+  return gpt.forward(ids, new KVCache()).map((x) => [...gpt.logits(x)]);
+}"""
+
+
+def exported(cli, checkpoint="random.safetensors"):
+    outcome = cli("export", "--checkpoint", checkpoint, "--format=html", "--out=model.html")
+    assert outcome.status == 0, outcome.err
+    return "model.html"
+
+
+def distance(page, model):
+    ids = torch.randint(model.config.vocab_size, (model.config.block_size,))
+    logits = page.evaluate(
+        f"(ids) => {{ {script('engine/gpt.js')} return ({LOGITS})(ids); }}", ids.tolist()
+    )
+    return (torch.tensor(logits) - model.eval()(ids[None])[0]).abs().max().item()
+
+
+def test_the_shapes_cover_every_setting_and_activation():
+    varied = {name for shape in SHAPES.values() for name in shape}
+    assert {field.name for field in fields(chargpt.GPTConfig)} - varied == {"vocab_size"}
+    assert {shape.get("activation", "relu2") for shape in SHAPES.values()} == {
+        *model_py.ACTIVATIONS
+    }
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_logits_and_greedy_text_are_pytorchs(cli, visit, shape):
+    model = random_checkpoint(**SHAPES[shape])
+    page, lm = visit(exported(cli)), chargpt.load("random.safetensors")
+    assert distance(page, model) < 1e-3
+    for prompt in ("", "the 红楼😀", TEXT[:40]):
+        assert write(page, prompt, 50) == [prompt + lm.generate(prompt, 50, temperature=0)]
+
+
+EDITS = {
+    "rotary": lambda patch: patch.setattr(model_py, "ROTARY_BASE", 10.0),
+    "activation": lambda patch: patch.setitem(model_py.ACTIVATIONS, "relu2", torch.sin),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_after_an_edit_to_the_model_the_page_says_so_and_does_not_generate(
+    cli, visit, monkeypatch, edit
+):
+    EDITS[edit](monkeypatch)
+    model = random_checkpoint()
+    page = visit(exported(cli))
+    assert distance(page, model) > 1e-2
+    expect(page.get_by_role("alert")).to_contain_text("differ from PyTorch's")
+    assert page.get_by_role("button", name="Write").count() == 0
+
+
+def test_a_chosen_character_shows_pytorchs_chances_and_attention(cli, visit):
+    model = random_checkpoint().eval()
+    page, tokenizer = visit(exported(cli), width=390), chargpt.load("random.safetensors").tokenizer
+    (text,) = write(page, "the red", 30)
+    seen = []
+    model.blocks[1].attention.layer.observed.register_forward_hook(lambda *a: seen.append(a[2]))
+    characters = page.locator("#output span")
+
+    # Typed; generated; and generated after the context was refilled from its newer half.
+    for index, first in ((5, 0), (12, 0), (20, 9)):
+        chances = model(torch.tensor([tokenizer.encode(text[first:index])]))[0, -1].softmax(-1)
+        characters.nth(index - 1).click()
+        page.keyboard.press("ArrowRight")
+        page.get_by_role("button", name="Block 2, head 1").click()
+        expect(page.locator("#output .chosen")).to_have_text(text[index])
+        weights = seen[-1][0, 0, -1]
+        strongest = characters.nth(first + int(weights.argmax()))
+        expect(strongest).to_have_attribute("style", f"--shade: {100 * weights.max().sqrt():.0f}%;")
+        shown = [float(x) for x in re.findall(r"([\d.]+)%", page.inner_text(".chances"))]
+        assert shown[:7] == pytest.approx((100 * chances.topk(7).values).tolist(), abs=0.51)
+        assert not characters.nth(index).get_attribute("style")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_it_stops_draws_at_random_and_names_an_unknown_character(cli, visit):
+    random_checkpoint(n_embd=128, n_layer=6)
+    page = visit(exported(cli))
+    assert write(page, "", 40, temperature=1) != write(page, "", 40, temperature=1)
+    write(page, "the ж", 5)
+    expect(page.locator("#playground .warning")).to_contain_text("ж")
+
+    page.get_by_label("Prompt").fill("")
+    page.locator("#playground input[type=number]").fill("20000")
+    page.get_by_role("button", name="Write").click()
+    expect(page.locator("#output span").nth(50)).to_be_attached()
+    page.get_by_role("button", name="Stop").click()
+    stopped = page.text_content("#output")
+    assert len(stopped) < 20000 and len(write(page, "", 9)[0]) == 9
+
+
+@pytest.mark.parametrize("separator", ["", "\n\n"])
+def test_a_list_model_gives_whole_items(cli, visit, separator):
+    items = [f"ab{'c' * (n % 4)}{separator[:1]}d{n}" for n in range(99)]
+    Path("text.txt").write_text((separator or "\n").join(items))
+    folder = train(task="lines", separator=separator, max_iters=60, learning_rate=0.02)
+    greedy = "a" + chargpt.load(folder).generate("a", temperature=0)
+    page = visit(exported(cli, folder))
+    assert write(page, "a", 3) == [greedy] * 3 and len(greedy) < 12
+    assert json.loads(page.text_content("#data"))["shared"]
+    assert page.locator("section").first.get_attribute("id") == "playground"
