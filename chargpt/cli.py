@@ -135,3 +135,7 @@ def launch(main: Callable[[Sequence[str]], int | None]) -> NoReturn:
     status = run_command(main, sys.argv[1:])
     gc.freeze()
     sys.exit(status)
+
+
+def counted(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'' if number == 1 else 's'}"

@@ -61,6 +61,8 @@ LISTS = {
     "grouped": "\n\n".join("\n".join(WORDS[i : i + 6]) for i in range(0, 300, 6)),
     "companies": "\n".join(f"{name} Inc." for name in phrases(1, 2)),
     "codes": "\n".join(f"{n**9:064x}" for n in range(99)),
+    "with commas": ",\n".join(WORDS),
+    "films": "\n".join(phrase.replace(" ", ": ", 1) for phrase in phrases(3, 5)).title(),
     "Chinese names": "\n".join(f"{a}{b}" for a in "王李张刘陈" for b in "伟芳娜敏静"),
 }
 RUNNING = {
@@ -69,6 +71,8 @@ RUNNING = {
     "a paragraph a line": "\n".join(part.replace("\n", " ") for part in PLAYS.split("\n\n")),
     "wrapped, with no punctuation": textwrap.fill(" ".join(phrases(9, 9))),
     "lyrics": "\n\n".join("\n".join(phrases(4, 7)[i : i + 4]) for i in range(0, 200, 4)),
+    "short verse": "\n\n".join(["so much is\nto be in\na red pot\nby the way"] * 9),
+    "chat": "\n".join(f"[9:{n:02} PM] {'AB'[n % 2]}o: {p}" for n, p in enumerate(phrases(1, 6))),
     "code": (ROOT / "model.py").read_text(),
     "Chinese verse": "床前明月光，\n疑是地上霜。\n" * 20,
     "one line": " ".join(WORDS),
@@ -148,6 +152,29 @@ def test_any_flag_wins(cli, names):
     assert cli(*AUTO, "--data=text.txt", *(f"--{k}={v}" for k, v in values.items())).status == 0
     settings = load_settings("run/config.toml")
     assert {name: getattr(settings, name) for name in values} == values
+
+
+def test_one_freak_line_does_not_set_a_lists_context(cli):
+    Path("names.txt").write_text(LISTS["words"] + "\n" + "x" * 1500)
+    assert "left out" in cli(*AUTO, *SMALL, "--data=names.txt", "--max-iters=1").err
+    assert load_settings("run/config.toml").block_size == 1 + max(map(len, WORDS))
+
+
+def test_fine_tuning_is_gentle_and_takes_a_list_shorter_than_the_context(cli):
+    parent = train(block_size=256)
+    Path("names.txt").write_text("\n".join(WORDS[:20]))
+    assert "This is a list" in cli(*AUTO, "--data=names.txt", "--init-from", parent).out
+    settings = load_settings("run/config.toml")
+    assert (settings.learning_rate, settings.max_iters) == (0.001, 40)
+
+
+def test_the_first_command_with_resume_added_keeps_the_plan(cli, clock):
+    Path("plays.txt").write_text(PLAYS)
+    command = (*AUTO, *SMALL, "--data=plays.txt", "--max-minutes=0.1")
+    assert cli(*command).status == 0
+    plan = load_settings("run/config.toml")
+    assert "has finished" in cli(*command, "--resume").err
+    assert load_settings("run/config.toml") == plan
 
 
 def test_what_auto_cannot_do_is_refused(cli):

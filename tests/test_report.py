@@ -70,8 +70,7 @@ def test_a_shared_page_holds_no_path_and_no_excerpt(cli, tmp_path, kind):
     Path("private/diary.txt").write_text("".join(f"{line}\n" for line in secrets) * 40)
     values = {"data": tmp_path / "private/diary.txt", "block_size": 99, "sample_tokens": 200} | kind
     values |= {"val_data": "text.txt"}
-    parent = train(**values, max_iters=100, learning_rate=0.02)
-    folder = train(**values, init_from=parent.resolve() / "last.safetensors", learning_rate=0.0001)
+    folder = train(**values, max_iters=100, learning_rate=0.02)
     assert "I have told nobody" in Path(folder, "samples.txt").read_text()
 
     export = "export", "--format=html", "--out=model.html", "--overwrite", "--checkpoint"
@@ -80,6 +79,9 @@ def test_a_shared_page_holds_no_path_and_no_excerpt(cli, tmp_path, kind):
     assert data["model"] and "░" in data["runs"][0]["samples"][-1][1]
     for private in ("I have told nobody", "diary.txt", tmp_path.name, "checkpoints/"):
         assert private not in page
+    tuned = train(**values | {"data": "text.txt", "val_data": ()}, init_from=folder.resolve())
+    assert cli(*export, tuned).status == 0 and not data_of("model.html")["runs"][0]["samples"]
+    assert tmp_path.name not in Path("model.html").read_text()
     Path("private/diary.txt").unlink()  # then the samples can't be checked
     assert cli(*export, folder).status == 0 and not data_of("model.html")["runs"][0]["samples"]
     assert "diary" not in Path("model.html").read_text()

@@ -65,7 +65,11 @@ def describe_run(folder: Path) -> Record:
 
 def corpus_of(folder: Path, settings: Record) -> Hashable:
     """Equal for two runs if their losses were measured on the same thing."""
-    names = ("task", "tokenizer", "target_tokenizer", "val_fraction", "val_items")
+    names = ["task", "tokenizer", "target_tokenizer"]
+    if not settings.get("val_data"):
+        names += (
+            ["val_fraction"] if settings.get("task") == "text" else ["val_fraction", "val_items"]
+        )
     split = [settings.get(name, getattr(DataSettings, name)) for name in names]
     try:
         return load_checkpoint(find_checkpoint(folder)).state["fingerprint"], *split

@@ -10,7 +10,7 @@ from chargpt.errors import UserError
 from chargpt.files import write_atomically
 from chargpt.loaded import LanguageModel, ListModel
 from chargpt.monitor.metrics import Record
-from chargpt.ownership import BEST, LAST
+from chargpt.ownership import BEST, LAST, holds_run
 from chargpt.page.document import page_data, render
 from chargpt.page.playground import describe_model
 from chargpt.page.runs import outline_run
@@ -23,7 +23,7 @@ PRIVATE = {"data", "val_data", "init_from", "out_dir", "column", "separator", "n
 
 
 def export_page(lm: LanguageModel, path: Path) -> None:
-    in_a_run = lm.path.name in (BEST, LAST)
+    in_a_run = lm.path.name in (BEST, LAST) and holds_run(lm.path.parent)
     name = lm.path.resolve().parent.name if in_a_run else lm.path.stem
     data = page_data(name, shared=True, model=describe_model(lm, name))
     with suppress(UserError):  # a checkpoint on its own has no story
@@ -41,7 +41,8 @@ def _story(lm: LanguageModel) -> Record:
     with suppress(UserError):
         task = lm.training_task()
         run["baselines"] = task.baselines
-        if task.training_size + task.validation_size <= MOST_CORPUS_TOKENS:
+        searchable = task.training_size + task.validation_size <= MOST_CORPUS_TOKENS
+        if searchable and not lm.settings.init_from:  # which may quote its first corpus too
             texts = _without_copies([text for _, text in samples], lm, task)
             run["samples"] = [(step, text) for (step, _), text in zip(samples, texts, strict=True)]
     return run
@@ -58,8 +59,9 @@ def _without_copies(texts: list[str], lm: LanguageModel, task: Task) -> list[str
         ]
 
     # In code points, so that a byte model's characters are hidden whole.
-    corpus = lm.tokenizer.decode(np.concatenate(task.target_ids(MOST_CORPUS_TOKENS)).tolist())
-    joined, span = "\0".join(texts), copy_span(task.baselines["unigram"])
+    ids = np.concatenate(task.target_ids(MOST_CORPUS_TOKENS))
+    corpus, joined = lm.tokenizer.decode(ids.tolist()), "\0".join(texts)
+    span = copy_span(task.baselines["unigram"] * len(ids) / len(corpus))
     copied = copied_positions(_code_points(joined), _code_points(corpus), span)
     shown = "".join(
         HIDDEN if hide and c != "\n" else c for c, hide in zip(joined, copied, strict=True)

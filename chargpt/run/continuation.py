@@ -55,6 +55,8 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
         values = read_config(DEFAULT_PRESET)
     if not resume and flags.keys() & {"data", *ABOUT_THE_FILES}:
         values["legacy_reading"] = False  # that was for an older run's own files
+    if resume and flags.get("max_minutes") and flags["max_minutes"] == _planned_minutes(folder):
+        flags = flags | {"max_minutes": 0.0}  # the command that began it, with --resume added
     if "max_iters" in flags:
         values["max_minutes"] = 0.0  # steps asked for by flag outrank a stored time budget
     settings = Settings.from_values(without_given_choices(values | flags))
@@ -68,6 +70,13 @@ def _folder_to_resume(config: str | None, given: dict[str, Any]) -> Path:
     if config and Path(config).name == CONFIG and Path(config).with_name(LAST).exists():
         return Path(config).parent
     return newest_run(given.get("name"))
+
+
+def _planned_minutes(folder: Path) -> float:
+    """The budget of a run that auto planned, which its settings hold as steps."""
+    saved = load_checkpoint(folder / LAST) if (folder / LAST).exists() else None
+    planned = saved and not saved.settings.max_minutes
+    return round(saved.state.get("budget_seconds", 0) / 60, 9) if saved and planned else 0
 
 
 def _saved_settings(folder: Path) -> dict[str, Any]:

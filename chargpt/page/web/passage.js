@@ -38,6 +38,8 @@ export class Passage {
    * @type {(pieces: string[], kind?: string) => this}
    */
   append(pieces, kind = "") {
+    const box = this.element;
+    const following = box.scrollTop + box.clientHeight > box.scrollHeight - 8;
     for (const piece of pieces) {
       this.tokens++;
       if (!piece) continue;
@@ -45,6 +47,7 @@ export class Passage {
       this.characters.push({ span, from: this.characters.at(-1)?.to ?? 0, to: this.tokens });
       this.element.append(span);
     }
+    if (following && this.choose) box.scrollTop = box.scrollHeight;
     return this;
   }
 
@@ -53,6 +56,7 @@ export class Passage {
     if (!this.characters[index]) return;
     this.choose?.(this.characters[index].from);
     this.mark(index);
+    this.characters[index].span.scrollIntoView({ block: "nearest" });
   }
 
   clear() {

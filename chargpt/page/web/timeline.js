@@ -24,6 +24,9 @@ export class Timeline {
   /** @type {Map<number, Chart>} One for each corpus. */
   lossCharts = new Map();
   lastStep = 1;
+  // What is on show. It is replaced only if it changes, so that a reader can select and tap.
+  shownCharts = "";
+  shownSamples = "";
 
   constructor() {
     this.slider = html("input", { type: "range", min: 0, max: 0, "aria-label": "Step" });
@@ -90,6 +93,9 @@ export class Timeline {
 
   arrangeCharts() {
     const corpora = [...new Set(this.runs.map((run) => run.corpus))];
+    const arrangement = JSON.stringify(this.runs.map((run) => [run.name, run.corpus]));
+    if (arrangement === this.shownCharts) return;
+    this.shownCharts = arrangement;
     const panels = corpora.map((corpus) => {
       const chart = this.lossCharts.get(corpus) ?? this.newChart("Loss by step");
       this.lossCharts.set(corpus, chart);
@@ -114,10 +120,10 @@ export class Timeline {
       const baselines = Object.assign({}, ...own.map((run) => run.baselines));
       chart.draw({ lines: lossLines(own, runs.length), lastStep, chosenStep, baselines });
     }
-    refill(
-      this.samples,
-      runs.map((run) => sampleAt(run, chosenStep, runs.length > 1)),
-    );
+    const samples = runs.map((run) => sampleAt(run, chosenStep, runs.length > 1));
+    const text = samples.map((sample) => sample.textContent).join();
+    if (text !== this.shownSamples) refill(this.samples, samples);
+    this.shownSamples = text;
     for (const { curve, chart, reading } of this.gauges) {
       /** @type {Line[]} */
       const lines = runs.map((run) => ({

@@ -24,11 +24,11 @@ def describe_outcome(task: Task, model: Any, state: RunState, last: Record) -> s
     if task.settings.sample_tokens:
         sample, copied = _items(task, model) if isinstance(task, LinesTask) else _text(task, model)
         lines += ["", textwrap.indent(sample.strip("\n"), "    | ", lambda _: True), "", copied]
-    if state.step >= rule.most_steps(task.steps_per_pass):
+    if state.step >= rule.most_steps(task.steps_per_pass, bool(task.settings.init_from)):
         lines.append(
             "It has learnt what it can from this: more time would not help. More text would."
         )
-    elif state.budget_seconds and state.step < state.most_steps:
+    elif state.budget_seconds and state.progress == 1 and state.step < state.most_steps:
         lines.append("It used the whole budget. A larger --max-minutes would give a better model.")
     return "\n".join(lines)
 

@@ -1,10 +1,11 @@
 """Looking at the text and timing the machine, so that the rule has what it needs."""
 
+import logging
 import math
 import time
 from dataclasses import replace
 
-from chargpt.cli import quiet
+from chargpt.cli import counted, quiet
 from chargpt.corpus.lists import is_list
 from chargpt.errors import UserError
 from chargpt.monitor.progress import Display
@@ -21,9 +22,10 @@ from chargpt.training.processes import Group
 from chargpt.training.schedule import Schedule
 from chargpt.training.trainer import Trainer
 
+log = logging.getLogger(__name__)
+
 LOOKED_AT = 200_000  # characters, to tell a list by
 LARGEST_LIST = 50_000_000  # characters: a list is held in memory, and running text is not
-LONGEST_ITEM = 2048
 TIMED_SECONDS, TIMED_STEPS = 0.1, 2
 EVALUATING = 0.05  # about this share of a run goes on evaluations, samples and saves
 
@@ -54,20 +56,22 @@ def plan_run(
 
 
 def read_material(settings: Settings, known: Vocabulary) -> Task:
-    """Until the model is chosen, the context is one that refuses no text and drops no item."""
     if settings.task == "lines":
-        task = load_task(rule.chosen(settings, block_size=LONGEST_ITEM), known)
-        task.adopt(rule.chosen(task.settings, block_size=task.longest))
-        return task
-    task = load_task(rule.chosen(settings, block_size=1), known)
+        items = [item for each in Task.materials(settings) for item in each.items()]
+        context = rule.list_context([len(item) for item in items])
+        return load_task(rule.chosen(settings, block_size=context), known)
+    task = load_task(replace(settings, block_size=1), known)  # no text is too short for that
     size = task.training_size + task.validation_size
-    may_be_list = "task" in settings.choose and settings.tokenizer == "char" and size < LARGEST_LIST
-    if may_be_list and is_list(task.excerpts(LOOKED_AT)[0]):
+    if _may_be_list(settings) and size < LARGEST_LIST and is_list(task.excerpts(LOOKED_AT)[0]):
         with quiet("chargpt.corpus"):  # its notices have been given
             return read_material(replace(settings, task="lines"), known)
     share = min(settings.val_fraction, float(f"{rule.MOST_VALIDATION / size:.2g}"))
-    task.adopt(rule.chosen(task.settings, val_fraction=max(1e-6, share)))
+    task.adopt(rule.chosen(settings, block_size=1, val_fraction=max(1e-6, share)))
     return task
+
+
+def _may_be_list(settings: Settings) -> bool:
+    return "task" in settings.choose and settings.tokenizer == "char"
 
 
 def _plan(
@@ -92,7 +96,8 @@ def _plan(
         size = rule.largest_size(text, work, step_limit)
     task.adopt(rule.with_size(given, size, text, processes))
 
-    most = rule.most_steps(task.steps_per_pass) if step_limit == math.inf else given.max_iters
+    most = rule.most_steps(task.steps_per_pass, fine_tuning=bool(given.init_from))
+    most = most if step_limit == math.inf else given.max_iters
     fitting = (seconds - (time.monotonic() - began)) / timings[size]
     steps = int(min(most, max(1, fitting)))
     settings = rule.with_training(task.settings, text, max(1, steps), task.steps_per_pass)
@@ -104,6 +109,8 @@ def _plan(
         pace=even_pace(steps) if given.max_minutes else (),
         warmup_iters=Schedule(settings).warmup,  # cut now, if at all, and not as the pace changes
     )
+    if settings.warmup_iters < given.warmup_iters:
+        log.warning(f"The warm-up is cut to {settings.warmup_iters} steps, to fit the run.")
     took = steps * timings[size] / (1 - EVALUATING)
     return settings, most, _describe(settings, given, text, steps / task.steps_per_pass, took)
 
@@ -133,12 +140,13 @@ def _describe(
         kind, other = "a list, whose items stand alone", "--task text reads it as running text"
     else:
         kind, other = "running text", "--task lines reads each line as an item of a list"
-    hint = f" ({other})" if "task" in given.choose and not settings.separator else ""
+    hint = f" ({other})" if _may_be_list(given) and not settings.separator else ""
     return (
         f"Plan    This is {kind}{hint}.\n"
-        f"        {settings.n_layer} blocks of width {settings.n_embd}, context "
+        f"        {counted(settings.n_layer, 'block')} of width {settings.n_embd}, context "
         f"{settings.block_size}, dropout {settings.dropout:g}, weight decay "
         f"{settings.weight_decay:g}.\n"
-        f"        About {settings.max_iters:,} steps of {settings.examples_per_step} examples: "
+        f"        About {counted(settings.max_iters, 'step')} of "
+        f"{counted(settings.examples_per_step, 'example')}: "
         f"{passes:.2g} passes over the text, in about {rounded(seconds)}."
     )

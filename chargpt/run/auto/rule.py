@@ -29,6 +29,9 @@ SIZES = [
 FIRST_GUESS = SIZES[2]
 LARGE_ALPHABET = 1000  # such as Chinese: it wants a wider model, and has too many n-grams
 MOST_PASSES = 30  # over the text: more teach nothing, however the model is held back
+FINE_TUNING_PASSES = 4
+FINE_TUNING = {"learning_rate": 0.001, "muon_lr_scale": 4.0, "weight_decay": 0.05, "dropout": 0.1}
+LONGEST_ITEM = 2048
 MUON_RATE = 0.02
 DECAY_IN_A_PASS = 0.7  # so that what is only seen once a pass has half faded by the next
 MOST_VALIDATION = 100_000  # tokens; more would take time from training, and tell no more
@@ -74,13 +77,24 @@ def with_size(settings: Settings, size: Size, text: Text, processes: int = 1) ->
     return chosen(settings, batch_size=max(processes, round(examples)))
 
 
-def most_steps(steps_per_pass: float) -> int:
+def list_context(lengths: list[int]) -> int:
+    """Room for every item but a freak, to whose length each batch that drew it would be padded."""
+    usual = sorted(lengths)[len(lengths) * 19 // 20] if lengths else 0
+    limit = _within(128, 4 * usual, LONGEST_ITEM)
+    return 1 + max((length for length in lengths if length < limit), default=LONGEST_ITEM - 1)
+
+
+def most_steps(steps_per_pass: float, fine_tuning: bool = False) -> int:
+    if fine_tuning:
+        return max(40, round(FINE_TUNING_PASSES * steps_per_pass))
     return max(200, round(MOST_PASSES * steps_per_pass))
 
 
 def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: float) -> Settings:
     """The more often the model will see its text, the more it must be kept from memorising."""
     passes = steps / steps_per_pass
+    if settings.init_from:  # the rates and decay below would wipe out what the model knows
+        return chosen(settings, **FINE_TUNING)
     with_ngrams = passes < 3 and text.alphabet < LARGE_ALPHABET
     gentle = with_ngrams or passes > 20  # otherwise a short run gains by a high rate
     rate = _within(0.004, 0.02 * (300 / steps) ** 0.7, 0.006 if gentle else 0.02)
