@@ -77,7 +77,8 @@ def respond(model: object, prompt: str, arguments: argparse.Namespace) -> None:
 
 
 def converse(model: object, arguments: argparse.Namespace) -> None:
-    say("Type a prompt and press Enter. Ctrl-D ends.", sys.stderr)
+    end_of_input = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
+    say(f"Type a prompt and press Enter. {end_of_input} ends.", sys.stderr)
     while True:
         print("> ", end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.readline()):

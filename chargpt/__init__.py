@@ -11,6 +11,8 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `import chargpt` does not wait for torch.
 _HOMES = {
+    "fit": "fitting",
+    "Run": "fitting",
     "load": "loaded",
     "GPT": "model",
     "GPTConfig": "model",
@@ -38,6 +40,8 @@ if TYPE_CHECKING:
     from chargpt.architectures.pointwise import TokenTransformer as TokenTransformer
     from chargpt.architectures.pointwise import defect as defect
     from chargpt.errors import UserError as UserError
+    from chargpt.fitting import Run as Run
+    from chargpt.fitting import fit as fit
     from chargpt.loaded import load as load
     from chargpt.model import GPT as GPT
     from chargpt.model import GPTConfig as GPTConfig

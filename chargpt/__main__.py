@@ -3,6 +3,10 @@
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
+
+if not __package__:  # run by its path, as `python CHECKOUT/chargpt`, from any folder
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from chargpt import __version__
 from chargpt.cli import launch
@@ -13,6 +17,7 @@ COMMANDS = {
     "sample": ("sample", "write or translate text with one"),
     "eval": ("evaluate", "score its validation split, or any file"),
     "data": ("preview", "show what training would read"),
+    "runs": ("listing", "list your runs"),
     "compare": ("experiments.compare", "compare settings over several seeds"),
     "report": ("page.report", "show runs in one HTML file"),
     "check": ("experiments.check", "check the architectures' symmetries"),

@@ -16,6 +16,8 @@ from tqdm import tqdm
 from chargpt.errors import ChargptError, UserError
 from chargpt.startup import drop_guard
 
+OUT_OF_MEMORY = "out of memory|can't allocate memory|not enough memory"  # as each system puts it
+
 
 class Parser(argparse.ArgumentParser):
     """Takes --n_layer for --n-layer, and turns mistakes into a one-line UserError."""
@@ -101,7 +103,9 @@ def run_command(main: Callable[[Sequence[str]], int | None], argv: Sequence[str]
     """Run a command and return its exit status."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            # Redirected, it would have Windows' code page, which lacks most of the world's letters.
+            encoding = None if stream.isatty() else "utf-8"
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
     logger, handler = logging.getLogger("chargpt"), _NoticeHandler()
     logger.addHandler(handler)
     try:
@@ -120,8 +124,8 @@ def run_command(main: Callable[[Sequence[str]], int | None], argv: Sequence[str]
     except OSError as error:  # a path that the system refuses, wherever it was first used
         say(f"Error: {error}", sys.stderr)
         return 2 if error.filename else 1
-    except RuntimeError as error:
-        if not re.search("out of memory|can't allocate memory", str(error)):
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RuntimeError) and not re.search(OUT_OF_MEMORY, str(error)):
             raise
         say("Error: out of memory. Lower the batch size, context or model size.", sys.stderr)
         return 1
@@ -131,6 +135,10 @@ def run_command(main: Callable[[Sequence[str]], int | None], argv: Sequence[str]
 
 def launch(main: Callable[[Sequence[str]], int | None]) -> NoReturn:
     drop_guard()
+    # A notebook passes on its own backend, which may not be installed here. Commands need none.
+    os.environ.pop("MPLBACKEND", None)
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")
     gc.freeze()  # torch's many objects need not be scanned again, in the run or at exit
     status = run_command(main, sys.argv[1:])
     gc.freeze()

@@ -1,9 +1,12 @@
 """Where chargpt keeps files, and how it writes them so that a crash can't leave half of one."""
 
 import os
+import re
 import shlex
+import shutil
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -14,6 +17,7 @@ _PACKAGE = Path(__file__).resolve().parent
 INSTALLED = (_PACKAGE / "configs").is_dir()
 BUNDLE = _PACKAGE if INSTALLED else _PACKAGE.parent  # holds model.py, configs/ and data/
 RUNS = Path("checkpoints")
+REPLACE_PAUSES = [0.01 * 2**attempt for attempt in range(10)]  # ten seconds in all
 
 
 def cache_folder() -> Path:
@@ -24,15 +28,33 @@ def cache_folder() -> Path:
 
 def command_line(command: str, *arguments: object) -> str:
     """What the user would type to run one of chargpt's commands from the current folder."""
+    in_checkout = Path.cwd() == BUNDLE
     if INSTALLED:
         words = ["chargpt", command]
     elif command in ("train", "sample"):
-        script = BUNDLE / f"{command}.py"
-        words = ["python", script.name if Path.cwd() == BUNDLE else str(script)]
+        words = [_python(), f"{command}.py" if in_checkout else str(BUNDLE / f"{command}.py")]
     else:
-        words = [] if Path.cwd() == BUNDLE else ["env", f"PYTHONPATH={BUNDLE}"]
-        words += ["python", "-m", "chargpt", command]
-    return shlex.join([*words, *map(_word, arguments)])
+        words = [_python(), *(("-m", "chargpt") if in_checkout else (str(_PACKAGE),)), command]
+    return shell_line([*words, *map(_word, arguments)])
+
+
+def shell_line(words: Sequence[str]) -> str:
+    return " ".join(map(_windows_word, words)) if sys.platform == "win32" else shlex.join(words)
+
+
+def _windows_word(word: str) -> str:
+    """Double quotes suit both cmd and PowerShell, which still expand %NAME% and $NAME in them."""
+    if re.fullmatch(r"[\w./:\\=+-]+", word):
+        return word
+    return '"' + re.sub(r'(\\+)(?="|$)', r"\1\1", word).replace('"', '""') + '"'
+
+
+def _python() -> str:
+    """quickstart.py uses an environment without activating it, and `python` is then another."""
+    ours, on_path = Path(sys.executable), shutil.which("python")
+    if not ours.is_relative_to(Path.cwd()) or (on_path and Path(on_path).parent == ours.parent):
+        return "python"
+    return str(ours.relative_to(Path.cwd()))
 
 
 def _word(argument: object) -> str:
@@ -54,7 +76,8 @@ def reporting_write_errors(path: Path) -> Iterator[None]:
     except OSError as error:
         raise RunError(
             f"Could not write {path}: {error.strerror or error}. What was saved before is "
-            "intact. Free some space or fix the folder's permissions, then try again."
+            "intact. Free some space, fix the folder's permissions or close what has the file "
+            "open, then try again."
         ) from error
 
 
@@ -69,7 +92,7 @@ def atomic_writer(path: Path) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(temporary, path)
+            _replace(temporary, path)
         _sync_folder(path.parent)
     finally:
         with suppress(OSError):
@@ -79,6 +102,16 @@ def atomic_writer(path: Path) -> Iterator[BinaryIO]:
 def write_atomically(path: Path, content: bytes | str) -> None:
     with atomic_writer(path) as file:
         file.write(content.encode(errors="replace") if isinstance(content, str) else content)
+
+
+def _replace(source: Path, target: Path) -> None:
+    """Windows refuses while a reader or a virus scanner has either file open, so wait for it."""
+    for pause in REPLACE_PAUSES:
+        try:
+            return os.replace(source, target)
+        except PermissionError:
+            time.sleep(pause)
+    os.replace(source, target)
 
 
 def _sync_folder(folder: Path) -> None:

@@ -19,6 +19,7 @@ from chargpt.corpus.pairs import Pair
 from chargpt.corpus.reading import normalise
 from chargpt.corpus.tokenizers import Tokenizer, name_tokens
 from chargpt.errors import UserError
+from chargpt.inference.attention import attention_of
 from chargpt.inference.beam import translate_ids
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import stream_text
@@ -36,8 +37,8 @@ from chargpt.tasks.pairs import (
     translation_errors,
     without_stress,
 )
+from chargpt.training.devices import choose_device
 from chargpt.training.evaluation import mean_loss
-from chargpt.training.hardware import choose_device
 
 
 class LoadedModel:
@@ -136,6 +137,16 @@ class LanguageModel(LoadedModel):
             seed=seed,
             cache=cache,
         )
+
+    def attention(self, text: str) -> torch.Tensor:
+        """[layers that attend, heads, T, T]: how much each token (row) looks at each (column).
+
+        For a list, the first token is the mark that starts an item.
+        """
+        ids, most = self.tokenizer.encode(self._framed(text, [])[0]), self.settings.block_size
+        if not 1 <= len(ids) <= most:
+            raise UserError(f"This model attends over 1 to {most} tokens, not {len(ids):,}.")
+        return attention_of(self.model, ids)
 
     def is_new(self, items: Sequence[str]) -> list[bool]:
         """For a model of a list: which of these items its file did not have."""
@@ -272,5 +283,5 @@ def load(
     path = find_checkpoint(checkpoint)
     stored = load_checkpoint(path)
     loaded = KINDS[stored.settings.task](path, stored)
-    loaded.model.to(choose_device(str(device)), dtype)
+    loaded.model.to(dtype).to(choose_device(str(device), dtype))
     return loaded

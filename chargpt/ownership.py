@@ -14,6 +14,7 @@ from chargpt.errors import UserError
 
 CONFIG, METRICS, SAMPLES, PLOT = "config.toml", "metrics.jsonl", "samples.txt", "loss.png"
 BEST, LAST, REPORT = "best.safetensors", "last.safetensors", "report.html"
+STARTS = "run.json"
 DIVERGED = "diverged.txt"  # left by `compare`, so that it does not try the run again
 PLAN, SUMMARY, CURVES = "plan.json", "summary.json", "curves.png"
 RUN_FILES = (LAST, BEST, METRICS, SAMPLES, PLOT, CONFIG)
@@ -29,6 +30,7 @@ _CHECKPOINT = rb'(?s)^.{8}\{"__metadata__":.*"(format":"chargpt"|vocabulary":"\{
 _MARKS = {  # by name, or else by suffix: what the start of such a file holds if it is ours
     CONFIG: rb"(?s)(^|\n)# Data\r?\ntask = .*\n# Model\r?\n",
     METRICS: rb'(?m)^\{"step": \d+, "elapsed": ',
+    STARTS: rb'^\{\s*"chargpt_starts":',
     SAMPLES: rb"^--- step \d+ ---\n",
     DIVERGED: rb"^(Training diverged by step|The loss rose from|\S+ is not finite, so) ",
     PLAN: rb'^\{\s*"[^"]*-seed\d+":\s*\{\s*"task":',

@@ -26,6 +26,7 @@ TEXT = (ROOT / "data" / "shakespeare.txt").read_text()[100_000:106_000]
 TINY = {"n_layer": 2, "n_head": 2, "n_embd": 16, "block_size": 16, "batch_size": 4}
 TINY |= {"max_iters": 6, "sample_tokens": 8, "dtype": "float32", "device": "cpu"}
 TEXTBOOK = {"norm": "layer", "position": "learned", "qk_norm": False, "token_shift": False}
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX's signals, names or links")
 
 hypothesis_settings.register_profile(
     "seeded",

@@ -1,6 +1,5 @@
 import json
 import math
-import os
 import random
 import signal
 import textwrap
@@ -130,7 +129,7 @@ def test_an_interrupted_run_resumes_with_the_time_that_it_had_left(cli, clock):
     values = {"data": "plays.txt", "n_embd": 8, "n_layer": 1, "max_minutes": 0.5, "out_dir": "run"}
     settings = load_settings("auto", **values, device="cpu", sample_tokens=0)
     with pytest.raises(Interrupted):
-        run(settings, display=AtStep(30, lambda: os.kill(os.getpid(), signal.SIGINT)))
+        run(settings, display=AtStep(30, lambda: signal.raise_signal(signal.SIGINT)))
     clock.step = lambda now: 0.5
     run(settings, resume=True)
     assert 27 < clock.now <= 30

@@ -8,7 +8,7 @@ from conftest import ROOT, python
 # A module may import from its own row and from those below it.
 LAYERS = [
     ["__main__"],
-    ["experiments"],
+    ["experiments", "fitting", "listing", "quickstart"],
     ["train", "sample", "evaluate", "preview", "export", "released"],
     ["prompts"],
     ["loaded", "run", "page"],

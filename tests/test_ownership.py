@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, TEXT, TEXTBOOK, flags, random_checkpoint, records, train
+from conftest import ROOT, TEXT, TEXTBOOK, flags, posix_only, random_checkpoint, records, train
 
 from chargpt.ownership import COMPARISON_FILES, RUN_FILES, is_ours
 
@@ -132,6 +132,7 @@ def test_a_users_lines_in_the_log_are_kept_and_ignored(cli):
 
 
 @pytest.mark.plots
+@posix_only
 def test_odd_names_stay_text(cli):
     result = cli("train", *flags(out_dir="./-x", name="<b>[a](b)\x1b[2J"))
     assert "--checkpoint ./-x" in result.out and "report ./-x" in result.out

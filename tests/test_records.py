@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from conftest import TEXT, flags, tiny, train
+from conftest import TEXT, flags, posix_only, tiny, train
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -324,6 +324,7 @@ def test_val_data_names_the_validation_files(cli):
     assert [source for source, _ in pairs.train_pairs + pairs.val_pairs] == [*"abcd"]
 
 
+@posix_only
 def test_every_file_of_a_folder_is_used_or_named(cli):
     used = {"a.txt": TEXT[:99] + "\n", "link/b.md": "linked\n", "trip/notes.txt": "notes\n"}
     skipped = {"trip/plan.json": '{"from": "here", "to": "there"}', "z.svg": "<svg/>", ".x": "x"}

@@ -7,7 +7,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TEXT, AtStep, flags, python, records, same_weights, train, weights
+from conftest import (
+    ROOT,
+    TEXT,
+    AtStep,
+    flags,
+    posix_only,
+    python,
+    records,
+    same_weights,
+    train,
+    weights,
+)
 
 import chargpt
 from chargpt import files
@@ -76,8 +87,8 @@ def test_a_crash_between_saves_repeats_no_step_in_the_log(cli):
     assert not list(Path("checkpoints/run").glob(".*.tmp"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_real_process_can_be_stopped_and_resumed(cli, number):
+@pytest.mark.parametrize("ending", [pytest.param("terminate", marks=posix_only), "kill"])
+def test_a_real_process_can_be_stopped_and_resumed(cli, ending):
     settings = flags(max_iters=100_000, checkpoint_interval=1, log_interval=1, out_dir="run")
     process = python(ROOT / "train.py", *settings, text=True)
     try:
@@ -86,9 +97,9 @@ def test_a_real_process_can_be_stopped_and_resumed(cli, number):
             time.sleep(0.02)
         cli("train", "--resume", "--out-dir=run").refused("in use")
     finally:
-        process.send_signal(number)
+        getattr(process, ending)()
     _, err = process.communicate(timeout=60)
-    assert number == signal.SIGKILL or (process.returncode == 143 and "--resume" in err)
+    assert ending == "kill" or (process.returncode == 143 and "--resume" in err)
     end = load_checkpoint(Path("run/last.safetensors")).state["step"] + 3
     assert cli("train", "--resume", "--out-dir=run", "--max-iters", end).status == 0
     assert [record["step"] for record in records("run")] == list(range(end + 1))

@@ -50,6 +50,8 @@ class TokenTransformer(nn.Module):
         """
         self._check_shapes(x, valid, positions, relation_mask)
         context = Context(forbidden=_forbidden_keys(x, valid, relation_mask))
+        if x.is_cpu or not self.training:  # reading a mask would make each step wait for the GPU
+            _check_masks(valid, context.forbidden)
         # Padding is cleared on the way in too: zero weight times NaN or infinity is NaN.
         hidden = self.projection(_zero_invalid(x, valid))
         if positions is not None:
@@ -125,12 +127,14 @@ def _forbidden_keys(x: Tensor, valid: Tensor | None, relation: Tensor | None) ->
         return None
     if valid is None:
         valid = x.new_ones(x.shape[:2], dtype=torch.bool)
-    if empty := (~valid.any(1)).nonzero().tolist():
-        raise ValueError(f"example {empty[0][0]} has no valid point")
     forbidden = ~valid[:, None, :] if relation is None else ~valid[:, None, :] | relation
     # An invalid query may look anywhere, so that its softmax is defined. Its output is dropped.
-    forbidden = forbidden & valid[:, :, None]  # [B, N, N]
-    if stranded := forbidden.all(2).nonzero().tolist():
-        example, point = stranded[0]
+    return (forbidden & valid[:, :, None])[:, None]  # [B, 1, N, N]
+
+
+def _check_masks(valid: Tensor | None, forbidden: Tensor | None) -> None:
+    if valid is not None and (empty := (~valid.any(1)).nonzero().tolist()):
+        raise ValueError(f"example {empty[0][0]} has no valid point")
+    if forbidden is not None and (stranded := forbidden.all(3).nonzero().tolist()):
+        example, _, point = stranded[0]
         raise ValueError(f"valid query {point} of example {example} has no permitted key")
-    return forbidden[:, None]

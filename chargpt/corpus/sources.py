@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -16,6 +17,10 @@ log = logging.getLogger(__name__)
 WINDOWS_PATHS = (
     "Between double quotes in TOML a backslash starts an escape: write a Windows path in single "
     "quotes, or with forward slashes."
+)
+MISSING_CERTIFICATES = (
+    "Python from python.org comes without certificates: open `Install Certificates.command`, in "
+    "its folder under Applications."
 )
 BUILTIN = "builtin:"
 SHAKESPEARE = "builtin:shakespeare"
@@ -75,6 +80,8 @@ def _download(url: str, sha256: str, name: str) -> Path:
         with urllib.request.urlopen(url, timeout=20) as response:
             content = response.read()
     except (OSError, http.client.HTTPException) as error:
+        if sys.platform == "darwin" and "CERTIFICATE_VERIFY_FAILED" in str(error):
+            cure = f"{MISSING_CERTIFICATES} {cure}"
         raise UserError(f"Could not download {url} ({error}). {cure}") from None
     if hashlib.sha256(content).hexdigest() != sha256:
         raise UserError(f"{url} does not have the expected sha256. {cure}")

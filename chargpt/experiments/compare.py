@@ -153,10 +153,9 @@ def _find_folder(arms: list[Arm], folders: Iterable[Path]) -> tuple[Path, list[A
         if _fits(folder, plan):
             return folder, arms, plan
         with suppress(UserError), quiet():  # a comparison of format-1 runs keeps their reading
-            if (
-                is_ours(folder / PLAN)
-                and '"legacy_reading": false' not in (folder / PLAN).read_text()
-            ):
+            if is_ours(folder / PLAN) and '"legacy_reading": false' not in (
+                folder / PLAN
+            ).read_text("utf-8"):
                 older = [
                     Arm(arm.varied, replace(arm.settings, legacy_reading=True)) for arm in arms
                 ]

@@ -13,7 +13,7 @@ from chargpt.experiments.arms import Arm
 from chargpt.experiments.statistics import mean_and_spread, paired_difference, verdict
 from chargpt.inference.scoring import perplexity
 from chargpt.monitor.metrics import Record, read_records, series, without_glimpses
-from chargpt.monitor.plots import figure
+from chargpt.monitor.plots import figure, optional
 from chargpt.ownership import DIVERGED, METRICS
 from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.runs import find_checkpoint
@@ -176,7 +176,7 @@ def format_table(rows: list[list[str]]) -> str:
 
 def plot_curves(path: Path, arms: Sequence[Arm], runs: Sequence[list[Path]]) -> None:
     """Each arm's mean validation loss, in a band from its lowest seed to its highest."""
-    with figure(path, 10, 4) as canvas:
+    with optional(path.name), figure(path, 10, 4) as canvas:
         panels = canvas.subplots(1, 2, sharey=True)
         for arm, folders in zip(arms, runs, strict=True):
             name = arm.name.encode("ascii", "backslashreplace").decode()  # any font has that

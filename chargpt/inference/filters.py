@@ -48,7 +48,8 @@ def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
 
 def draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
     """[B, V] -> [B, 1]. Drawn on the CPU, so that a seed means the same on every device."""
-    running = probabilities(logits.to("cpu", torch.float32), sampling).cumsum(-1)
+    # Moved and then cast: on MPS, both in one call turn half precision into garbage.
+    running = probabilities(logits.cpu().float(), sampling).cumsum(-1)
     # Faster than multinomial. A point in (0, total] can't land on a token that has no share.
     points = (1 - torch.rand(len(running), 1, generator=generator)) * running[:, -1:]
     return torch.searchsorted(running, points)

@@ -48,6 +48,12 @@ def series(records: list[Record], key: str, against: str = "step") -> list[tuple
     return [(r[against], r.get(steady, r[key])) for r in records if r.get(key) is not None]
 
 
+def best_loss(records: list[Record]) -> float | None:
+    """On the whole split, once the run has finished; until then, the lowest evaluation."""
+    losses = [loss for _, loss in series(without_glimpses(records), "val_loss")]
+    return records[-1].get("best_val_loss", min(losses, default=None)) if records else None
+
+
 def status_of(records: list[Record]) -> str:
     """finished, interrupted, diverged, or unfinished: cut off, or still running."""
     losses = [record["val_loss"] for record in without_glimpses(records) if record.get("val_loss")]

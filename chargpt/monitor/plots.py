@@ -1,20 +1,23 @@
 """Loss curves, as a picture and as text."""
 
 import io
+import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from chargpt.files import write_atomically
 from chargpt.monitor.metrics import Record, series
 
+log = logging.getLogger(__name__)
+
 
 @contextmanager
-def figure(path: Path, width: float, height: float) -> Iterator[Any]:
+def figure(path: Path | BinaryIO, width: float, height: float) -> Iterator[Any]:
     """A figure that is saved when the block ends. Its labels are plain text, `$` and all."""
     import matplotlib  # here, because it takes a second to import
     from matplotlib.figure import Figure
@@ -26,7 +29,19 @@ def figure(path: Path, width: float, height: float) -> Iterator[Any]:
         canvas.subplots_adjust(left=0.75 / width, right=0.98, bottom=0.13, top=0.92)
         yield canvas
         canvas.savefig(image, format="png")
-    write_atomically(path, image.getvalue())
+    if isinstance(path, Path):
+        write_atomically(path, image.getvalue())
+    else:
+        path.write(image.getvalue())
+
+
+@contextmanager
+def optional(name: str) -> Iterator[None]:
+    """A plot that fails, for whatever reason, must not fail the run."""
+    try:
+        yield
+    except Exception as error:
+        log.warning(f"{name} could not be drawn. {type(error).__name__}: {error}")
 
 
 def lettering(text: str, otherwise: str) -> dict[str, Any]:
@@ -44,8 +59,16 @@ def lettering(text: str, otherwise: str) -> dict[str, Any]:
     return {"label": otherwise}
 
 
-def plot_losses(path: Path, title: str, records: list[Record], baseline: tuple[str, float]) -> None:
-    with figure(path, 7, 4) as canvas:
+def loss_picture(title: str, records: list[Record], baseline: tuple[str, float]) -> bytes:
+    """A PNG; empty if it can't be drawn."""
+    plot_losses(image := io.BytesIO(), title, records, baseline)
+    return image.getvalue()
+
+
+def plot_losses(
+    path: Path | BinaryIO, title: str, records: list[Record], baseline: tuple[str, float]
+) -> None:
+    with optional("The loss curve"), figure(path, 7, 4) as canvas:
         axes = canvas.subplots()
         axes.axhline(baseline[1], color="gray", ls="--", label=f"{baseline[0]} = {baseline[1]:.3f}")
         for key, label, marker in (("train_loss", "train", ""), ("val_loss", "validation", "o")):

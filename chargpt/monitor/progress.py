@@ -62,8 +62,11 @@ def with_progress(batches: Iterable[Item]) -> Iterable[Item]:
 class Display:
     """Shows nothing. Processes other than the leader use it as it is."""
 
+    folder: Path | None = None
+
     def begin(self, folder: Path, baselines: Callable[[], dict[str, float]]) -> None:
         """Before a run's first step. The baselines take a moment to count, if they are wanted."""
+        self.folder = folder
 
     def say(self, text: str) -> None:
         pass

@@ -92,7 +92,7 @@ class Watched(Display):
 
     def __exit__(self, *error: Any) -> None:
         self.display.__exit__(*error)
-        if not (page := self.page):
+        if not (page := self.page) or not self.folder:
             return
         try:
             with quiet(), suppress(ChargptError):  # the run's own result or error comes first

@@ -8,7 +8,14 @@ from typing import Any
 from chargpt.corpus.copying import MOST_CORPUS_TOKENS
 from chargpt.errors import UserError
 from chargpt.loaded import LanguageModel, PointsModel, load
-from chargpt.monitor.metrics import Record, read_records, series, status_of, without_glimpses
+from chargpt.monitor.metrics import (
+    Record,
+    best_loss,
+    read_records,
+    series,
+    status_of,
+    without_glimpses,
+)
 from chargpt.options import read_config
 from chargpt.ownership import CONFIG, DIVERGED, METRICS
 from chargpt.page import probes
@@ -35,7 +42,6 @@ def outline_run(folder: Path) -> Record:
         for step, layers in series(evaluations, "dead_units")
         if layers
     ]
-    losses = [loss for _, loss in series(evaluations, "val_loss")]
     return {
         "name": folder.resolve().name,
         "colour": 0,
@@ -44,7 +50,7 @@ def outline_run(folder: Path) -> Record:
         "settings": read_config(str(folder.resolve() / CONFIG)),
         "steps": last["step"],
         "seconds": last["elapsed"],
-        "best": last.get("best_val_loss", min(losses, default=None)),
+        "best": best_loss(records),
         "best_step": last.get("best_step"),
         "on_subset": "subset_val_loss" in last,
         "curves": {key: _thinned(points) for key, points in curves.items()},

@@ -41,8 +41,10 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
     if resume:
         folder = _folder_to_resume(config, values | flags)
         saved = _saved_settings(folder)
-        if config in preset_names() and (saved.get("name") == config or values.get("choose")):
-            values = {}  # the run knows its preset, and the flags that it was started with
+        if config in preset_names():
+            if saved.get("name") != config:
+                log.warning(f"{folder} goes on with its own settings, not those of {config}.")
+            values = {}  # a preset would undo the flags that the run was started with
         values = saved | values | {"out_dir": str(folder)}
     elif parent := flags.get("init_from", values.get("init_from")):
         inherited = asdict(read_settings(find_checkpoint(str(parent))))

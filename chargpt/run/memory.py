@@ -1,10 +1,10 @@
 """Refusing, before anything is allocated, a run that can't fit in memory."""
 
 import math
-import os
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 from chargpt.errors import UserError
@@ -44,9 +44,7 @@ def check_memory(
 def _memory_size(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    limits = []
-    with suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    limits = [psutil.virtual_memory().total]
     with suppress(ValueError, OSError):  # a container's limit
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits, default=1 << 40)  # Windows doesn't say; a terabyte still catches typos
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_bytes()))
+    return min(limits)

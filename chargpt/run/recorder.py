@@ -13,6 +13,7 @@ from chargpt.options import to_toml
 from chargpt.ownership import BEST, CONFIG, LAST, METRICS, PLOT, SAMPLES
 from chargpt.run.state import RunState
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from chargpt.storage.provenance import note_start
 from chargpt.storage.runs import clear_run
 from chargpt.storage.witness import take_witness
 from chargpt.tasks.base import Task
@@ -38,6 +39,7 @@ class Recorder:
             self.metrics = MetricsLog(
                 folder / METRICS, folder / SAMPLES, resumed_at or 0, task.settings.tensorboard
             )
+            note_start(folder, resumed_at or 0)
 
     @property
     def records(self) -> list[Record]:

@@ -10,12 +10,14 @@ from filelock import FileLock, Timeout
 
 from chargpt.errors import UserError
 from chargpt.files import RUNS, command_line
+from chargpt.monitor.metrics import Record, status_of
 from chargpt.ownership import (
     BEST,
     DIVERGED,
     LAST,
     REPORT,
     RUN_FILES,
+    STARTS,
     holds_run,
     is_ours,
     refuse_to_replace_others,
@@ -48,6 +50,24 @@ def find_checkpoint(given: str | os.PathLike[str] | None) -> Path:
         if (path / name).is_file():
             return path / name
     raise UserError(f"{path} holds no {BEST}. Name a checkpoint file or a run folder.")
+
+
+def run_status(folder: Path, records: list[Record]) -> str:
+    """finished, interrupted, running or diverged. A run that was killed counts as interrupted."""
+    if _is_locked(folder):
+        return "running"
+    status = status_of(records) if records else "unfinished"
+    return "diverged" if is_ours(folder / DIVERGED) else status.replace("unfinished", "interrupted")
+
+
+def _is_locked(folder: Path) -> bool:
+    try:
+        if not (folder / ".lock").stat().st_size:  # locking would empty a file of the user's
+            with FileLock(folder / ".lock", timeout=0):
+                pass
+    except OSError as error:
+        return isinstance(error, Timeout)
+    return False
 
 
 def numbered(name: str) -> Iterator[Path]:
@@ -94,7 +114,7 @@ def locked(folder: Path, made: bool = False) -> Iterator[None]:
         and not holds_run(folder)
     ):
         refuse_to_replace_others(folder, [".lock"], "--out-dir")
-    lock = FileLock(folder / ".lock", timeout=0)
+    lock = FileLock(folder / ".lock", timeout=0.2)  # `chargpt runs` holds it for an instant
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -127,7 +147,7 @@ def clear_run(folder: Path, corpus: Sequence[str]) -> None:
 
 
 def _of_a_run(path: Path) -> bool:
-    return path.name in (*RUN_FILES, REPORT, DIVERGED) or path.name.startswith("events.out.")
+    return path.name in (*RUN_FILES, REPORT, DIVERGED, STARTS) or path.match("events.out.*")
 
 
 def _new_folder(name: str) -> Path:

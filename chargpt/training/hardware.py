@@ -1,7 +1,6 @@
 """Choosing the device and the precision from what the machine has."""
 
 import ctypes
-import os
 import platform
 import sys
 from collections.abc import Iterator
@@ -11,8 +10,8 @@ from typing import Any
 
 import torch
 
-from chargpt.errors import UserError
 from chargpt.training.cpu_kernels import CpuKernels, onednn_may_use
+from chargpt.training.devices import choose_device, fastest_gpu_dtype
 
 
 @dataclass(frozen=True)
@@ -56,32 +55,22 @@ def map_tensors(function: Any, batch: Any) -> Any:
     return function(batch) if isinstance(batch, torch.Tensor) else batch
 
 
-def choose_device(name: str = "auto") -> torch.device:
-    if name == "auto":
-        mps = torch.backends.mps.is_available() and "WORLD_SIZE" not in os.environ
-        name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
-    if name == "cuda":
-        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-    available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    available += ["mps"] if torch.backends.mps.is_available() else []
-    if name not in available:
-        raise UserError(f"There is no device {name}. Pass --device with: {', '.join(available)}.")
-    return torch.device(name)
-
-
 def choose_hardware(
     device: str = "auto", dtype: str = "auto", fast_kernels: bool = True
 ) -> Hardware:
     """Pick the device and precision, and set the process up to train there."""
-    chosen = choose_device(device)
+    wanted = None if dtype == "auto" else getattr(torch, dtype)
+    chosen = choose_device(device, wanted)
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
         torch.set_float32_matmul_precision("high")  # TF32
-        best = torch.bfloat16 if torch.cuda.get_device_capability(chosen)[0] >= 8 else torch.float16
     else:
-        best = torch.bfloat16 if chosen.type == "cpu" and cpu_has_bfloat16() else torch.float32
         keep_freed_memory()
-    return Hardware(chosen, best if dtype == "auto" else getattr(torch, dtype), fast_kernels)
+    if chosen.type == "cpu":
+        best = torch.bfloat16 if cpu_has_bfloat16() else torch.float32
+    else:
+        best = fastest_gpu_dtype(chosen)
+    return Hardware(chosen, wanted or best, fast_kernels)
 
 
 def cpu_has_bfloat16() -> bool:

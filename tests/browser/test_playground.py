@@ -131,3 +131,10 @@ def test_a_list_model_gives_whole_items(cli, visit, separator):
     assert write(page, "a", 3) == [greedy] * 3 and len(greedy) < 12
     assert json.loads(page.text_content("#data"))["shared"]
     assert page.locator("section").first.get_attribute("id") == "playground"
+
+
+def test_a_run_plays_inside_a_notebooks_frame(visit):
+    run = chargpt.Run(train())
+    Path("notebook.html").write_text(f"<meta charset=utf-8>{run._repr_html_()}")
+    frame = visit("notebook.html").frame_locator("iframe")
+    assert write(frame, "the", 9) == ["the" + run.load().generate("the", 9, temperature=0)]

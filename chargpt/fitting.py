@@ -1,0 +1,85 @@
+"""Training in one call, for notebooks and scripts: `chargpt.fit`, and the `Run` that it returns."""
+
+import html
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+from chargpt import train
+from chargpt.errors import Interrupted, UserError
+from chargpt.loaded import LanguageModel, PointsModel, Translator, load
+from chargpt.monitor.metrics import Record, best_loss, read_records
+from chargpt.monitor.notebook import Cell, in_notebook
+from chargpt.monitor.progress import Terminal
+from chargpt.options import load_settings
+from chargpt.ownership import CONFIG, METRICS, holds_run
+from chargpt.page.document import render
+from chargpt.page.report import report_data
+from chargpt.run.continuation import resolve_settings
+from chargpt.settings import Settings
+from chargpt.storage.runs import run_status
+
+
+class Run:
+    """A run's folder, read afresh at each use. In a notebook it displays as the report."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).expanduser().absolute()  # a notebook may change its directory
+        if not holds_run(self.folder):
+            raise UserError(f"{folder} holds no run. `chargpt runs` lists those that there are.")
+
+    @property
+    def settings(self) -> Settings:
+        return load_settings(self.folder / CONFIG, out_dir=self.folder)
+
+    @property
+    def metrics(self) -> list[Record]:
+        return read_records(self.folder / METRICS)
+
+    @property
+    def status(self) -> str:
+        """finished, interrupted, running or diverged."""
+        return run_status(self.folder, self.metrics)
+
+    def load(self, **options: Any) -> LanguageModel | Translator | PointsModel:
+        """The best model. The options are those of `chargpt.load`."""
+        return load(self.folder, **options)
+
+    def __repr__(self) -> str:
+        loss = best_loss(self.metrics)
+        result = "" if loss is None else f", best val loss {loss:.4f}"
+        return f"<Run {self.folder.name}: {self.status}{result}>"
+
+    def _repr_html_(self) -> str:
+        page = html.escape(render(report_data([self.folder])))
+        return (
+            '<iframe title="chargpt report" sandbox="allow-scripts allow-forms" '
+            f'style="width:100%;height:720px;border:0" srcdoc="{page}"></iframe>'
+        )
+
+
+def fit(
+    config: str | os.PathLike[str] | None = None,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    **settings: Any,
+) -> Run:
+    """Train as `train.py --config CONFIG` does, with any setting as a keyword.
+
+    Ctrl-C, or a notebook's stop button, saves the run and returns it.
+    """
+    if resume and overwrite:
+        raise UserError("Pass resume or overwrite, not both.")
+    resolved = resolve_settings(os.fspath(config) if config else None, settings, resume)
+    display = Cell() if in_notebook() else Terminal()
+    try:
+        return Run(train.run(resolved, resume=resume, overwrite=overwrite, display=display))
+    except (Interrupted, KeyboardInterrupt) as stop:
+        told_to_quit = isinstance(stop, Interrupted) and stop.signal_number != signal.SIGINT
+        if told_to_quit or not display.folder:
+            raise
+        again = f"chargpt.fit(resume=True, out_dir={str(display.folder)!r})"
+        display.say(f"Stopped, and saved. To continue: {again}")
+        return Run(display.folder)

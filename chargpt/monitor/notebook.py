@@ -1,0 +1,76 @@
+"""What a notebook's cell shows of a run: one output that is redrawn in place."""
+
+import base64
+import html
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from chargpt.cli import printable, say
+from chargpt.monitor.metrics import Record, series
+from chargpt.monitor.plots import loss_picture
+from chargpt.monitor.progress import Display, TimeLeft
+
+LEAST_PAUSE = 1.0  # seconds between drawings
+PAUSE_FACTOR = 20  # and at least this many times as long as one took, so training hardly slows
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")  # a kernel has imported it already
+    return hasattr(ipython and ipython.get_ipython(), "kernel")
+
+
+class Cell(Display):
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self.progress, self._time_left = 0.0, TimeLeft()
+        self._next_drawing = 0.0
+        self._output: Any = None
+
+    def begin(self, folder: Path, baselines: Callable[[], dict[str, float]]) -> None:
+        self.folder, self.baseline = folder, next(iter(baselines().items()))
+
+    def say(self, text: str) -> None:
+        say(text)
+
+    def show(self, record: Record, progress: float, unit: str) -> None:
+        self.records.append(record)
+        self.progress = progress
+        if time.monotonic() >= self._next_drawing:
+            self._draw()
+
+    def __exit__(self, *_: object) -> None:
+        if self.records:
+            self._draw()
+
+    def _draw(self) -> None:
+        from IPython.display import HTML, display
+
+        began = time.monotonic()
+        content = HTML(self._html())
+        if self._output:
+            self._output.update(content)
+        else:
+            self._output = display(content, display_id=True)
+        took = time.monotonic() - began
+        self._next_drawing = began + max(LEAST_PAUSE, PAUSE_FACTOR * min(took, 0.25))
+
+    def _html(self) -> str:
+        status = f"step {self.records[-1]['step']:,}"
+        for _, loss in series(self.records, "val_loss")[-1:]:
+            status += f", val loss {loss:.4f}"
+        if left := self._time_left.at(self.progress):
+            status += f", {tqdm.format_interval(left)} left"
+        parts = [f'<p><progress value="{self.progress:.3f}"></progress> {status}</p>']
+        title = self.folder.name if self.folder else ""
+        if picture := loss_picture(title, self.records, self.baseline):
+            source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
+            parts.append(f'<img alt="The loss by step" width="600" src="{source}">')
+        for _, sample in series(self.records, "sample")[-1:]:
+            text = html.escape(printable(sample))
+            parts.append(f'<pre style="white-space:pre-wrap">{text}</pre>')
+        return "\n".join(parts)

@@ -1,0 +1,170 @@
+"""`chargpt.fit`, `chargpt runs`, and what else a notebook needs."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT, TINY, AtStep, flags, python, random_checkpoint, same_weights, train
+
+import chargpt
+from chargpt.errors import Interrupted
+from chargpt.monitor.progress import Terminal
+from chargpt.run.validation import Validator
+from chargpt.storage.runs import locked
+
+SMALL = TINY | {"data": "text.txt"}
+
+
+def at_step(monkeypatch, step, number):
+    stop = AtStep(step, lambda: signal.raise_signal(number))
+    monkeypatch.setattr(Terminal, "show", lambda _, *shown: stop.show(*shown))
+
+
+def test_fit_trains_as_the_command_does_again_and_again(cli):
+    runs = [chargpt.fit("quick", **SMALL | {"data": Path("text.txt")}) for _ in range(2)]
+    assert cli("train", "--config=quick", *flags(out_dir="command")).status == 0
+    assert runs[0].folder != runs[1].folder and same_weights(runs[1].folder, "command")
+    run = runs[0]
+    os.chdir("command")
+    assert run.settings.n_embd == 16 and run.status == "finished" and "finished" in repr(run)
+    loss = run.load().score_validation().loss
+    assert loss == pytest.approx(run.metrics[-1]["best_val_loss"], abs=1e-5)
+    assert run._repr_html_().count("<") == 2 and "&lt;title&gt;chargpt" in run._repr_html_()
+
+
+def test_the_stop_button_returns_a_saved_run_that_resumes(monkeypatch, capsys):
+    whole = chargpt.fit("quick", **SMALL)
+    at_step(monkeypatch, 2, signal.SIGINT)
+    run = chargpt.fit("quick", **SMALL)
+    assert run.status == "interrupted" and "resume=True" in capsys.readouterr().out
+    assert chargpt.fit(resume=True, out_dir=run.folder).status == "finished"
+    assert same_weights(run.folder, whole.folder)
+    at_step(monkeypatch, 2, signal.SIGTERM)
+    with pytest.raises(Interrupted):
+        chargpt.fit("quick", **SMALL)
+
+
+def test_so_does_a_stop_during_the_final_scoring(monkeypatch):
+    monkeypatch.setattr(Validator, "final_metrics", lambda _: signal.raise_signal(signal.SIGINT))
+    assert chargpt.fit("quick", **SMALL).load().checkpoint.state["step"] == 6
+
+
+def test_fit_refuses_what_the_command_does():
+    with pytest.raises(chargpt.UserError, match="Did you mean n_layer"):
+        chargpt.fit("quick", n_layers=3)
+    with pytest.raises(chargpt.UserError, match="holds no run"):
+        chargpt.Run(".")
+
+
+def test_a_notebooks_plotting_backend_does_not_matter_to_a_command():
+    process = python(ROOT / "train.py", *flags(), env=os.environ | {"MPLBACKEND": "absent"})
+    assert process.communicate() and process.returncode == 0
+    assert Path("checkpoints/shakespeare/loss.png").exists()
+
+
+@pytest.mark.plots
+def test_a_plot_that_fails_fails_no_run(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    result = cli("compare", "--vary=dropout=0,0.1", "--seeds=1", *flags(max_iters=1))
+    assert result.status == 0 and result.err.count("could not be drawn") == 3
+
+
+@pytest.mark.parametrize("length", [5, 520], ids=["plain", "fused"])
+def test_attention_gives_the_weights_of_the_layers_that_attend(length):
+    model = random_checkpoint(n_layer=4, attention_every=2, block_size=520)
+    lm, text = chargpt.load("random.safetensors"), Path("text.txt").read_text()[:length]
+    weights = lm.attention(text)
+    assert weights.shape == (2, 2, length, length) and not weights.triu(1).any()
+    assert chargpt.defect(weights.sum(-1), torch.ones(2, 2, length)) < 1e-5
+    seen = []
+    model.blocks[3].attention.layer.observed.register_forward_hook(lambda *a: seen.append(a[2]))
+    model(torch.tensor([lm.tokenizer.encode(text[:5])]))
+    assert chargpt.defect(weights[1, :, :5, :5], seen[0][0]) < 1e-5
+    assert chargpt.defect(weights[0, :, :5, :5], seen[0][0]) > 0.01
+    for unfit in ("", "a" * 521):
+        with pytest.raises(chargpt.UserError, match="1 to 520"):
+            lm.attention(unfit)
+
+
+def test_runs_are_listed_with_how_they_stand(cli):
+    assert "no runs" in cli("runs").out and cli("runs", "--json").json == []
+    done, busy = train(name="done"), train(name="busy")
+    with pytest.raises(Interrupted):
+        train(AtStep(2, lambda: signal.raise_signal(signal.SIGINT)), name="stopped")
+    with pytest.raises(ZeroDivisionError):
+        train(AtStep(2, lambda: 1 / 0), name="crashed")
+    cli("train", *flags(name="wild", learning_rate=1e20))
+    cli("compare", "--vary=dropout=0", "--seeds=1", "--out-dir=checkpoints/study", *flags())
+    shutil.copytree(ROOT / "tests/fixtures/format-1", "checkpoints/old")
+    Path("checkpoints/crashed/best.safetensors").write_text("damaged")
+
+    with locked(busy):
+        runs = {Path(run["folder"]).name: run for run in cli("runs", "--json").json}
+    statuses = {
+        name: runs[name]["status"] for name in ("done", "busy", "stopped", "crashed", "wild")
+    }
+    assert list(statuses.values()) == [
+        "finished",
+        "running",
+        "interrupted",
+        "interrupted",
+        "diverged",
+    ]
+    assert len(runs) == 7 and runs["crashed"]["parameters"] is None
+    lm, run = chargpt.load(done), runs["done"]
+    assert run["parameters"] == sum(weight.numel() for weight in lm.model.parameters())
+    assert (run["steps"], run["best_val_loss"]) == (6, lm.checkpoint.state["val_loss"])
+    assert run["versions"]["torch"] == torch.__version__ and "pytest" in run["command"]
+    assert cli("runs").out.count("text.txt") >= 6
+    cli("runs", "absent").refused("not a folder")
+
+
+def test_each_start_is_recorded_and_a_users_own_file_is_left(cli):
+    folder = train()
+    cli("train", "--resume", "--max-iters=8")
+    starts = json.loads((folder / "run.json").read_text())["chargpt_starts"]
+    assert [start["step"] for start in starts] == [0, 6]
+    (folder / "run.json").write_text('{"mine": 1}')
+    assert cli("train", "--resume", "--max-iters=9").status == 0
+    assert (folder / "run.json").read_text() == '{"mine": 1}' and cli("runs").status == 0
+
+
+def test_resuming_a_named_run_with_its_preset_keeps_its_own_settings(cli):
+    cli("train", "--config=quick", *flags(name="mine", learning_rate=0.001))
+    result = cli("train", "--resume", "--config=quick", "--name=mine", "--max-iters=8")
+    assert result.status == 0 and "its own settings" in result.err
+    assert chargpt.Run("checkpoints/mine").settings.learning_rate == 0.001
+
+
+@pytest.mark.external
+def test_a_real_kernel_redraws_the_cell_and_survives_its_stop_button():
+    from jupyter_client.manager import start_new_kernel
+
+    manager, client = start_new_kernel(env=os.environ | {"PYTHONPATH": str(ROOT)})
+    shown, stopped = [], threading.Event()
+
+    def watch(message):
+        shown.append((message["msg_type"], message["content"]))
+        if message["msg_type"] == "update_display_data" and not stopped.is_set():
+            stopped.set()
+            manager.interrupt_kernel()
+
+    try:
+        code = f"import chargpt; chargpt.fit('quick', **{SMALL | {'max_iters': 10**6}})"
+        reply = client.execute_interactive(code, output_hook=watch, timeout=120)
+        assert reply["content"]["status"] == "ok"
+        code = f"assert chargpt.fit('quick', **{SMALL}).status == 'finished'"
+        assert client.execute_interactive(code, timeout=120)["content"]["status"] == "ok"
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    drawings = [content["data"]["text/html"] for kind, content in shown if "display" in kind]
+    assert len(set(drawings)) > 1 and "<img" in drawings[-1] and "<pre" in drawings[-1]
+    (result,) = (content["data"] for kind, content in shown if kind == "execute_result")
+    assert "interrupted" in result["text/plain"] and "<iframe" in result["text/html"]
