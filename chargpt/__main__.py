@@ -22,7 +22,7 @@ COMMANDS = {
     "report": ("page.report", "show runs in one HTML file"),
     "check": ("experiments.check", "check the architectures' symmetries"),
     "export": ("export", "write a model as a web page, or for another program"),
-    "import": ("storage.formats.importing", "read a nanoGPT or miniLLM model"),
+    "import": ("storage.formats.importing", "read a GPT-2, nanoGPT or miniLLM model"),
 }
 
 

@@ -1,5 +1,8 @@
 """The failures that reach the user as one message and an exit status, with no traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class ChargptError(Exception):
     exit_status = 1
@@ -25,3 +28,14 @@ class Interrupted(ChargptError):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number, self.exit_status = signal_number, 128 + signal_number
+
+
+@contextmanager
+def needs_extra(extra: str, what: str) -> Iterator[None]:
+    """Around the import of an optional package."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f'{what} needs the package {error.name}. Run pip install ".[{extra}]" in the checkout.'
+        ) from None

@@ -1,4 +1,4 @@
-"""Write a GPT as a web page to share, a Hugging Face folder or a miniLLM model file."""
+"""Write a GPT as a web page to share, or for Hugging Face, ONNX, llama.cpp or miniLLM."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,10 +11,17 @@ from chargpt.ownership import refuse_to_replace_input
 from chargpt.page.sharing import export_page
 from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.formats.huggingface import export_huggingface
+from chargpt.storage.formats.llamacpp import export_gguf
 from chargpt.storage.formats.mllm import export_mllm
+from chargpt.storage.formats.onnxfile import export_onnx
 from chargpt.storage.runs import find_checkpoint
 
-EXPORTERS = {"mllm": export_mllm, "hf": export_huggingface}
+EXPORTERS = {
+    "hf": export_huggingface,
+    "onnx": export_onnx,
+    "gguf": export_gguf,
+    "mllm": export_mllm,
+}
 
 
 def main(argv: Sequence[str]) -> None:
@@ -34,7 +41,7 @@ def main(argv: Sequence[str]) -> None:
     if checkpoint.settings.task not in ("text", "lines"):
         raise UserError(
             f"Only a GPT can be exported, and this model has task = {checkpoint.settings.task}. "
-            "Any text preset fits html and hf, and --config minillm fits mllm."
+            "Any text preset fits html, hf and onnx."
         )
     if arguments.format == "html" and arguments.out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out must end in .html, not {arguments.out.name!r}.")

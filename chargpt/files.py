@@ -82,21 +82,26 @@ def reporting_write_errors(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic_writer(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that replaces `path` when the block ends: all of it, or none of it."""
+def atomic_path(path: Path) -> Iterator[Path]:
+    """A place to write a file that replaces `path` when the block ends: all of it, or none."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with reporting_write_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with open(temporary, "wb") as file:
-                yield file
-                file.flush()
+            yield temporary
+            with open(temporary, "ab") as file:
                 os.fsync(file.fileno())
             _replace(temporary, path)
         _sync_folder(path.parent)
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+@contextmanager
+def atomic_writer(path: Path) -> Iterator[BinaryIO]:
+    with atomic_path(path) as temporary, open(temporary, "wb") as file:
+        yield file
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

@@ -12,6 +12,7 @@ JSON_BYTES = 100 * MEGABYTE  # of one JSON value, or one line or cell of records
 DOCUMENT_BYTES = 500 * MEGABYTE  # of one EPUB, DOCX or PDF file, unpacked
 SAMPLES = 10_000  # drawn at once
 COMPARED_RUNS = 1000
+ONNX_PARAMETERS = 500_000_000
 PAGE_PARAMETERS = 12_000_000  # of a model in the playground: a page of 64 MB
 
 

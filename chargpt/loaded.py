@@ -23,7 +23,7 @@ from chargpt.inference.attention import attention_of
 from chargpt.inference.beam import translate_ids
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import stream_text
-from chargpt.inference.scoring import Score
+from chargpt.inference.scoring import Score, Tally
 from chargpt.monitor.progress import with_progress
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint
 from chargpt.storage.runs import find_checkpoint
@@ -84,12 +84,17 @@ class LoadedModel:
         return material
 
     def _score(self, batches: Iterable[Batch], unknown: Iterable[str] = ()) -> Score:
-        loss, tokens = mean_loss(self.model, TASKS[self.settings.task].loss, batches)
-        return Score(loss, tokens, dict(Counter(unknown).most_common()))
+        tally = Tally(self.tokenizer)
+        loss, tokens = mean_loss(self.model, Task.loss, tally.counting(batches))
+        unknown = dict(Counter(unknown).most_common())
+        return Score(loss, tokens, unknown, characters=tally.characters)
 
 
 class PointsModel(LoadedModel):
     """A Transformer over generated sets of points. Call its `model` on your own."""
+
+    def _score(self, batches: Iterable[Batch], unknown: Iterable[str] = ()) -> Score:
+        return Score(*mean_loss(self.model, TASKS["points"].loss, batches))
 
 
 class LanguageModel(LoadedModel):

@@ -36,9 +36,10 @@ class DataSettings:
     raw: bool = setting(False, "Learn files as they stand: markup, licences and all.")
     legacy_reading: bool = setting(False, "Set by itself, to read the files of a format-1 run.")
     encoding: str = setting("auto", "The files' encoding, such as cp1252 or utf-8:replace.")
-    tokenizer: Literal["char", "byte", "whitespace"] = setting(
-        "char", "How text, or a pair's source, is cut. byte is for text; whitespace for pairs."
+    tokenizer: Literal["char", "byte", "bpe", "whitespace"] = setting(
+        "char", "How text, or a pair's source, is cut. byte and bpe: text; whitespace: pairs."
     )
+    vocab_size: int = setting(0, "How many subwords bpe learns; 0 means 1,024.", high=2**18)
     target_tokenizer: Literal["char", "whitespace"] = setting("char", "How a pair's target is cut.")
     header: Literal["auto", "yes", "no"] = setting("auto", "Whether a table has a header.")
     strip_stress: bool = setting(False, "Drop the digit that ends a target's phoneme (AH0 -> AH).")
@@ -88,7 +89,7 @@ class TrainingSettings(OptimizerSettings):
 class RunSettings:
     name: str = setting("run", "Names the run's folder; by default the config's name.")
     out_dir: str = setting("", "The run's folder; by default a new one under checkpoints/.")
-    init_from: str = setting("", "A checkpoint or run folder to fine-tune.")
+    init_from: str = setting("", "A checkpoint, a run folder or a GPT-2 (hf:NAME) to fine-tune.")
     choose: tuple[str, ...] = setting(
         (), "Settings to leave to auto's rule, unless they are given.", choices=CHOOSABLE
     )
@@ -258,8 +259,10 @@ def _conflicts(values: dict[str, Any]) -> Iterator[str]:
             yield f"n_head ({heads}) must divide n_embd ({width})."
         elif get("position") == "rotary" and width // heads % 2:
             yield f"Rotary positions need an even n_embd / n_head, not {width} / {heads}."
-    if (task := get("task")) and get("tokenizer") == "byte" and task != "text":
-        yield "tokenizer byte is only for task text."
+    if (task := get("task")) and get("tokenizer") in ("byte", "bpe") and task != "text":
+        yield f"tokenizer {get('tokenizer')} is only for task text."
+    if 0 < get("vocab_size", 0) <= 256:
+        yield "vocab_size must be over 256: bpe starts with one token for each byte."
     if task and get("tokenizer") == "whitespace" and task != "pairs":
         yield "tokenizer whitespace is only for task pairs."
     if task and get("column") and len(values["column"]) != (2 if task == "pairs" else 1):

@@ -181,7 +181,7 @@ def test_more_than_65535_distinct_characters():
     )
     assert lm.tokenizer.vocab_size == len(text) > 65535
     task = load_task(lm.settings)
-    assert lm.tokenizer.decode(task.val_ids.tolist()) == text[-len(task.val_ids) :]
+    assert lm.tokenizer.decode(task.val_ids[:].tolist()) == text[-len(task.val_ids) :]
 
 
 def test_hongloumeng_has_its_4440_characters():

@@ -106,16 +106,9 @@ def test_runs_are_listed_with_how_they_stand(cli):
 
     with locked(busy):
         runs = {Path(run["folder"]).name: run for run in cli("runs", "--json").json}
-    statuses = {
-        name: runs[name]["status"] for name in ("done", "busy", "stopped", "crashed", "wild")
-    }
-    assert list(statuses.values()) == [
-        "finished",
-        "running",
-        "interrupted",
-        "interrupted",
-        "diverged",
-    ]
+    statuses = {"done": "finished", "busy": "running", "wild": "diverged"}
+    statuses |= dict.fromkeys(("stopped", "crashed"), "interrupted")
+    assert {name: runs[name]["status"] for name in statuses} == statuses
     assert len(runs) == 7 and runs["crashed"]["parameters"] is None
     lm, run = chargpt.load(done), runs["done"]
     assert run["parameters"] == sum(weight.numel() for weight in lm.model.parameters())

@@ -1,12 +1,14 @@
 import json
 import os
 import pickle
+import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import TEXTBOOK, random_checkpoint, train
+from conftest import TEXT, TEXTBOOK, random_checkpoint, records, same_weights, train
 
 import chargpt
 from chargpt.corpus.tokenizers import ByteTokenizer
@@ -112,3 +114,131 @@ def test_importing_runs_no_code_from_either_file(cli):
     cli("import", "ckpt.pt", "--meta=code.pkl", "--out=ours").refused("run code")
     cli("import", "code.pt", "--meta=meta.pkl", "--out=ours").refused("run code")
     assert not Path("ran").exists()
+
+
+FORMS = {
+    "wrapper": preset("shakespeare"),
+    "gpt2": preset("classic"),
+    "llama": preset("llama"),
+    "bytes": preset("minillm") | {"tokenizer": ByteTokenizer()},
+}
+
+
+def exported(cli, **form):
+    random_checkpoint(block_size=48, **form)
+    assert cli("export", "--checkpoint=random.safetensors", "--format=hf", "--out=hf").status == 0
+    return transformers.pipeline("text-generation", "hf", device="cpu", trust_remote_code=True)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_batched_pipeline_gives_each_prompt_its_own_text_with_no_warning(cli, form, caplog):
+    write, prompts = exported(cli, **FORMS[form]), ["a", "to be,\nor not"]
+    transformers.logging.enable_propagation()
+    alone = [write(prompt, max_new_tokens=20, do_sample=False) for prompt in prompts]
+    assert write(prompts, batch_size=2, max_new_tokens=20, do_sample=False) == alone
+    assert alone[1][0]["generated_text"].startswith(prompts[1])
+    assert "max_length" not in caplog.text and "pad_token" not in caplog.text
+    assert write("a")  # with no length given, it stays inside the context
+
+
+def test_the_wrapper_generates_through_its_cache(cli):
+    theirs, ids, read = exported(cli, **FORMS["wrapper"]).model, torch.tensor([[5, 6, 7]]), []
+    theirs.gpt.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].size(1)))
+    theirs.generate(ids, max_new_tokens=4)
+    assert read == [3, 1, 1, 1]
+    for options in ({"max_new_tokens": 60}, {"max_new_tokens": 9, "num_beams": 3}):
+        cached, plain = (theirs.generate(ids, use_cache=c, **options) for c in (True, False))
+        assert torch.equal(cached, plain)
+
+
+def test_transformers_trainer_gets_the_same_loss_with_accumulation(cli):
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(1, 30, (4, 9))]
+    theirs, losses = exported(cli, **preset("quick")).model, []
+    for pieces in (1, 2):
+        options = {"per_device_train_batch_size": 4 // pieces, "max_steps": 1, "learning_rate": 0}
+        arguments = transformers.TrainingArguments(
+            "out", gradient_accumulation_steps=pieces, use_cpu=True, save_strategy="no", **options
+        )
+        losses.append(transformers.Trainer(theirs, arguments, None, rows).train().training_loss)
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4) and losses[0] > 1
+
+
+def test_a_subword_model_is_exported_with_its_tokenizer(cli):
+    lm = chargpt.load(train(tokenizer="bpe", vocab_size=400, block_size=48))
+    assert cli("export", "--format=hf", "--out=hf").status == 0
+    write = transformers.pipeline("text-generation", "hf", device="cpu", trust_remote_code=True)
+    text = "the  Ā 红\n\nof"
+    assert write.tokenizer(text).input_ids == lm.tokenizer.encode(text)
+    written = write(["the", text], batch_size=2, max_new_tokens=9, do_sample=False)[0][0]
+    assert written["generated_text"] == "the" + lm.generate("the", 9, temperature=0)
+
+
+def tiny_gpt2(**config):
+    """A random one in the folder gpt2, whose table has rows to spare, as some have."""
+    import tokenizers
+
+    words = tokenizers.ByteLevelBPETokenizer()
+    words.train_from_iterator([TEXT], 400, special_tokens=["<|endoftext|>"], show_progress=False)
+    words = tokenizers.Tokenizer.from_str(words.to_str())
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    shape = {"n_layer": 2, "n_head": 2, "n_embd": 16, "n_positions": 300, "vocab_size": 404}
+    ends = {"bos_token_id": 0, "eos_token_id": 0}
+    model = randomised(
+        transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape | ends | config))
+    )
+    model.save_pretrained("gpt2"), tokenizer.save_pretrained("gpt2")
+    return model, tokenizer
+
+
+def assert_alike(lm, model, tokenizer):
+    text = "ROMEO:  I'll  go,\r\n\n\tcafe\u0301 红楼😀<|endoftext|>12345 "
+    ids = tokenizer(text, return_tensors="pt").input_ids
+    assert lm.tokenizer.encode(text) == ids[0].tolist() and lm.tokenizer.decode(ids[0]) == text
+    assert chargpt.defect(lm.model(ids), model(ids).logits[..., : len(tokenizer)]) < 1e-3
+
+
+@pytest.mark.parametrize("config", [{}, {"tie_word_embeddings": False, "n_inner": 20}], ids=str)
+def test_a_gpt2_is_imported_and_fine_tuned(cli, config):
+    theirs = tiny_gpt2(**config)
+    assert cli("import", "hf:gpt2").status == 0
+    lm = chargpt.load("gpt2.safetensors")
+    assert_alike(lm, *theirs)
+    assert cli("sample", "--checkpoint=gpt2.safetensors", "--max-new-tokens=5").status == 0
+
+    tune = "train", "--data=text.txt", "--max-iters=4", "--device=cpu", "--sample-tokens=2"
+    assert cli(*tune, "--init-from=hf:gpt2", "--out-dir=a").status == 0
+    assert cli(*tune, "--init-from=gpt2.safetensors", "--out-dir=b").status == 0
+    assert same_weights("a", "b") and chargpt.load("a").settings.block_size == 256
+    before = lm.score(TEXT[int(0.97 * len(TEXT)) :]).loss
+    assert records("a")[-1]["best_val_loss"] < records("a")[0]["val_loss"]
+    assert records("a")[0]["val_loss"] == pytest.approx(before, abs=0.02)
+    shutil.rmtree("gpt2")
+    assert cli("train", "--resume", "--out-dir=a", "--max-iters=5").status == 0
+
+
+def test_what_is_no_whole_gpt2_is_refused(cli, monkeypatch):
+    cli("import", "hf:./absent/folder").refused("Could not read", "distilbert/distilgpt2")
+    tiny_gpt2(layer_norm_epsilon=0.1)
+    cli("import", "hf:gpt2").refused("layer_norm_epsilon")
+    model, _ = tiny_gpt2()
+    cli("import", "hf:gpt2", "--out=gpt2/model.safetensors", "--overwrite").refused("own input")
+    model.save_pretrained("gpt2", state_dict={"transformer.wte.weight": model.lm_head.weight})
+    cli("import", "hf:gpt2").refused("lacks weights")
+    for form, cause in (("llama", "llama model"), ("gpt2", "byte-level")):
+        shutil.rmtree("hf", ignore_errors=True)
+        exported(cli, **FORMS[form])
+        cli("import", "hf:hf").refused(cause)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    cli("train", "--init-from=hf:gpt2").refused(".[hf]")
+
+
+@pytest.mark.external
+def test_distilgpt2_gives_transformers_logits_and_ids(cli):
+    name = "distilbert/distilgpt2"
+    assert cli("import", f"hf:{name}").status == 0
+    lm, model = chargpt.load("distilgpt2.safetensors"), transformers.GPT2LMHeadModel
+    model, tokenizer = model.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
+    assert_alike(lm, model, tokenizer)
+    ids = tokenizer("The sea", return_tensors="pt")
+    greedy = tokenizer.decode(model.generate(**ids, max_new_tokens=12, do_sample=False)[0])
+    assert "The sea" + lm.generate("The sea", 12, temperature=0) == greedy

@@ -131,3 +131,10 @@ def test_each_fault_in_a_file_has_its_own_message(cli):
     ]:
         Path("model.bin").write_bytes(content)
         cli(*IMPORT).refused(words)
+
+
+@pytest.mark.parametrize("n_layer", [1, 2])
+def test_an_odd_number_of_layers_gets_a_warning(cli, n_layer):
+    cli("train", "--config=minillm", *flags(n_layer=n_layer, max_iters=0))
+    result = cli("export", "--format=mllm", "--out=model.bin")
+    assert result.status == 0 and ("odd number" in result.err) == (n_layer == 1)

@@ -135,12 +135,12 @@ def test_interactive_mode_survives_a_bad_prompt(cli, lm, monkeypatch):
     assert result.out == f"the{lm.generate('the', 40, seed=1)}\n"
 
 
-def test_a_closed_pipe_and_an_ascii_terminal_are_no_error(lm):
+def test_a_closed_pipe_and_an_ascii_locale_are_no_error(lm):
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     process = python(
         ROOT / "sample.py", *SAMPLE[1:], "--prompt=红", "--max-new-tokens=9999999", env=ascii_only
     )
-    assert process.stdout.read(6) == rb"\u7ea2"
+    assert process.stdout.read(3) == "红".encode()
     process.stdout.close()
     assert process.stderr.read() == b"Sampling from random.safetensors\n"
     assert process.wait() == 0

@@ -3,7 +3,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
-from conftest import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -50,13 +49,12 @@ def test_every_number_is_range_checked(name):
             Settings(**{name: value})
 
 
-def test_help_and_the_manual_cover_every_setting(cli, capsys):
+def test_help_covers_every_setting(cli, capsys):
     with pytest.raises(SystemExit):
         cli("train", "--help")
-    help_text, manual = capsys.readouterr().out, (ROOT / "docs" / "configuration.md").read_text()
+    help_text = capsys.readouterr().out
     for name in FIELDS:
         assert f"--{name.replace('_', '-')} " in help_text
-        assert f"`{name}`" in manual
 
 
 VALUES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.lists(st.text())

@@ -64,7 +64,7 @@ class Material:
     def chunks(self) -> Iterator[str]:
         return joined_chunks(self.sources)
 
-    def document_lengths(self, as_bytes: bool) -> Iterator[int]:
+    def document_lengths(self) -> Iterator[int]:
         """Of each file or record in `chunks`, with the line break that ends it."""
         if len(self.sources) == 1 and not isinstance(self.sources[0], RecordSource):
             return  # one document divides nothing, and is not worth a second reading
@@ -73,7 +73,7 @@ class Material:
             for chunks in [source.chunks()] if records is None else ([text] for text in records):
                 length, chunk = 0, "\n"
                 for chunk in chunks:
-                    length += len(chunk.encode() if as_bytes else chunk)
+                    length += len(chunk)
                 yield length + (not chunk.endswith("\n"))
 
     def items(self) -> list[str]:

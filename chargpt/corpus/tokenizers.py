@@ -2,8 +2,13 @@
 
 import codecs
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from chargpt.corpus.batches import Ids
+from chargpt.corpus.encoded import CodedText, Renumbered, collected
 from chargpt.corpus.reading import normalise
 from chargpt.errors import UserError
 
@@ -19,9 +24,28 @@ class Tokenizer:
         self.tokens = list(tokens)
         self.ids = {token: index for index, token in enumerate(self.tokens)}
 
+    @classmethod
+    def learn(
+        cls, known: "Tokenizer | None", train: CodedText, alphabet: Iterable[str], size: int
+    ) -> "Tokenizer":
+        """One for a corpus. `alphabet` has both splits' characters, and `known`'s ids stay."""
+        return (known or cls([])).extended(alphabet)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Tokenizer":
+        tokens = stored["tokens"]
+        if not isinstance(tokens, list) or not all(isinstance(token, str) for token in tokens):
+            raise ValueError("the vocabulary is not a list of strings")
+        return cls(tokens)
+
     @property
     def vocab_size(self) -> int:
         return len(self.tokens)
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """How many characters each id stands for. A mark that ends an item counts as one."""
+        return np.ones(self.vocab_size, np.int64)
 
     @property
     def stop_id(self) -> int | None:
@@ -44,6 +68,9 @@ class Tokenizer:
                 "out, or fine-tune with --init-from on text that has it."
             )
         return ids
+
+    def encode_corpus(self, text: CodedText) -> Ids:
+        return Renumbered(text.ids, np.array([self.ids[token] for token in text.alphabet]))
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.separator.join(self.tokens[index] for index in ids)
@@ -70,14 +97,41 @@ class WhitespaceTokenizer(Tokenizer):
     def split(self, text: str) -> Sequence[str]:
         return text.split()
 
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """With the space after each; the last space stands in for the end mark."""
+        return np.array([len(token) + bool(token) for token in self.tokens])
 
-class ByteTokenizer(Tokenizer):
+
+class BytePieces(Tokenizer):
+    """Each id stands for some bytes of UTF-8, which may be a part of a character."""
+
+    pieces: Sequence[bytes]
+    broken_bytes = "replace"  # what a stream shows of bytes that make no character
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """A character counts where it begins."""
+        return np.array([sum(byte & 0xC0 != 0x80 for byte in piece) for piece in self.pieces])
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(self.pieces[index] for index in ids).decode(errors="replace")
+
+    def stream_decoder(self) -> Callable[[int], str]:
+        decoder = codecs.getincrementaldecoder("utf-8")(self.broken_bytes)
+        return lambda index: decoder.decode(self.pieces[index])
+
+    def extended(self, tokens: Iterable[str]) -> Tokenizer:
+        return self  # it can spell anything
+
+
+class ByteTokenizer(BytePieces):
     """UTF-8 bytes after four special ids, as in the miniLLM course."""
 
     kind = "byte"
     unit = "byte"
     SPECIALS = ("<PAD>", "<UNK>", "<BOS>", "<EOS>")
-    _BYTES = (b"", "\ufffd".encode(), b"", b"", *(bytes([byte]) for byte in range(256)))
+    pieces = (b"", "\ufffd".encode(), b"", b"", *(bytes([byte]) for byte in range(256)))
 
     def __init__(self, tokens: Sequence[str] = ()) -> None:
         super().__init__([*self.SPECIALS, *map(chr, range(256))])
@@ -89,12 +143,9 @@ class ByteTokenizer(Tokenizer):
     def split(self, text: str) -> Sequence[str]:
         return text.encode(errors="replace").decode("latin-1")
 
-    def decode(self, ids: Iterable[int]) -> str:
-        return b"".join(self._BYTES[index] for index in ids).decode(errors="replace")
-
-    def stream_decoder(self) -> Callable[[int], str]:
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        return lambda index: decoder.decode(self._BYTES[index])
+    def encode_corpus(self, text: CodedText) -> Ids:
+        parts = (np.frombuffer(passage.encode(), np.uint8) for passage in text.passages())
+        return Renumbered(collected(parts, 256, len(text)), len(self.SPECIALS) + np.arange(256))
 
 
 class MissingTokenizer(Tokenizer):
@@ -117,11 +168,14 @@ TOKENIZERS: dict[str, type[Tokenizer]] = {
 }
 
 
+def tokenizer_class(kind: str) -> type[Tokenizer]:
+    from chargpt.corpus.bpe import BpeTokenizer  # here, because it builds on this module
+
+    return (TOKENIZERS | {BpeTokenizer.kind: BpeTokenizer})[kind]
+
+
 def tokenizer_from_json(stored: dict[str, Any]) -> Tokenizer:
-    tokens = stored["tokens"]
-    if not isinstance(tokens, list) or not all(isinstance(token, str) for token in tokens):
-        raise ValueError("the vocabulary is not a list of strings")
-    return TOKENIZERS[stored["kind"]](tokens)
+    return tokenizer_class(stored["kind"]).from_json(stored)
 
 
 def name_tokens(tokens: Iterable[str], most: int = 8) -> str:

@@ -15,8 +15,9 @@ from chargpt.settings import Settings
 log = logging.getLogger(__name__)
 
 CURVE_POINTS = 10  # at least this many evaluations, unless eval_interval is given
-CHANGE_THE_MEASURE = {"task", "data", "tokenizer", "target_tokenizer", "val_fraction", "val_items"}
+CHANGE_THE_MEASURE = {"task", "data", "val_fraction", "val_items"}
 CHANGE_THE_MEASURE |= {"val_data", "column", "separator", "raw", "val_split"}
+CHANGE_THE_TOKENS = {"tokenizer", "target_tokenizer", "vocab_size"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Arm:
     @property
     def name(self) -> str:
         return ",".join(f"{key}={value}" for key, value in self.varied.items())
+
+    @property
+    def judged_in_bits(self) -> bool:
+        """Losses per token can't be compared between tokenizers. Bits per character can."""
+        return bool(self.varied.keys() & CHANGE_THE_TOKENS) and self.settings.task != "points"
 
     def folder_name(self, seed: int) -> str:
         return re.sub(r"[^\w=,.+-]", "_", f"{self.name}-seed{seed}")[-200:]

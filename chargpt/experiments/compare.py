@@ -12,7 +12,14 @@ from chargpt import limits
 from chargpt.cli import Parser, quiet, say
 from chargpt.errors import DivergedError, Interrupted, UserError
 from chargpt.experiments.arms import Arm, make_arms, parse_grid
-from chargpt.experiments.summary import format_table, plot_curves, ranked, ranking_rows, summarise
+from chargpt.experiments.summary import (
+    MEASURE_NAMES,
+    format_table,
+    plot_curves,
+    ranked,
+    ranking_rows,
+    summarise,
+)
 from chargpt.files import write_atomically
 from chargpt.monitor.metrics import EXPLODED, Record, read_records
 from chargpt.monitor.progress import Display, ProgressBar
@@ -79,7 +86,8 @@ def compare(
         names = [arm.name for arm in arms]
         shown = {"table": ranking_rows(summary), "arms": names}
         shown |= {key: summary[key] for key in ("verdicts", "winner")}
-        data = comparison_data(title, runs, shown, names.index(ranked(summary["arms"])[0]["name"]))
+        best = ranked(summary["arms"], summary["measure"])[0]
+        data = comparison_data(title, runs, shown, names.index(best["name"]))
         write_atomically(folder / REPORT, render(data))
         if page:
             page.last_data = data
@@ -201,5 +209,6 @@ def main(argv: Sequence[str]) -> None:
         write_atomically(folder / PLAN, json.dumps(plan, indent=2) + "\n")
         summary = compare(arms, arguments.seeds, folder, arguments.target_loss, arguments.watch)
     say(f"\n{format_table(ranking_rows(summary))}\n\n{summary['winner']}\n")
-    say("Best validation loss, paired by seed:\n  " + "\n  ".join(summary["verdicts"]))
+    measure = MEASURE_NAMES[summary["measure"]].capitalize()
+    say("\n  ".join([f"{measure}, paired by seed:", *summary["verdicts"]]))
     say(f"\nWrote {SUMMARY}, {CURVES} and {REPORT} in {folder}")

@@ -11,7 +11,7 @@ import numpy as np
 
 from chargpt.experiments.arms import Arm
 from chargpt.experiments.statistics import mean_and_spread, paired_difference, verdict
-from chargpt.inference.scoring import perplexity
+from chargpt.inference.scoring import bits, perplexity
 from chargpt.monitor.metrics import Record, read_records, series, without_glimpses
 from chargpt.monitor.plots import figure, optional
 from chargpt.ownership import DIVERGED, METRICS
@@ -20,6 +20,7 @@ from chargpt.storage.runs import find_checkpoint
 
 TERMINAL_WIDTH = 100
 MEASURES = {  # each one's heading and number format
+    "bits_per_char": ("bits per character", ".4f"),
     "best_val_loss": ("best val loss", ".4f"),
     "final_val_loss": ("final val loss", ".4f"),
     "perplexity": ("perplexity", ".3f"),
@@ -29,6 +30,8 @@ MEASURES = {  # each one's heading and number format
     "chars_per_second": ("chars/s", ",.0f"),
     "dead_units": ("dead units", ".1%"),
 }
+PER_TOKEN = ("best_val_loss", "final_val_loss", "perplexity")
+MEASURE_NAMES = {"best_val_loss": "best validation loss", "bits_per_char": "bits per character"}
 
 
 def first_reaching(curve: list[tuple[float, float]], target: float | None) -> float | None:
@@ -43,18 +46,28 @@ def first_reaching(curve: list[tuple[float, float]], target: float | None) -> fl
     return None
 
 
+def judged_curve(log: list[Record], arm: Arm, against: str) -> list[tuple[float, float]]:
+    """The validation loss, in the unit that the arms are compared in."""
+    scale = _bits_per_char(log[-1]) / (log[-1]["best_val_loss"] or 1) if arm.judged_in_bits else 1
+    return [(x, scale * loss) for x, loss in series(without_glimpses(log), "val_loss", against)]
+
+
+def _bits_per_char(last: Record) -> float:
+    return last.get("best_bits_per_char", bits(last["best_val_loss"]))  # older logs lack it
+
+
 def measure_run(folder: Path, arm: Arm, target: float | None) -> dict[str, Any]:
     """Empty for a run that diverged."""
     if (folder / DIVERGED).exists():
         return {}
     logged = read_records(folder / METRICS)
     last, speeds = logged[-1], series(logged, "chars_per_second")
-    records = without_glimpses(logged)
-    by_step, by_second = series(records, "val_loss"), series(records, "val_loss", "train_seconds")
+    by_step, by_second = (judged_curve(logged, arm, key) for key in ("step", "train_seconds"))
     halfway, budget_curve = arm.settings.max_iters / 2, by_step
     if arm.settings.max_minutes:
         halfway, budget_curve = last["train_seconds"] / 2, by_second
     return {
+        "bits_per_char": None if arm.settings.task == "points" else _bits_per_char(last),
         "best_val_loss": last["best_val_loss"],
         "final_val_loss": last["val_loss"],
         "perplexity": None if arm.settings.task == "points" else perplexity(last["best_val_loss"]),
@@ -69,6 +82,7 @@ def measure_run(folder: Path, arm: Arm, target: float | None) -> dict[str, Any]:
 def summarise(arms: Sequence[Arm], runs: Sequence[list[Path]], target: float | None) -> Record:
     """`runs[i]` are the folders of `arms[i]`, one for each seed."""
     entries: list[Record] = []
+    measure = "bits_per_char" if arms[0].judged_in_bits else "best_val_loss"
     for arm, folders in zip(arms, runs, strict=True):
         measured = [measure_run(folder, arm, target) for folder in folders]
         weights = load_checkpoint(find_checkpoint(folders[0])).model.values()
@@ -79,6 +93,7 @@ def summarise(arms: Sequence[Arm], runs: Sequence[list[Path]], target: float | N
                 "settings": asdict(arm.settings),
                 "parameters": sum(weight.numel() for weight in weights),
                 "val_losses": [run.get("best_val_loss") for run in measured],
+                "scores": [run.get(measure) for run in measured],
                 "diverged": [not run for run in measured],
                 "runs": [folder.name for folder in folders],
             }
@@ -90,47 +105,44 @@ def summarise(arms: Sequence[Arm], runs: Sequence[list[Path]], target: float | N
         if failures := sum(entry["diverged"]):
             verdicts.append(f"{entry['name']} diverged on {failures} of {len(runs[0])} seeds.")
         if entry is not reference and not all(entry["diverged"]):
-            difference = paired_difference(
-                entry["val_losses"], reference["val_losses"], len(others)
-            )
+            difference = paired_difference(entry["scores"], reference["scores"], len(others))
             entry["difference"] = difference
             verdicts.append(verdict(entry["name"], reference["name"], difference))
     return {
         "target_loss": target,
         "reference": reference["name"],
+        "measure": measure,
         "arms": entries,
         "verdicts": verdicts,
-        "winner": _winner(ranked(entries)),
+        "winner": _winner(ranked(entries, measure), measure),
     }
 
 
-def ranked(arms: Sequence[Record]) -> list[Record]:
+def ranked(arms: Sequence[Record], measure: str = "best_val_loss") -> list[Record]:
     """Lowest mean loss first. An arm that diverged on a seed comes after those that did not."""
-    return sorted(arms, key=lambda arm: (sum(arm["diverged"]), arm["best_val_loss"]["mean"] or 0))
+    return sorted(arms, key=lambda arm: (sum(arm["diverged"]), arm[measure]["mean"] or 0))
 
 
-def _winner(arms: Sequence[Record]) -> str:
+def _winner(arms: Sequence[Record], measure: str) -> str:
     finished = [arm for arm in arms if not all(arm["diverged"])]
     if not finished:
         return "Every run diverged, so there is no winner."
-    best, loss = finished[0], finished[0]["best_val_loss"]["mean"]
-    claim = f"{best['name']} has the lowest best validation loss, {loss:.4f}"
+    best, loss = finished[0], finished[0][measure]["mean"]
+    claim = f"{best['name']} has the lowest {MEASURE_NAMES[measure]}, {loss:.4f}"
     if not finished[1:]:
         return f"{claim}: no other arm finished."
     second = finished[1]
-    interval = paired_difference(best["val_losses"], second["val_losses"], len(arms) - 1)[
-        "interval"
-    ]
+    interval = paired_difference(best["scores"], second["scores"], len(arms) - 1)["interval"]
     lead = "wins" if interval and interval[1] < 0 else "leads, though these seeds don't prove it"
-    return f"{claim} against {second['best_val_loss']['mean']:.4f} for {second['name']}: it {lead}."
+    return f"{claim} against {second[measure]['mean']:.4f} for {second['name']}: it {lead}."
 
 
 def ranking_rows(summary: Record) -> list[list[str]]:
     """Headings, and then a row for each arm, best first."""
-    arms = ranked(summary["arms"])
+    arms = ranked(summary["arms"], summary["measure"])
     _, parameters, best, *others = table_rows(summary | {"arms": arms})
     seeds = [
-        ", ".join("diverged" if loss is None else f"{loss:.4f}" for loss in arm["val_losses"])
+        ", ".join("diverged" if loss is None else f"{loss:.4f}" for loss in arm["scores"])
         for arm in arms
     ]
     names = ["arm", *(arm["name"] for arm in arms)]
@@ -144,8 +156,10 @@ def table_rows(summary: Record) -> list[list[str]]:
     arms = summary["arms"]
     rows = [["", *(arm["name"] for arm in arms)]]
     rows.append(["parameters", *(f"{arm['parameters']:,}" for arm in arms)])
+    hidden = list(PER_TOKEN) if summary.get("measure") == "bits_per_char" else ["bits_per_char"]
+    hidden += ["steps_to_target", "seconds_to_target"] if summary["target_loss"] is None else []
     for key, (heading, style) in MEASURES.items():
-        if summary["target_loss"] is not None or not key.endswith("_to_target"):
+        if key not in hidden:
             rows.append([heading, *(_cell(arm, key, style) for arm in arms)])
     return rows
 
@@ -183,7 +197,7 @@ def plot_curves(path: Path, arms: Sequence[Arm], runs: Sequence[list[Path]]) -> 
             logs = [read_records(f / METRICS) for f in folders if not (f / DIVERGED).exists()]
             for axes, against in zip(panels, ("step", "train_seconds"), strict=True):
                 # Step 0 is the same for all, and would squeeze the part where they differ.
-                curves = [series(without_glimpses(log), "val_loss", against) for log in logs]
+                curves = [judged_curve(log, arm, against) for log in logs]
                 points = [np.array(curve[1:] or curve).T for curve in curves]
                 if not points:
                     axes.plot([], [], label=f"{name} (diverged)")
@@ -192,6 +206,7 @@ def plot_curves(path: Path, arms: Sequence[Arm], runs: Sequence[list[Path]]) -> 
                 y = np.array([np.interp(x, *p) for p in points])
                 (line,) = axes.plot(x, y.mean(0), label=name, marker="o", markevery=[-1], ms=3)
                 axes.fill_between(x, y.min(0), y.max(0), color=line.get_color(), alpha=0.2, lw=0)
-        panels[0].set(xlabel="step", ylabel="validation loss")
+        measure = "bits per character" if arms[0].judged_in_bits else "validation loss"
+        panels[0].set(xlabel="step", ylabel=measure)
         panels[1].set(xlabel="seconds of training")
         panels[1].legend(frameon=False)

@@ -48,7 +48,8 @@ class Decoder:
 
 def start_ids(tokenizer: Tokenizer) -> list[int]:
     """What to begin from when there is no prompt: a line break if the vocabulary has one."""
-    return tokenizer.encode("\n ", skip_unknown=True)[:1] or [0]
+    line_break, space = (tokenizer.encode(text, skip_unknown=True) for text in "\n ")
+    return line_break or space or [0]
 
 
 def stream_text(

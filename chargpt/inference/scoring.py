@@ -1,9 +1,12 @@
 """What an evaluation reports, and the error rates of translations."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from chargpt.corpus.batches import IGNORE, Batch
+from chargpt.corpus.tokenizers import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -12,13 +15,14 @@ class Score:
     tokens: int  # how many were scored
     unknown: dict[str, int] = field(default_factory=dict)  # tokens left out, and how often
     extra: dict[str, float] = field(default_factory=dict)  # such as exact_match
+    characters: int = 0  # that those tokens spell; 0 stands for one each
 
     def __float__(self) -> float:
         return self.loss
 
     @property
     def bits_per_char(self) -> float:
-        return self.loss / math.log(2)
+        return bits(self.loss) * (self.tokens / self.characters if self.characters else 1)
 
     @property
     def perplexity(self) -> float:
@@ -30,10 +34,27 @@ class Score:
             "bits_per_char": self.bits_per_char,
             "perplexity": self.perplexity,
             "tokens": self.tokens,
+            "characters": self.characters or self.tokens,
             "unknown": sum(self.unknown.values()),
             "unknown_tokens": self.unknown,
             **self.extra,
         }
+
+
+class Tally:
+    """Counts the characters that the targets of passing batches spell."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.lengths, self.characters = tokenizer.lengths, 0
+
+    def counting(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        for inputs, targets in batches:
+            self.characters += int(self.lengths[targets[targets != IGNORE].numpy()].sum())
+            yield inputs, targets
+
+
+def bits(nats: float) -> float:
+    return nats / math.log(2)
 
 
 def perplexity(loss: float) -> float:

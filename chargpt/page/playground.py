@@ -15,12 +15,15 @@ from chargpt.tasks.lines import boundary_of
 
 CONFIG = ("n_layer", "n_head", "n_embd", "block_size", "ngram_rows")
 CONFIG_SWITCHES = ("activation", "position", "norm", "qk_norm", "causal")
+NO_SUBWORDS = "The page can't cut text into subwords (--tokenizer bpe). sample.py runs this model."
 CHECK_TOKENS, CHECK_LOGITS = 48, 200
 
 
 def describe_model(lm: LanguageModel, name: str) -> Record:
     """A Model, as web/contract.js declares it; or a UserError that says why there is none."""
     model, tokenizer, items = lm.model, lm.tokenizer, isinstance(lm, ListModel)
+    if tokenizer.kind == "bpe":
+        raise UserError(NO_SUBWORDS)
     weights = model.state_dict()
     parameters = sum(weight.numel() for weight in weights.values())
     cure = "It is too large to run in a page."

@@ -72,6 +72,7 @@ def describe_run(folder: Path) -> Record:
 def corpus_of(folder: Path, settings: Record) -> Hashable:
     """Equal for two runs if their losses were measured on the same thing."""
     names = ["task", "tokenizer", "target_tokenizer"]
+    names += ["vocab_size"] if settings.get("tokenizer") == "bpe" else []
     if not settings.get("val_data"):
         names += (
             ["val_fraction"] if settings.get("task") == "text" else ["val_fraction", "val_items"]

@@ -1,5 +1,6 @@
 """The page for other people. It holds no path of this machine and no excerpt of the corpus."""
 
+import logging
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,11 +13,13 @@ from chargpt.loaded import LanguageModel, ListModel
 from chargpt.monitor.metrics import Record
 from chargpt.ownership import BEST, LAST, holds_run
 from chargpt.page.document import page_data, render
-from chargpt.page.playground import describe_model
+from chargpt.page.playground import NO_SUBWORDS, describe_model
 from chargpt.page.runs import outline_run
 from chargpt.settings import FIELDS
 from chargpt.tasks.base import Task
 from chargpt.tasks.lines import LinesTask
+
+log = logging.getLogger(__name__)
 
 HIDDEN = "░"
 PRIVATE = {"data", "val_data", "init_from", "out_dir", "column", "separator", "name"}
@@ -25,7 +28,11 @@ PRIVATE = {"data", "val_data", "init_from", "out_dir", "column", "separator", "n
 def export_page(lm: LanguageModel, path: Path) -> None:
     in_a_run = lm.path.name in (BEST, LAST) and holds_run(lm.path.parent)
     name = lm.path.resolve().parent.name if in_a_run else lm.path.stem
-    data = page_data(name, shared=True, model=describe_model(lm, name))
+    if lm.tokenizer.kind == "bpe":
+        log.warning(notice := f"There is no playground. {NO_SUBWORDS}")
+        data = page_data(name, shared=True, notices=[notice])
+    else:
+        data = page_data(name, shared=True, model=describe_model(lm, name))
     with suppress(UserError):  # a checkpoint on its own has no story
         data["runs"] = [_story(lm)] if in_a_run else []
     if any(HIDDEN in text for run in data["runs"] for _, text in run["samples"]):

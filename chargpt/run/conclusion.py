@@ -1,5 +1,6 @@
 """Ending a run: scoring the whole validation split, and settling which checkpoint is best."""
 
+from chargpt.inference.scoring import bits
 from chargpt.monitor.metrics import Record
 from chargpt.monitor.progress import Display
 from chargpt.run.recorder import Recorder
@@ -31,4 +32,6 @@ def settle_best(
 
     best.state["val_loss"] = best_loss
     results |= {"best_val_loss": best_loss, "best_step": best.state["step"]}
+    if validator.task.vocabulary:
+        results["best_bits_per_char"] = bits(best_loss) / validator.task.characters_per_token
     recorder.save_results(best, results | validator.final_metrics())

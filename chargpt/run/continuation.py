@@ -23,6 +23,7 @@ from chargpt.released.aliases import retired_names
 from chargpt.run.state import RunState
 from chargpt.settings import ARCHITECTURE, FIELDS, Settings
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, read_settings
+from chargpt.storage.formats.gpt2 import HUB, gpt2_settings, import_gpt2, is_pretrained
 from chargpt.storage.runs import find_checkpoint, newest_run
 from chargpt.tasks.base import Task
 from chargpt.training.trainer import BaseTrainer
@@ -30,9 +31,9 @@ from chargpt.training.trainer import BaseTrainer
 log = logging.getLogger(__name__)
 
 THE_SPLIT = ("val_fraction", "val_split", "val_items", "eval_tokens")
-FIXED_ON_RESUME = (*ARCHITECTURE, "task", "optimizer", *THE_SPLIT)
+FIXED_ON_RESUME = (*ARCHITECTURE, "vocab_size", "task", "optimizer", *THE_SPLIT)
 ABOUT_THE_FILES = ("encoding", "header", "column", "separator", "raw", "val_data")
-FIXED_ON_FINE_TUNING = tuple(name for name in ARCHITECTURE if name != "block_size")
+FIXED_ON_FINE_TUNING = (*(name for name in ARCHITECTURE if name != "block_size"), "vocab_size")
 
 
 def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = False) -> Settings:
@@ -47,7 +48,15 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
             values = {}  # a preset would undo the flags that the run was started with
         values = saved | values | {"out_dir": str(folder)}
     elif parent := flags.get("init_from", values.get("init_from")):
-        inherited = asdict(read_settings(find_checkpoint(str(parent))))
+        hub = str(parent).startswith(HUB)
+        theirs = gpt2_settings(parent) if hub else read_settings(find_checkpoint(str(parent)))
+        inherited = asdict(theirs)
+        if is_pretrained(theirs):  # its own training and context would not suit a laptop
+            values = values or read_config("finetune")
+            wanted = values.get("block_size", theirs.block_size)
+            inherited["block_size"] = (
+                min(wanted, theirs.block_size) if type(wanted) is int else wanted
+            )
         inherited |= {"name": f"{inherited['name']}-tuned", "out_dir": "", "pace": ()}
         if "data" in flags:  # these described the old files
             inherited |= {name: FIELDS[name].default for name in ABOUT_THE_FILES}
@@ -107,14 +116,20 @@ def checkpoint_to_resume(settings: Settings, folder: Path) -> Checkpoint | None:
 def checkpoint_to_fine_tune(settings: Settings, folder: Path) -> Checkpoint | None:
     if not settings.init_from:
         return None
-    path = find_checkpoint(settings.init_from)
-    if path.parent.resolve() == folder.resolve() and path.name in (BEST, LAST):
-        raise UserError(f"Fine-tuning into {folder} would destroy {path}. Pass another --out-dir.")
-    checkpoint = load_checkpoint(path)
+    checkpoint = _parent(settings.init_from, folder)
     both_gpts = {checkpoint.settings.task, settings.task} == {"text", "lines"}
     fixed = FIXED_ON_FINE_TUNING if both_gpts else (*FIXED_ON_FINE_TUNING, "task")
     _refuse_changes(checkpoint.settings, settings, fixed, "fine-tune")
     return checkpoint
+
+
+def _parent(source: str, folder: Path) -> Checkpoint:
+    if source.startswith(HUB):
+        return import_gpt2(source)
+    path = find_checkpoint(source)
+    if path.parent.resolve() == folder.resolve() and path.name in (BEST, LAST):
+        raise UserError(f"Fine-tuning into {folder} would destroy {path}. Pass another --out-dir.")
+    return load_checkpoint(path)
 
 
 def _changes(old: Settings, new: Settings, names: Sequence[str]) -> str:

@@ -42,7 +42,7 @@ def opening(
 
 def misfit(task: Task) -> str | None:
     """Advice, if the config was tuned on a very different amount of text."""
-    size, tuned = task.training_size, task.settings.tuned_size
+    size, tuned = round(task.training_size * task.characters_per_token), task.settings.tuned_size
     if not (size and tuned) or tuned / FAR <= size <= tuned * FAR:
         return None
     return (
@@ -56,8 +56,8 @@ def closing(folder: Path, task: Task, records: list[Record], outcome: str = "") 
     score, (baseline, baseline_loss) = Score(last["best_val_loss"], 0), task.baseline
     if task.vocabulary:
         detail = (
-            f"{score.loss:.4f} nats, {score.bits_per_char:.3f} bits per "
-            f"{task.vocabulary['target'].unit}, perplexity {score.perplexity:.2f}"
+            f"{score.loss:.4f} nats, {last['best_bits_per_char']:.3f} bits per character, "
+            f"perplexity {score.perplexity:.2f}"
         )
     else:
         detail = f"{score.loss:.3g}, {100 * score.loss / baseline_loss:.3g}% of the {baseline}"

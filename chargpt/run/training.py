@@ -139,7 +139,10 @@ class Training:
 
     def training_record(self) -> Record:
         self.require_finite(self.meter.collect())
-        return self.meter.record()
+        record = self.meter.record()
+        if record and self.task.unit == "chars":  # the meter counts tokens
+            record["chars_per_second"] *= self.task.characters_per_token
+        return record
 
     def due(self, interval: int) -> bool:
         return interval > 0 and self.state.step % interval == 0

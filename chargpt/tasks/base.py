@@ -20,9 +20,11 @@ from chargpt.corpus.legacy.files import LegacyMaterial
 from chargpt.corpus.material import Material
 from chargpt.corpus.tokenizers import TOKENIZERS, Tokenizer
 from chargpt.errors import UserError
+from chargpt.inference.scoring import Tally
 from chargpt.model import GPT, GPTConfig
 from chargpt.settings import Settings
 from chargpt.training.evaluation import token_loss
+from chargpt.training.trainer import count_targets
 
 log = logging.getLogger(__name__)
 
@@ -123,6 +125,15 @@ class Task(ABC):
     @property
     def vocab_size(self) -> int:
         return vocab_size(self.vocabulary)
+
+    @cached_property
+    def characters_per_token(self) -> float:
+        """Of the targets in the validation split."""
+        if not self.vocabulary or self.vocabulary["target"].kind == "char":
+            return 1.0
+        tally = Tally(self.vocabulary["target"])
+        tokens = sum(count_targets(targets) for _, targets in tally.counting(self.validation()))
+        return max(1, tally.characters) / tokens
 
     @classmethod
     def materials(cls, settings: Settings) -> list[Material]:

@@ -6,39 +6,38 @@ from functools import cached_property
 import numpy as np
 
 from chargpt.corpus.batches import Batch, Ids, Windows, in_groups, next_token_batch, scoring_windows
+from chargpt.corpus.encoded import CodedText
 from chargpt.corpus.sources import describe
 from chargpt.corpus.splits import divided, spread_documents, spread_passages
 from chargpt.corpus.stream import load_stream
+from chargpt.corpus.tokenizers import Tokenizer, tokenizer_class
 from chargpt.errors import UserError
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text
 from chargpt.model import GPT
 from chargpt.settings import Settings
-from chargpt.tasks.base import SCORING_TOKENS, Task, Vocabulary, fingerprint_of, grow
+from chargpt.tasks.base import SCORING_TOKENS, Task, Vocabulary, fingerprint_of
 
 
 class TextTask(Task):
+    """The text is split as characters, so that every tokenizer is scored on the same part."""
+
     def __init__(self, settings: Settings, known: Vocabulary) -> None:
         super().__init__(settings, known)
+        self._materials, self._known = self._read(), known.get("target")
+        self._split_as_bytes = settings.legacy_reading and settings.tokenizer == "byte"
         how = f"{settings.reading} {settings.legacy_reading}"
-        self._materials, self._as_bytes = self._read(), settings.tokenizer == "byte"
-        streams = [load_stream(each.sources, how, self._as_bytes) for each in self._materials]
-        stream, val_stream = streams[0], streams[-1]
-        alphabet = stream.alphabet + val_stream.alphabet
-        self.tokenizer = grow(known.get("target"), settings.tokenizer, alphabet)
-        self.vocabulary = {"target": self.tokenizer}
-        # A stream numbers its own alphabet. Mapping batch by batch leaves it on disk.
-        self.to_model, self.val_to_model = (
-            np.array([self.tokenizer.ids[token] for token in own.alphabet], dtype=np.int64)
-            for own in (stream, val_stream)
-        )
-
-        self._streams = streams
+        self._streams = [
+            load_stream(each.sources, how, self._split_as_bytes) for each in self._materials
+        ]
+        self._encode()
         self.adopt(settings)
 
     def adopt(self, settings: Settings) -> None:
+        other_split = settings.val_fraction != self.settings.val_fraction
         super().adopt(settings)
-        self._divide()
+        if other_split:
+            self._encode()
         self._check_length()
         self.windows = Windows(self.train_ids, settings.block_size, settings.seed)
         self.examples, self.training_size = self.windows.epochs.count, len(self.train_ids)
@@ -50,9 +49,7 @@ class TextTask(Task):
 
     def batch(self, step: int, progress: float) -> Batch:
         size, block_size = self.settings.examples_per_step, self.settings.block_size
-        inputs, targets = next_token_batch(
-            list(self.to_model[self.windows.take(step * size, size)])
-        )
+        inputs, targets = next_token_batch(list(self.windows.take(step * size, size)))
         if progress < self.settings.short_context_fraction and block_size % 4 == 0:
             # Early on the model uses little context, and attention over less costs less.
             return inputs.reshape(4 * size, -1), targets.reshape(4 * size, -1)
@@ -60,7 +57,7 @@ class TextTask(Task):
 
     def validation(self, most: int = 0) -> Iterator[Batch]:
         block_size = self.settings.block_size
-        windows = (self.val_to_model[w] for w in scoring_windows(self.val_ids, block_size, most))
+        windows = scoring_windows(self.val_ids, block_size, most)
         return map(next_token_batch, in_groups(windows, max(1, SCORING_TOKENS // block_size)))
 
     def passage(self, tokens: int) -> Batch:
@@ -71,40 +68,45 @@ class TextTask(Task):
         return joined(stream_text(model, self.tokenizer, "", length, Sampling(), seed=seed))[0]
 
     def target_ids(self, most: int) -> tuple[np.ndarray, np.ndarray]:
-        return self.to_model[self.train_ids[:most]], self.val_to_model[self.val_ids[:most]]
+        return self.train_ids[:most], self.val_ids[:most]
 
-    def _divide(self) -> None:
-        self.train_ids: Ids
-        self.val_ids: Ids
+    def _encode(self) -> None:
+        settings, first, last = self.settings, self._streams[0], self._streams[-1]
+        train_ids, val_ids = self._divide()
+        train, validation = CodedText(train_ids, first.alphabet), CodedText(val_ids, last.alphabet)
+        self.tokenizer = tokenizer_class(settings.tokenizer).learn(
+            self._known, train, first.alphabet + last.alphabet, settings.vocab_size
+        )
+        self.vocabulary = {"target": self.tokenizer}
+        encoder = Tokenizer(self.tokenizer.tokens) if self._split_as_bytes else self.tokenizer
+        self.train_ids, self.val_ids = map(encoder.encode_corpus, (train, validation))
+
+    def _divide(self) -> tuple[Ids, Ids]:
         stream, fraction = self._streams[0], self.settings.val_fraction
         if self.settings.val_data:
-            self.train_ids, self.val_ids = (each.ids for each in self._streams)
             self.fingerprint = fingerprint_of([each.fingerprint for each in self._streams])
-        elif self.settings.val_split == "spread":
+            return stream.ids, self._streams[1].ids
+        if self.settings.val_split == "spread":
             line_break = stream.alphabet.index("\n") if "\n" in stream.alphabet else None
             held = spread_documents(self._document_ends, fraction)
             held = held or spread_passages(stream.ids, line_break, fraction)
-            self.train_ids, self.val_ids = divided(stream.ids, held)
             self.fingerprint = fingerprint_of([stream.fingerprint, held])
-        else:
-            cut = int(len(stream.ids) * (1 - fraction))
-            self.train_ids, self.val_ids = stream.ids[:cut], stream.ids[cut:]
-            self.fingerprint = stream.fingerprint
+            return divided(stream.ids, held)
+        self.fingerprint, cut = stream.fingerprint, int(len(stream.ids) * (1 - fraction))
+        return stream.ids[:cut], stream.ids[cut:]
 
     @cached_property
     def _document_ends(self) -> np.ndarray:
-        ends = np.fromiter(self._materials[0].document_lengths(self._as_bytes), np.int64).cumsum()
+        ends = np.fromiter(self._materials[0].document_lengths(), np.int64).cumsum()
         return ends.clip(max=len(self._streams[0].ids))  # the last may lack its line break
 
     def _check_length(self) -> None:
         train, val, block_size = len(self.train_ids), len(self.val_ids), self.settings.block_size
-        name = describe(self.settings.data)
+        name, units = describe(self.settings.data), f"{self.tokenizer.unit}s"
         if self.settings.val_data and min(train, val) < 2:
-            raise UserError(f"--data has {train} characters and --val-data {val}; each needs 2.")
+            raise UserError(f"--data has {train} {units} and --val-data {val}; each needs 2.")
         if train + val < 4:
-            size = (
-                f"has only {train + val} characters" if train + val else "is empty (0 characters)"
-            )
+            size = f"has only {train + val} {units}" if train + val else "is empty (0 characters)"
             raise UserError(
                 f"{name} {size}. Pass --data with more text: block_size {block_size} needs "
                 f"{block_size + 1} to train on, and 2 to validate."
@@ -116,7 +118,7 @@ class TextTask(Task):
             cures.append(f"--block-size {max(1, train // 4)}")
         if cures:
             raise UserError(
-                f"{name} is too short: its {len(self.train_ids) + val} characters give "
+                f"{name} is too short: its {len(self.train_ids) + val} {units} give "
                 f"{len(self.train_ids)} to train on and {val} to validate, and block_size "
                 f"{block_size} needs {block_size + 1} and 2. Add text, or pass {' '.join(cures)}."
             )

@@ -55,6 +55,7 @@ def fastest_gpu_dtype(device: torch.device) -> torch.dtype:
 def trial_fault(device: torch.device, dtype: torch.dtype | None = None) -> str | None:
     """What is wrong, if logits or gradients come out otherwise on this device than on the CPU."""
     dtype = dtype or fastest_gpu_dtype(device)
+    allowed = TOLERANCE.get(dtype, 0.02)
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         for form in TRIAL_FORMS:
@@ -67,10 +68,7 @@ def trial_fault(device: torch.device, dtype: torch.dtype | None = None) -> str |
             except (RuntimeError, TypeError) as error:
                 return f"A trial on {device} failed: {str(error).splitlines()[0].rstrip('.')}"
             for result, right in zip(results, _results(model, ids, torch.float32), strict=True):
-                if (
-                    not (result - right).abs().max()
-                    <= TOLERANCE.get(dtype, 0.02) * right.abs().max()
-                ):
+                if not (result - right).abs().max() <= allowed * right.abs().max():
                     return (
                         f"A trial on {device} gave other results than the CPU, through a fault in "
                         f"torch {torch.__version__} or an edit to attention in model.py"

@@ -40,7 +40,7 @@ export function heading({ title, status, live, notices }) {
 export function results({ runs, comparison }) {
   const differing = new Set(runs.map((run) => run.corpus)).size > 1;
   const warning =
-    "These runs were scored on different corpora, splits or tokens, so their losses can't be compared.";
+    "These runs were scored on different corpora, splits or tokens, so their losses per token can't be compared.";
   return [
     differing ? html("p", { class: "warning" }, warning) : null,
     comparison

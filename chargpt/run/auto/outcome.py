@@ -19,7 +19,7 @@ def describe_outcome(task: Task, model: Any, state: RunState, last: Record) -> s
     loss, bigram = last["best_val_loss"], task.baselines["bigram"]
     lines = [
         f"That is {loss:.2f} against the bigram baseline's {bigram:.2f}, which guesses from the "
-        "last character alone. Lower is better."
+        f"last {task.vocabulary['target'].unit} alone. Lower is better."
     ]
     if task.settings.sample_tokens:
         sample, copied = _items(task, model) if isinstance(task, LinesTask) else _text(task, model)

@@ -30,7 +30,7 @@ FIRST_GUESS = SIZES[2]
 LARGE_ALPHABET = 1000  # such as Chinese: it wants a wider model, and has too many n-grams
 MOST_PASSES = 30  # over the text: more teach nothing, however the model is held back
 FINE_TUNING_PASSES = 4
-FINE_TUNING = {"learning_rate": 0.001, "muon_lr_scale": 4.0, "weight_decay": 0.05, "dropout": 0.1}
+FINE_TUNING = {"muon_lr_scale": 4.0, "weight_decay": 0.05, "dropout": 0.1}
 LONGEST_ITEM = 2048
 MUON_RATE = 0.02
 DECAY_IN_A_PASS = 0.7  # so that what is only seen once a pass has half faded by the next
@@ -94,7 +94,8 @@ def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: fl
     """The more often the model will see its text, the more it must be kept from memorising."""
     passes = steps / steps_per_pass
     if settings.init_from:  # the rates and decay below would wipe out what the model knows
-        return chosen(settings, **FINE_TUNING)
+        gentleness = min(1, (128 / settings.n_embd) ** 1.5)  # a wide model wants a lower rate still
+        return chosen(settings, **FINE_TUNING, learning_rate=round(0.001 * gentleness, 6))
     with_ngrams = passes < 3 and text.alphabet < LARGE_ALPHABET
     gentle = with_ngrams or passes > 20  # otherwise a short run gains by a high rate
     rate = _within(0.004, 0.02 * (300 / steps) ** 0.7, 0.006 if gentle else 0.02)

@@ -9,23 +9,29 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
+from chargpt.corpus.bpe import END_OF_TEXT, BpeTokenizer
 from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
 from chargpt.errors import UserError
 from chargpt.files import BUNDLE, write_atomically
+from chargpt.inference.generation import start_ids
 from chargpt.model import RMS_EPSILON, ROTARY_BASE, GPTConfig
 from chargpt.ownership import MODEL_CARD, refuse_to_replace_others
 from chargpt.settings import ARCHITECTURE
 from chargpt.storage.checkpoint import Checkpoint
-from chargpt.storage.formats.textbook import explicit_weights, gpt2_names, obstacles
+from chargpt.storage.formats.llama import LLAMA, llama_weights
+from chargpt.storage.formats.textbook import (
+    GPT2_ACTIVATIONS,
+    explicit_weights,
+    gpt2_names,
+    obstacles,
+)
 from chargpt.tasks.lines import boundary_of
 
-GPT2_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_new", "relu2": "relu2"}
 GPT2 = {
     "norm": ("layer",),
     "position": ("learned", "sinusoidal"),
     "activation": tuple(GPT2_ACTIVATIONS),
 }
-LLAMA = {"norm": ("rms",), "position": ("rotary",), "activation": ("swiglu",), "bias": (False,)}
 CARD_SETTINGS = ("optimizer", "learning_rate", "batch_size", "dropout", "weight_decay", "seed")
 Converted = tuple[dict[str, Any], dict[str, Tensor]]  # config.json and the weights
 
@@ -47,15 +53,22 @@ def export_huggingface(checkpoint: Checkpoint, folder: Path) -> None:
     end = tokenizer.ids[boundary_of(tokenizer)] if settings.task == "lines" else tokenizer.stop_id
     special_ids = {"bos_token_id": None, "eos_token_id": end, "pad_token_id": end}
     config |= special_ids | {"vocab_size": tokenizer.vocab_size, "tie_word_embeddings": False}
+    # A pipeline asks for 256 tokens unless it is told, and GPT-2 fails past its context.
+    cramped = config["model_type"] == "gpt2" and settings.block_size < 512
+    length = {"max_new_tokens": max(1, settings.block_size // 2)} if cramped else {}
+    words, pad = _with_padding(_tokenizer_json(tokenizer), tokenizer, end)
     documents = {
         "config.json": config | {"dtype": "float32"},
-        "generation_config.json": special_ids | {"max_length": settings.block_size},
-        "tokenizer.json": _tokenizer_json(tokenizer),
+        "generation_config.json": special_ids | {"pad_token_id": pad["id"]} | length,
+        "tokenizer.json": words,
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_max_length": settings.block_size,
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
+            "pad_token": pad["content"],
+            "padding_side": "left",
+            "split_special_tokens": pad["content"] != END_OF_TEXT,  # typed, a pad is plain text
         },
     }
     files |= {name: json.dumps(value, indent=2) + "\n" for name, value in documents.items()}
@@ -92,26 +105,7 @@ def _as_gpt2(checkpoint: Checkpoint) -> Converted:
 
 
 def _as_llama(checkpoint: Checkpoint) -> Converted:
-    settings, ours = checkpoint.settings, explicit_weights(checkpoint)
-    weights = {
-        "model.embed_tokens.weight": ours["embedding.tokens.weight"],
-        "model.norm.weight": ours["norm.weight"],
-        "lm_head.weight": ours["head.weight"],
-    }
-    in_block = {
-        "attention.norm": ["input_layernorm"],
-        "attention.layer.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-        "attention.layer.out": ["self_attn.o_proj"],
-        "feed_forward.norm": ["post_attention_layernorm"],
-        "feed_forward.layer.up": ["mlp.gate_proj"],
-        "feed_forward.layer.gated": ["mlp.up_proj"],
-        "feed_forward.layer.out": ["mlp.down_proj"],
-    }
-    for index in range(settings.n_layer):
-        for module, names in in_block.items():
-            parts = ours[f"blocks.{index}.{module}.weight"].chunk(len(names))
-            for name, part in zip(names, parts, strict=True):
-                weights[f"model.layers.{index}.{name}.weight"] = part
+    settings, weights = checkpoint.settings, llama_weights(checkpoint)
     config = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
@@ -143,6 +137,8 @@ def _as_remote_code(checkpoint: Checkpoint) -> Converted:
 
 def _tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
     """The `tokenizers` library's file format."""
+    if isinstance(tokenizer, BpeTokenizer):
+        return tokenizer.definition
     document: dict[str, Any] = {"version": "1.0", "added_tokens": [], "normalizer": {"type": "NFC"}}
     if isinstance(tokenizer, ByteTokenizer):
         # No character is in the vocabulary, so every one falls back to its bytes.
@@ -163,6 +159,27 @@ def _tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
+def _with_padding(
+    document: dict[str, Any], tokenizer: Tokenizer, end: int | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A token that the model has doubles as padding: a new one would change its logits' shape."""
+    if isinstance(tokenizer, BpeTokenizer):
+        index = tokenizer.pieces.index(b"\0") if end is None else end
+    elif isinstance(tokenizer, ByteTokenizer):
+        index = tokenizer.ids["<PAD>"]
+    else:
+        index = start_ids(tokenizer)[0] if end is None else end
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    # Decoding drops special tokens, so a character must not be one.
+    pad = {"id": index, "content": tokenizer.tokens[index], "special": tokenizer.kind != "char"}
+    others = [token for token in document["added_tokens"] if token["id"] != index]
+    return document | {"added_tokens": [*others, pad | flags]}, pad
+
+
+def _start(tokenizer: Tokenizer) -> str:
+    return tokenizer.decode(start_ids(tokenizer))
+
+
 def _model_card(checkpoint: Checkpoint, remote_code: bool) -> str:
     settings, state = checkpoint.settings, checkpoint.state
     loss = "It was imported, so its validation loss is not known."
@@ -176,7 +193,7 @@ def _model_card(checkpoint: Checkpoint, remote_code: bool) -> str:
     rows = "\n".join(f"| {name} | {getattr(settings, name)} |" for name in names)
     trust = ", trust_remote_code=True" if remote_code else ""
     tokenizer = checkpoint.vocabulary["target"]
-    prompt = boundary_of(tokenizer) if "\n" in tokenizer.ids else tokenizer.tokens[0]
+    prompt = boundary_of(tokenizer) if settings.task == "lines" else _start(tokenizer)
     # As character references, its signs are neither Markdown nor HTML.
     title = re.sub(r"[^\w -]|_", lambda sign: f"&#{ord(sign[0])};", settings.name)
     return f"""---

@@ -84,6 +84,14 @@ def export_mllm(checkpoint: Checkpoint, path: Path) -> None:
             f"The MLLM format can't express {', '.join(problems)}. "
             "Train with --config minillm, which fits."
         )
+    if tokenizer.kind == "bpe":
+        raise UserError("The MLLM format has no place for subwords. Train with --config minillm.")
+    if settings.n_layer % 2:
+        log.warning(
+            f"Warning: the C program's loader crashes on an odd number of layers, and this model "
+            f"has {settings.n_layer}. The file is sound. For that program, train with an even "
+            "--n-layer."
+        )
     sizes = Sizes(
         tokenizer.vocab_size,
         settings.n_embd,

@@ -7,7 +7,7 @@ import torch
 
 from chargpt.errors import UserError
 from chargpt.storage.checkpoint import Checkpoint
-from chargpt.storage.formats.textbook import gpt2_names, imported_settings
+from chargpt.storage.formats.textbook import from_gpt2_names, imported_settings
 from chargpt.storage.formats.vocabularies import read_vocabulary
 
 SHAPE = ("n_layer", "n_head", "n_embd", "block_size")
@@ -42,12 +42,5 @@ def import_nanogpt(path: Path, meta: Path | None) -> Checkpoint:
         bias="transformer.ln_f.bias" in theirs,
         tie_head=head.equal(table),
     )
-    weights = {
-        f"{ours}.{kind}": theirs[f"{name}.{kind}"]
-        for ours, name in gpt2_names(settings.n_layer).items()
-        for kind in ("weight", "bias")
-        if f"{name}.{kind}" in theirs
-    }
-    if not settings.tie_head:
-        weights["head.weight"] = head
+    weights = from_gpt2_names(theirs, settings)
     return Checkpoint(settings, {"target": read_vocabulary(meta, len(table))}, weights)

@@ -18,6 +18,7 @@ PLAIN = {
     "ngram_rows": 0,
     "causal": True,
 }
+GPT2_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_new", "relu2": "relu2"}
 FINE_TUNING = {"optimizer": "adamw", "learning_rate": 1e-3, "warmup_iters": 50, "init": "gpt2"}
 
 
@@ -75,3 +76,13 @@ def gpt2_names(n_layer: int) -> dict[str, str]:
         for index in range(n_layer)
         for ours, theirs in in_block.items()
     }
+
+
+def from_gpt2_names(theirs: Mapping[str, Tensor], settings: Settings) -> dict[str, Tensor]:
+    weights = {
+        f"{ours}.{kind}": theirs[f"{name}.{kind}"]
+        for ours, name in gpt2_names(settings.n_layer).items()
+        for kind in ("weight", "bias")
+        if f"{name}.{kind}" in theirs
+    }
+    return weights if settings.tie_head else weights | {"head.weight": theirs["lm_head.weight"]}
