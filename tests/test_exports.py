@@ -96,7 +96,8 @@ def test_llama_cpp_writes_our_greedy_text(cli, text, prompt, tokenizer):
     with in_llama_cpp(cli) as ask:
         ours, theirs = lm.generate(prompt, 45, temperature=0), ask(prompt, 45)["content"]
         assert theirs.rstrip("\ufffd") == ours and len(set(ours)) > 3
-        assert ask("Ω😀", 3, ignore_eos=True)["tokens_predicted"] == 3
+        if tokenizer == "char":  # the others know every character
+            assert ask("Ω😀", 3, ignore_eos=True)["tokens_predicted"] == 3
 
 
 @pytest.mark.external

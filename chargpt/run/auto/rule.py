@@ -18,7 +18,8 @@ class Size(NamedTuple):
 
 SIZES = [
     Size(1, 48, 128, 1024, 0, 0),
-    Size(2, 64, 256, 1536, 1e4, 1e5),
+    Size(2, 48, 64, 1024, 1e4, 0),
+    Size(2, 64, 256, 1536, 1e4, 2.5e5),
     Size(2, 96, 256, 3072, 1e5, 4e5),
     Size(4, 96, 256, 3072, 2e5, 2.5e6),
     Size(4, 128, 256, 4096, 6e5, 7e6),
@@ -26,7 +27,7 @@ SIZES = [
     Size(6, 256, 512, 8192, 5e6, 5e7),
     Size(8, 384, 512, 16384, 2e7, 2e8),
 ]
-FIRST_GUESS = SIZES[2]
+FIRST_GUESS, LIST_SIZE = SIZES[3], SIZES[4]  # up to the second, even a short list gains by size
 LARGE_ALPHABET = 1000  # such as Chinese: it wants a wider model, and has too many n-grams
 MOST_PASSES = 30  # over the text: more teach nothing, however the model is held back
 FINE_TUNING_PASSES = 4
@@ -57,6 +58,8 @@ def largest_size(text: Text, work: float, step_limit: float = math.inf) -> Size:
 
     def fits(size: Size) -> bool:
         training = min(work / cost(size, text), step_limit * size.step_tokens)
+        if text.item_length and size <= LIST_SIZE:
+            return training >= min(0.4 * size.least_training, 15 * text.tokens)
         return text.tokens >= size.least_text and training >= size.least_training
 
     return list(filter(fits, SIZES))[-1]
@@ -64,14 +67,17 @@ def largest_size(text: Text, work: float, step_limit: float = math.inf) -> Size:
 
 def with_size(settings: Settings, size: Size, text: Text, processes: int = 1) -> Settings:
     given = {name: getattr(settings, name) for name in ("n_embd", "n_head")}
-    heads = max(2, size.n_embd // 64) if "n_head" in settings.choose else given["n_head"]
+    heads = max(4 if text.item_length else 2, size.n_embd // 64)
+    heads = heads if "n_head" in settings.choose else given["n_head"]
     width = 2 * heads * math.ceil(_width(size, text) / (2 * heads))  # rotary positions turn pairs
     if "n_embd" not in settings.choose:
         heads = next(n for n in range(heads, 0, -1) if n == 1 or given["n_embd"] % (2 * n) == 0)
     settings = chosen(settings, n_layer=size.n_layer, n_embd=width, n_head=heads)
     if not text.item_length:
         settings = chosen(settings, block_size=min(size.block_size, max(1, text.tokens // 8)))
-    step_tokens = _within(256, text.tokens / 50, size.step_tokens)  # a small text, in small steps
+    settings = chosen(settings, short_context_fraction=0.7 if size.block_size > 64 else 0.0)
+    most = size.step_tokens / (4 if text.item_length else 1)
+    step_tokens = _within(256, text.tokens / 50, most)  # a small text, in small steps
     examples = step_tokens / (text.item_length or settings.block_size)
     examples /= settings.gradient_accumulation_steps
     return chosen(settings, batch_size=max(processes, round(examples)))
@@ -96,16 +102,17 @@ def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: fl
     if settings.init_from:  # the rates and decay below would wipe out what the model knows
         gentleness = min(1, (128 / settings.n_embd) ** 1.5)  # a wide model wants a lower rate still
         return chosen(settings, **FINE_TUNING, learning_rate=round(0.001 * gentleness, 6))
-    with_ngrams = passes < 3 and text.alphabet < LARGE_ALPHABET
+    with_ngrams = passes < (3 if text.item_length else 10) and text.alphabet < LARGE_ALPHABET
+    muon_rate = _within(0.006, 0.0007 * steps_per_pass, MUON_RATE)  # gentle, on a tiny text
     gentle = with_ngrams or passes > 20  # otherwise a short run gains by a high rate
     rate = _within(0.004, 0.02 * (300 / steps) ** 0.7, 0.006 if gentle else 0.02)
     return chosen(
         settings,
-        dropout=round(_within(0, 0.13 * math.log(passes / 3), 0.4), 2),
-        weight_decay=round(_within(0.05, DECAY_IN_A_PASS / MUON_RATE / steps_per_pass, 1), 3),
+        dropout=round(_within(0, 0.13 * math.log(passes / (5 if with_ngrams else 3)), 0.4), 2),
+        weight_decay=round(_within(0.05, DECAY_IN_A_PASS / muon_rate / steps_per_pass, 1), 3),
         ngram_rows=16384 if with_ngrams else 0,
         learning_rate=round(rate, 4),
-        muon_lr_scale=round(MUON_RATE / rate, 2),
+        muon_lr_scale=round(muon_rate / rate, 2),
     )
 
 
