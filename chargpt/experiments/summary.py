@@ -71,7 +71,7 @@ def measure_run(folder: Path, arm: Arm, target: float | None) -> dict[str, Any]:
         "best_val_loss": last["best_val_loss"],
         "final_val_loss": last["val_loss"],
         "perplexity": None if arm.settings.task == "points" else perplexity(last["best_val_loss"]),
-        "half_budget_loss": float(np.interp(halfway, *zip(*budget_curve, strict=True))),
+        "half_budget_loss": float(np.interp(halfway, *np.array(budget_curve).T)),
         "steps_to_target": first_reaching(by_step, target),
         "seconds_to_target": first_reaching(by_second, target),
         "chars_per_second": statistics.median(speed for _, speed in speeds) if speeds else None,

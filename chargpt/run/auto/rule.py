@@ -76,7 +76,7 @@ def with_size(settings: Settings, size: Size, text: Text, processes: int = 1) ->
     if not text.item_length:
         settings = chosen(settings, block_size=min(size.block_size, max(1, text.tokens // 8)))
     settings = chosen(settings, short_context_fraction=0.7 if size.block_size > 64 else 0.0)
-    most = size.step_tokens / (4 if text.item_length else 1)
+    most = size.step_tokens / (3 if text.item_length else 1)
     step_tokens = _within(256, text.tokens / 50, most)  # a small text, in small steps
     examples = step_tokens / (text.item_length or settings.block_size)
     examples /= settings.gradient_accumulation_steps
@@ -102,14 +102,15 @@ def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: fl
     if settings.init_from:  # the rates and decay below would wipe out what the model knows
         gentleness = min(1, (128 / settings.n_embd) ** 1.5)  # a wide model wants a lower rate still
         return chosen(settings, **FINE_TUNING, learning_rate=round(0.001 * gentleness, 6))
-    with_ngrams = passes < (3 if text.item_length else 10) and text.alphabet < LARGE_ALPHABET
+    with_ngrams = passes < (3 if text.item_length else 9) and text.alphabet < LARGE_ALPHABET
     muon_rate = _within(0.006, 0.0007 * steps_per_pass, MUON_RATE)  # gentle, on a tiny text
-    gentle = with_ngrams or passes > 20  # otherwise a short run gains by a high rate
+    gentle = with_ngrams or passes > 20 or text.item_length  # else a short run gains by haste
     rate = _within(0.004, 0.02 * (300 / steps) ** 0.7, 0.006 if gentle else 0.02)
+    rate = rate if muon_rate > 0.01 else 0.004
     return chosen(
         settings,
         dropout=round(_within(0, 0.13 * math.log(passes / (5 if with_ngrams else 3)), 0.4), 2),
-        weight_decay=round(_within(0.05, DECAY_IN_A_PASS / muon_rate / steps_per_pass, 1), 3),
+        weight_decay=round(_within(0.05, DECAY_IN_A_PASS / muon_rate / steps_per_pass, 2), 3),
         ngram_rows=16384 if with_ngrams else 0,
         learning_rate=round(rate, 4),
         muon_lr_scale=round(muon_rate / rate, 2),
