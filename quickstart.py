@@ -1,6 +1,6 @@
 """Set chargpt up in .venv, and then train and sample, or run the tests.
 
-  python3 quickstart.py [--config quick ...]    train, with any flags of train.py, and sample
+  python3 quickstart.py [--config quick ...]    train and sample; or, with flags of train.py, train
   python3 quickstart.py test [pytest's flags]
   python3 quickstart.py install [dev]           only set up
 
@@ -54,12 +54,17 @@ def suitable_python() -> list[str]:
     """This Python, or else another that is installed."""
     others = ([[f"python{v}"], ["py", f"-{v}"]] for v in reversed(PYTHON_VERSIONS))
     for command in [[sys.executable], *itertools.chain(*others)]:
-        if succeeds(*command, "-c", SUITABLE):
+        in_venv = VENV in Path(shutil.which(command[0]) or "").parents  # which is about to move
+        if not in_venv and succeeds(*command, "-c", SUITABLE):
             return command
     sys.exit(
         f"chargpt needs a 64-bit Python from {PYTHON_VERSIONS[0]} to {PYTHON_VERSIONS[-1]}, and "
         f"this is {platform.python_version()}. Install one from python.org, and run this again."
     )
+
+
+def has_pip() -> bool:
+    return any(PYTHON.parent.glob("pip*")) or succeeds(PYTHON, "-m", "ensurepip")
 
 
 def make_environment() -> None:
@@ -68,7 +73,10 @@ def make_environment() -> None:
     python = suitable_python()
     if os.path.lexists(VENV):  # moved and not deleted, since it may hold the user's own packages
         names = (ROOT / f".venv-unusable-{number}" for number in itertools.count(1))
-        VENV.rename(aside := next(path for path in names if not path.exists()))
+        try:
+            VENV.rename(aside := next(path for path in names if not path.exists()))
+        except OSError as error:
+            sys.exit(f"{VENV} can't be used, or moved aside ({error.strerror}). Remove it.")
         print(f"{VENV.name} could not be used. It is now {aside.name}, which you may delete.")
     if subprocess.call([*python, "-m", "venv", str(VENV)]):
         shutil.rmtree(VENV, ignore_errors=True)
@@ -88,7 +96,7 @@ def requirements(name: str) -> list[str]:
 
 def install(name: str) -> None:
     """Does nothing if the same requirements have been installed, to the end, before."""
-    if not (succeeds(PYTHON, "-c", SUITABLE) and any(PYTHON.parent.glob("pip*"))):
+    if not (succeeds(PYTHON, "-c", SUITABLE) and has_pip()):
         make_environment()
     wanted, stamp = requirements(name), (VENV / name).with_suffix(".installed")
     digest = hashlib.sha256(str(wanted).encode()).hexdigest()
@@ -121,8 +129,8 @@ def main(argv: list[str]) -> None:
     else:
         install("requirements.txt")
         run(ROOT / "train.py", *argv)
-        if not any(word.startswith(("--out-dir", "--out_dir")) for word in argv):
-            run(ROOT / "sample.py")  # from the newest run under checkpoints/
+        if not argv:  # any other run has printed the command that suits it
+            run(ROOT / "sample.py")
 
 
 if __name__ == "__main__":

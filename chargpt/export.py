@@ -7,7 +7,7 @@ from chargpt.cli import Parser, say
 from chargpt.errors import UserError
 from chargpt.files import refuse_to_replace
 from chargpt.loaded import LanguageModel
-from chargpt.ownership import refuse_to_replace_input
+from chargpt.ownership import BEST, LAST, refuse_to_replace_input
 from chargpt.page.sharing import export_page
 from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.formats.huggingface import export_huggingface
@@ -37,7 +37,8 @@ def main(argv: Sequence[str]) -> None:
     path = find_checkpoint(arguments.checkpoint)
     checkpoint = load_checkpoint(path)
     corpus = map(Path, (*checkpoint.settings.data, *checkpoint.settings.val_data))
-    refuse_to_replace_input(arguments.out, [path, *corpus], "--out")
+    inputs = [path, path.with_name(BEST), path.with_name(LAST), *corpus]
+    refuse_to_replace_input(arguments.out, inputs, "--out")
     if checkpoint.settings.task not in ("text", "lines"):
         raise UserError(
             f"Only a GPT can be exported, and this model has task = {checkpoint.settings.task}. "

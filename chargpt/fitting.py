@@ -12,8 +12,7 @@ from chargpt.loaded import LanguageModel, PointsModel, Translator, load
 from chargpt.monitor.metrics import Record, best_loss, read_records
 from chargpt.monitor.notebook import Cell, in_notebook
 from chargpt.monitor.progress import Terminal
-from chargpt.options import load_settings
-from chargpt.ownership import CONFIG, METRICS, holds_run
+from chargpt.ownership import METRICS, holds_run
 from chargpt.page.document import render
 from chargpt.page.report import report_data
 from chargpt.run.continuation import resolve_settings
@@ -31,7 +30,7 @@ class Run:
 
     @property
     def settings(self) -> Settings:
-        return load_settings(self.folder / CONFIG, out_dir=self.folder)
+        return resolve_settings(None, {"out_dir": str(self.folder)}, resume=True)
 
     @property
     def metrics(self) -> list[Record]:
@@ -45,6 +44,9 @@ class Run:
     def load(self, **options: Any) -> LanguageModel | Translator | PointsModel:
         """The best model. The options are those of `chargpt.load`."""
         return load(self.folder, **options)
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
 
     def __repr__(self) -> str:
         loss = best_loss(self.metrics)

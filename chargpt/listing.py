@@ -33,7 +33,7 @@ def find_runs(folder: Path, depth: int = DEPTH) -> Iterator[Path]:
 def describe(folder: Path) -> Record:
     """What a damaged or missing file would have told is None."""
     records, starts = read_records(folder / METRICS), read_starts(folder)
-    first = starts[0] if starts else {}
+    first = starts[0] if starts and not starts[0].get("step") else {}
     changed = datetime.fromtimestamp(folder.stat().st_mtime).astimezone()
     run = {
         "folder": str(folder),

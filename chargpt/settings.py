@@ -19,7 +19,7 @@ Config = TypeVar("Config", bound=LayerConfig)
 CHOOSABLE = (
     *("task", "val_fraction", "n_layer", "n_head", "n_embd", "block_size", "ngram_rows", "dropout"),
     *("max_iters", "batch_size", "learning_rate", "muon_lr_scale", "weight_decay", "eval_interval"),
-    "short_context_fraction",
+    *("short_context_fraction", "embedding_lr_scale", "decay_fraction", "eval_tokens"),
 )
 
 

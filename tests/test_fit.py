@@ -30,7 +30,7 @@ def test_fit_trains_as_the_command_does_again_and_again(cli):
     runs = [chargpt.fit("quick", **SMALL | {"data": Path("text.txt")}) for _ in range(2)]
     assert cli("train", "--config=quick", *flags(out_dir="command")).status == 0
     assert runs[0].folder != runs[1].folder and same_weights(runs[1].folder, "command")
-    run = runs[0]
+    run = chargpt.fit(init_from=runs[0])
     os.chdir("command")
     assert run.settings.n_embd == 16 and run.status == "finished" and "finished" in repr(run)
     loss = run.load().score_validation().loss
@@ -58,6 +58,8 @@ def test_so_does_a_stop_during_the_final_scoring(monkeypatch):
 def test_fit_refuses_what_the_command_does():
     with pytest.raises(chargpt.UserError, match="Did you mean n_layer"):
         chargpt.fit("quick", n_layers=3)
+    with pytest.raises(chargpt.UserError, match="not the text itself"):
+        chargpt.fit("quick", data=Path("text.txt").read_text())
     with pytest.raises(chargpt.UserError, match="holds no run"):
         chargpt.Run(".")
 

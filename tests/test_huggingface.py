@@ -173,6 +173,14 @@ def test_a_subword_model_is_exported_with_its_tokenizer(cli):
     assert written["generated_text"] == "the" + lm.generate("the", 9, temperature=0)
 
 
+def test_a_subword_export_can_be_imported_and_exported_again(cli):
+    lm = chargpt.load(train(tokenizer="bpe", vocab_size=300, **preset("classic")))
+    assert cli("export", "--format=hf", "--out=hf").status == cli("import", "hf:hf").status == 0
+    assert chargpt.load("hf.safetensors").tokenizer.pieces == lm.tokenizer.pieces
+    assert cli("export", "--checkpoint=hf.safetensors", "--format=hf", "--out=again").status == 0
+    cli("import", "hf").refused("hf:hf")
+
+
 def tiny_gpt2(**config):
     """A random one in the folder gpt2, whose table has rows to spare, as some have."""
     import tokenizers
@@ -212,6 +220,7 @@ def test_a_gpt2_is_imported_and_fine_tuned(cli, config):
     before = lm.score(TEXT[int(0.97 * len(TEXT)) :]).loss
     assert records("a")[-1]["best_val_loss"] < records("a")[0]["val_loss"]
     assert records("a")[0]["val_loss"] == pytest.approx(before, abs=0.02)
+    assert "wreck" in cli(*tune, "--init-from=hf:gpt2", "--config=quick").err
     shutil.rmtree("gpt2")
     assert cli("train", "--resume", "--out-dir=a", "--max-iters=5").status == 0
 

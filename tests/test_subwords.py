@@ -114,9 +114,19 @@ def test_tokenizers_are_compared_in_bits_per_character(cli):
     assert "best val loss" not in result.out.split("\n\n", 1)[1] and "measured on" not in result.err
 
 
+def test_a_comparison_from_before_bits_were_logged_is_judged_by_the_character(cli):
+    Path("text.txt").write_text(MIXED)
+    command = "compare", "--vary=tokenizer=char,byte", "--seeds=1", "--out-dir=out", *flags()
+    verdict = cli(*command).out.split("\n\n")[-3]
+    for log in Path("out").glob("*/metrics.jsonl"):
+        log.write_text(log.read_text().replace("best_bits_per_char", "unknown"))
+    assert "lowest bits per character" in verdict and verdict in cli(*command).out
+
+
 def test_what_bpe_cannot_do_is_refused(cli, monkeypatch):
     cli("train", *flags(**BPE, task="lines")).refused("only for task text")
     cli("train", *flags(tokenizer="bpe", vocab_size=100)).refused("over 256")
+    cli("train", *flags(vocab_size=300)).refused("--tokenizer bpe")
     assert "only enough repeats" in cli("train", *flags(tokenizer="bpe", vocab_size=9000)).err
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     cli("train", *flags(**BPE)).refused(".[bpe]")

@@ -8,7 +8,19 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import ROOT, TEXT, AtStep, flags, python, records, same_weights, tiny, train, weights
+from conftest import (
+    ROOT,
+    TEXT,
+    AtStep,
+    flags,
+    posix_only,
+    python,
+    records,
+    same_weights,
+    tiny,
+    train,
+    weights,
+)
 
 import chargpt
 from chargpt import defect
@@ -236,6 +248,7 @@ def test_tensorboard_gets_the_losses():
 
 
 @pytest.mark.parametrize("task", ["text", "pairs"])
+@posix_only  # torchrun's rendezvous needs libuv, which torch for Windows lacks
 def test_two_processes_train_like_one_and_resume_on_one(cli, task):
     Path("pairs.tsv").write_text("".join(f"{n}\t{hex(n**3)}\n" for n in range(90)))
     values = {"task": task, "data": "text.txt" if task == "text" else "pairs.tsv", "dropout": 0}

@@ -37,11 +37,11 @@ class BpeTokenizer(BytePieces):
     def __init__(self, definition: dict[str, Any]) -> None:
         """`definition` is the content of the library's tokenizer.json."""
         self.definition, table = definition, _spelled_bytes()
-        self.added = {token["id"]: token["content"] for token in definition["added_tokens"]}
-        by_id = {index: token for token, index in definition["model"]["vocab"].items()} | self.added
+        learnt = {index: token for token, index in definition["model"]["vocab"].items()}
+        by_id = {token["id"]: token["content"] for token in definition["added_tokens"]} | learnt
         super().__init__([by_id[index] for index in range(len(by_id))])
         self.pieces = [
-            token.encode() if index in self.added else token.translate(table).encode("latin-1")
+            token.translate(table).encode("latin-1") if index in learnt else token.encode()
             for index, token in enumerate(self.tokens)
         ]
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ MISSING_CERTIFICATES = (
     "Python from python.org comes without certificates: open `Install Certificates.command`, in "
     "its folder under Applications."
 )
+LONGEST_PATH = 1000
 BUILTIN = "builtin:"
 SHAKESPEARE = "builtin:shakespeare"
 TINY_SHAKESPEARE = "builtin:tinyshakespeare"
@@ -60,7 +62,9 @@ def locate(source: str) -> Path:
         return _download(TINY_SHAKESPEARE_URL, TINY_SHAKESPEARE_SHA256, "tinyshakespeare.txt")
     if source.startswith(BUILTIN):
         raise UserError(f"{source} is no built-in text. Try {SHAKESPEARE} or {TINY_SHAKESPEARE}.")
-    if not Path(source).exists():
+    if not os.path.exists(source):
+        if len(source) > LONGEST_PATH:
+            raise UserError("data takes the paths of files, not the text itself. Save it first.")
         if re.search(r"[\t\n\r\b\f]", source):  # what TOML makes of "C:\temp\new.txt"
             raise UserError(f"{source!r} does not exist. {WINDOWS_PATHS}")
         raise UserError(f"{source} does not exist. Pass --data with a text file or a folder.")

@@ -128,7 +128,10 @@ def _train(settings: Settings, display: Display) -> str:
         refuse_to_replace_others(folder, [DIVERGED], "--out-dir")
         write_atomically(folder / DIVERGED, f"{error}\n")
         return "diverged"
-    return f"best val loss {last['best_val_loss']:.4f}"
+    result = f"best val loss {last['best_val_loss']:.4f}"
+    if "best_bits_per_char" in last:
+        result += f" a token, {last['best_bits_per_char']:.4f} bits a character"
+    return result
 
 
 def _plan(arms: Sequence[Arm]) -> Record:
@@ -201,7 +204,8 @@ def main(argv: Sequence[str]) -> None:
     candidates = [Path(os.path.expanduser(out_dir))] if out_dir else numbered(name)
     if not (found := _find_folder(arms, candidates)):
         raise UserError(
-            f"{out_dir} holds a run, or a different comparison or corpus. Change --out-dir."
+            f"{out_dir} holds a run, or a different comparison or corpus. Change --out-dir. If "
+            "only the preset has changed, pass the config.toml of one of its runs as --config."
         )
     folder, arms, plan = found
     with locked(folder):

@@ -12,6 +12,7 @@ import numpy as np
 from chargpt.experiments.arms import Arm
 from chargpt.experiments.statistics import mean_and_spread, paired_difference, verdict
 from chargpt.inference.scoring import bits, perplexity
+from chargpt.loaded import load
 from chargpt.monitor.metrics import Record, read_records, series, without_glimpses
 from chargpt.monitor.plots import figure, optional
 from chargpt.ownership import DIVERGED, METRICS
@@ -46,14 +47,18 @@ def first_reaching(curve: list[tuple[float, float]], target: float | None) -> fl
     return None
 
 
-def judged_curve(log: list[Record], arm: Arm, against: str) -> list[tuple[float, float]]:
+def judged_curve(folder: Path, arm: Arm, against: str) -> list[tuple[float, float]]:
     """The validation loss, in the unit that the arms are compared in."""
-    scale = _bits_per_char(log[-1]) / (log[-1]["best_val_loss"] or 1) if arm.judged_in_bits else 1
+    log, scale = read_records(folder / METRICS), 1.0
+    if arm.judged_in_bits:
+        scale = _bits_per_char(folder, log[-1]) / (log[-1]["best_val_loss"] or 1)
     return [(x, scale * loss) for x, loss in series(without_glimpses(log), "val_loss", against)]
 
 
-def _bits_per_char(last: Record) -> float:
-    return last.get("best_bits_per_char", bits(last["best_val_loss"]))  # older logs lack it
+def _bits_per_char(folder: Path, last: Record) -> float:
+    if "best_bits_per_char" in last:
+        return last["best_bits_per_char"]
+    return bits(last["best_val_loss"]) / load(folder).training_task().characters_per_token
 
 
 def measure_run(folder: Path, arm: Arm, target: float | None) -> dict[str, Any]:
@@ -62,12 +67,12 @@ def measure_run(folder: Path, arm: Arm, target: float | None) -> dict[str, Any]:
         return {}
     logged = read_records(folder / METRICS)
     last, speeds = logged[-1], series(logged, "chars_per_second")
-    by_step, by_second = (judged_curve(logged, arm, key) for key in ("step", "train_seconds"))
+    by_step, by_second = (judged_curve(folder, arm, key) for key in ("step", "train_seconds"))
     halfway, budget_curve = arm.settings.max_iters / 2, by_step
     if arm.settings.max_minutes:
         halfway, budget_curve = last["train_seconds"] / 2, by_second
     return {
-        "bits_per_char": None if arm.settings.task == "points" else _bits_per_char(last),
+        "bits_per_char": _bits_per_char(folder, last) if arm.judged_in_bits else None,
         "best_val_loss": last["best_val_loss"],
         "final_val_loss": last["val_loss"],
         "perplexity": None if arm.settings.task == "points" else perplexity(last["best_val_loss"]),
@@ -194,10 +199,10 @@ def plot_curves(path: Path, arms: Sequence[Arm], runs: Sequence[list[Path]]) -> 
         panels = canvas.subplots(1, 2, sharey=True)
         for arm, folders in zip(arms, runs, strict=True):
             name = arm.name.encode("ascii", "backslashreplace").decode()  # any font has that
-            logs = [read_records(f / METRICS) for f in folders if not (f / DIVERGED).exists()]
+            finished = [f for f in folders if not (f / DIVERGED).exists()]
             for axes, against in zip(panels, ("step", "train_seconds"), strict=True):
                 # Step 0 is the same for all, and would squeeze the part where they differ.
-                curves = [judged_curve(log, arm, against) for log in logs]
+                curves = [judged_curve(folder, arm, against) for folder in finished]
                 points = [np.array(curve[1:] or curve).T for curve in curves]
                 if not points:
                     axes.plot([], [], label=f"{name} (diverged)")

@@ -30,6 +30,7 @@ from chargpt.training.trainer import BaseTrainer
 
 log = logging.getLogger(__name__)
 
+HIGHEST_PRETRAINED_RATE = 0.002
 THE_SPLIT = ("val_fraction", "val_split", "val_items", "eval_tokens")
 FIXED_ON_RESUME = (*ARCHITECTURE, "vocab_size", "task", "optimizer", *THE_SPLIT)
 ABOUT_THE_FILES = ("encoding", "header", "column", "separator", "raw", "val_data")
@@ -48,8 +49,9 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
             values = {}  # a preset would undo the flags that the run was started with
         values = saved | values | {"out_dir": str(folder)}
     elif parent := flags.get("init_from", values.get("init_from")):
-        hub = str(parent).startswith(HUB)
-        theirs = gpt2_settings(parent) if hub else read_settings(find_checkpoint(str(parent)))
+        parent = os.fspath(parent) if isinstance(parent, os.PathLike) else str(parent)
+        hub = parent.startswith(HUB)
+        theirs = gpt2_settings(parent) if hub else read_settings(find_checkpoint(parent))
         inherited = asdict(theirs)
         if is_pretrained(theirs):  # its own training and context would not suit a laptop
             values = values or read_config("finetune")
@@ -71,6 +73,8 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
     if "max_iters" in flags:
         values["max_minutes"] = 0.0  # steps asked for by flag outrank a stored time budget
     settings = Settings.from_values(without_given_choices(values | flags))
+    if flags.get("vocab_size") and "tokenizer" not in flags and settings.tokenizer != "bpe":
+        raise UserError("vocab_size only matters with --tokenizer bpe. Pass that too.")
     paths = {"data": absolute_paths(settings.data), "val_data": absolute_paths(settings.val_data)}
     return Settings.from_values(asdict(settings) | paths)
 
@@ -117,6 +121,13 @@ def checkpoint_to_fine_tune(settings: Settings, folder: Path) -> Checkpoint | No
     if not settings.init_from:
         return None
     checkpoint = _parent(settings.init_from, folder)
+    scales = settings.embedding_lr_scale, settings.muon_lr_scale * (settings.optimizer == "muon")
+    too_fast = settings.learning_rate * max(1, *scales) > HIGHEST_PRETRAINED_RATE
+    if is_pretrained(checkpoint.settings) and too_fast and "learning_rate" not in settings.choose:
+        log.warning(
+            "Warning: this learning rate suits a new model, and will wreck a pretrained one. "
+            "Use --config finetune."
+        )
     both_gpts = {checkpoint.settings.task, settings.task} == {"text", "lines"}
     fixed = FIXED_ON_FINE_TUNING if both_gpts else (*FIXED_ON_FINE_TUNING, "task")
     _refuse_changes(checkpoint.settings, settings, fixed, "fine-tune")

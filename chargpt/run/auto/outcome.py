@@ -24,7 +24,7 @@ def describe_outcome(task: Task, model: Any, state: RunState, last: Record) -> s
     if task.settings.sample_tokens:
         sample, copied = _items(task, model) if isinstance(task, LinesTask) else _text(task, model)
         lines += ["", textwrap.indent(sample.strip("\n"), "    | ", lambda _: True), "", copied]
-    if state.step >= rule.most_steps(task.steps_per_pass, bool(task.settings.init_from)):
+    if state.step >= rule.most_steps(task.settings, task.steps_per_pass):
         lines.append(
             "It has learnt what it can from this: more time would not help. More text would."
         )

@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 LOOKED_AT = 200_000  # characters, to tell a list by
 LARGEST_LIST = 50_000_000  # characters: a list is held in memory, and running text is not
 TIMED_SECONDS, TIMED_STEPS = 0.1, 2
+SLOW_MACHINE = (
+    5e9  # of rule.cost a second: the first size to be timed must not waste a short budget
+)
 EVALUATING = 0.05  # about this share of a run goes on evaluations, samples and saves
 
 
@@ -85,7 +88,7 @@ def _plan(
 
     # A larger model uses the machine better, so the size that looks best is timed in its turn.
     timings: dict[rule.Size, float] = {}
-    size = min(rule.FIRST_GUESS, rule.largest_size(text, math.inf, step_limit))
+    size = min(rule.FIRST_GUESS, rule.largest_size(text, seconds * SLOW_MACHINE, step_limit))
     while size not in timings:
         task.adopt(rule.with_size(given, size, text, processes))
         decided = replace(task.settings, choose=())  # which checks what the user gave against it
@@ -96,7 +99,7 @@ def _plan(
         size = rule.largest_size(text, work, step_limit)
     task.adopt(rule.with_size(given, size, text, processes))
 
-    most = rule.most_steps(task.steps_per_pass, fine_tuning=bool(given.init_from))
+    most = rule.most_steps(given, task.steps_per_pass)
     most = most if step_limit == math.inf else given.max_iters
     fitting = (seconds - (time.monotonic() - began)) / timings[size]
     steps = int(min(most, max(1, fitting)))

@@ -18,7 +18,7 @@ class Size(NamedTuple):
 
 SIZES = [
     Size(1, 48, 128, 1024, 0, 0),
-    Size(2, 48, 64, 1024, 1e4, 0),
+    Size(2, 48, 64, 1536, 1e4, 0),
     Size(2, 64, 256, 1536, 1e4, 2.5e5),
     Size(2, 96, 256, 3072, 1e5, 4e5),
     Size(4, 96, 256, 3072, 2e5, 2.5e6),
@@ -29,9 +29,10 @@ SIZES = [
 ]
 FIRST_GUESS, LIST_SIZE = SIZES[3], SIZES[4]  # up to the second, even a short list gains by size
 LARGE_ALPHABET = 1000  # such as Chinese: it wants a wider model, and has too many n-grams
-MOST_PASSES = 30  # over the text: more teach nothing, however the model is held back
+MOST_PASSES = {"text": 30, "lines": 7}  # more teach nothing, however the model is held back
 FINE_TUNING_PASSES = 4
 FINE_TUNING = {"muon_lr_scale": 4.0, "weight_decay": 0.05, "dropout": 0.1}
+FINE_TUNING |= {"embedding_lr_scale": 5.0, "eval_tokens": 8192}
 LONGEST_ITEM = 2048
 MUON_RATE = 0.02
 DECAY_IN_A_PASS = 0.7  # so that what is only seen once a pass has half faded by the next
@@ -59,7 +60,7 @@ def largest_size(text: Text, work: float, step_limit: float = math.inf) -> Size:
     def fits(size: Size) -> bool:
         training = min(work / cost(size, text), step_limit * size.step_tokens)
         if text.item_length and size <= LIST_SIZE:
-            return training >= min(0.4 * size.least_training, 15 * text.tokens)
+            return training >= min(0.4 * size.least_training, 4 * text.tokens)
         return text.tokens >= size.least_text and training >= size.least_training
 
     return list(filter(fits, SIZES))[-1]
@@ -76,8 +77,8 @@ def with_size(settings: Settings, size: Size, text: Text, processes: int = 1) ->
     if not text.item_length:
         settings = chosen(settings, block_size=min(size.block_size, max(1, text.tokens // 8)))
     settings = chosen(settings, short_context_fraction=0.7 if size.block_size > 64 else 0.0)
-    most = size.step_tokens / (3 if text.item_length else 1)
-    step_tokens = _within(256, text.tokens / 50, most)  # a small text, in small steps
+    most, steps = (size.step_tokens / 3, 30) if text.item_length else (size.step_tokens, 50)
+    step_tokens = _within(256, text.tokens / steps, most)  # a small text, in small steps
     examples = step_tokens / (text.item_length or settings.block_size)
     examples /= settings.gradient_accumulation_steps
     return chosen(settings, batch_size=max(processes, round(examples)))
@@ -90,10 +91,10 @@ def list_context(lengths: list[int]) -> int:
     return 1 + max((length for length in lengths if length < limit), default=LONGEST_ITEM - 1)
 
 
-def most_steps(steps_per_pass: float, fine_tuning: bool = False) -> int:
-    if fine_tuning:
+def most_steps(settings: Settings, steps_per_pass: float) -> int:
+    if settings.init_from:
         return max(40, round(FINE_TUNING_PASSES * steps_per_pass))
-    return max(200, round(MOST_PASSES * steps_per_pass))
+    return max(200, round(MOST_PASSES[settings.task] * steps_per_pass))
 
 
 def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: float) -> Settings:
@@ -112,6 +113,9 @@ def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: fl
         dropout=round(_within(0, 0.13 * math.log(passes / (5 if with_ngrams else 3)), 0.4), 2),
         weight_decay=round(_within(0.05, DECAY_IN_A_PASS / muon_rate / steps_per_pass, 2), 3),
         ngram_rows=16384 if with_ngrams else 0,
+        embedding_lr_scale=15.0 if text.alphabet < LARGE_ALPHABET else 25.0,
+        decay_fraction=1.0 if passes > 2 or steps > 300 else 0.7,
+        eval_tokens=16384 if passes > 2 else 4096,  # until it can overfit, the last step is best
         learning_rate=round(rate, 4),
         muon_lr_scale=round(muon_rate / rate, 2),
     )

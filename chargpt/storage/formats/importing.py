@@ -47,6 +47,8 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _read_file(path: Path, meta: Path | None) -> Checkpoint:
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. If it holds a GPT-2, name it as {HUB}{path}.")
     try:
         with open(path, "rb") as file:
             pytorch = file.read(2) in (b"PK", b"\x80\x02")  # a zip archive, or the older pickle

@@ -18,6 +18,7 @@ from chargpt.corpus.bpe import BpeTokenizer
 from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
 from chargpt.errors import UserError, needs_extra
 from chargpt.files import atomic_path
+from chargpt.inference.generation import start_ids
 from chargpt.model import RMS_EPSILON, ROTARY_BASE
 from chargpt.storage.checkpoint import Checkpoint
 from chargpt.storage.formats.llama import LLAMA, llama_weights
@@ -25,6 +26,7 @@ from chargpt.storage.formats.textbook import obstacles
 from chargpt.tasks.lines import BOUNDARY, boundary_of
 
 SPACE = "\u2581"  # as the llama tokenizer spells one
+BEGIN = "<|begin|>"  # the last token. It is read as what our own samples start from
 SPARE_CHANNELS = 32  # at least; a whole block of a quantised file
 CONSTANT, MAGNIFIED, PENALTY = 1e-3, 1e5, -1e3
 
@@ -54,10 +56,12 @@ def export_gguf(checkpoint: Checkpoint, path: Path) -> None:
     writer.add_rope_dimension_count(head_size)
     writer.add_rope_freq_base(ROTARY_BASE)
     writer.add_layer_norm_rms_eps(RMS_EPSILON)
-    added = _add_vocabulary(writer, gguf.TokenType, tokenizer, settings.task == "lines")
+    mark = boundary_of(tokenizer) if settings.task == "lines" else None
+    added = _add_vocabulary(writer, gguf.TokenType, tokenizer, mark)
+    start = tokenizer.ids[mark] if mark else start_ids(tokenizer)[0]
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, settings.n_layer)
-    for name, weight in _widened(llama_weights(checkpoint), spare, added).items():
+    for name, weight in _widened(llama_weights(checkpoint), spare, added, start).items():
         if "q_proj" in name or "k_proj" in name:  # we turn channels i and i + D/2; it, neighbours
             weight = weight.unflatten(0, (settings.n_head, 2, -1)).transpose(1, 2).flatten(0, 2)
         writer.add_tensor(names.get_name(name, [".weight"]) or name, weight.contiguous().numpy())
@@ -70,12 +74,13 @@ def export_gguf(checkpoint: Checkpoint, path: Path) -> None:
             writer.close()
 
 
-def _widened(weights: dict[str, Tensor], spare: int, added: int) -> dict[str, Tensor]:
+def _widened(weights: dict[str, Tensor], spare: int, added: int, start: int) -> dict[str, Tensor]:
     """The same logits from `spare` more channels, and `added` more tokens that never win."""
     table = weights["model.embed_tokens.weight"]
     known, width = table.shape
+    rows = table, table.mean(0).expand(added - 1, -1), table[start, None]
     weights = weights | {
-        "model.embed_tokens.weight": torch.cat((table, table.mean(0).expand(added, -1))),
+        "model.embed_tokens.weight": torch.cat(rows),
         "lm_head.weight": F.pad(weights["lm_head.weight"], (0, 0, 0, added)),
     }
     for name, weight in weights.items():
@@ -89,7 +94,7 @@ def _widened(weights: dict[str, Tensor], spare: int, added: int) -> dict[str, Te
     return weights
 
 
-def _add_vocabulary(writer: Any, kinds: Any, tokenizer: Tokenizer, is_list: bool) -> int:
+def _add_vocabulary(writer: Any, kinds: Any, tokenizer: Tokenizer, mark: str | None) -> int:
     """Our tokens keep their ids. Returns how many were added after them."""
     if isinstance(tokenizer, BpeTokenizer):
         writer.add_tokenizer_model("gpt2")
@@ -103,16 +108,15 @@ def _add_vocabulary(writer: Any, kinds: Any, tokenizer: Tokenizer, is_list: bool
         if len(tokens) < tokenizer.vocab_size or SPACE in tokenizer.ids:
             raise UserError("llama.cpp takes U+2581 for a space, and this vocabulary has it.")
         tokens |= {f"<0x{byte:02X}>": kinds.BYTE for byte in range(256)}
-    tokens |= {"<|unknown|>": kinds.UNKNOWN, "<|start|>": kinds.CONTROL, "<|stop|>": kinds.CONTROL}
-    unknown, start, stop = range(len(tokens) - 3, len(tokens))
+    tokens |= {"<|unknown|>": kinds.UNKNOWN, "<|finish|>": kinds.CONTROL, BEGIN: kinds.CONTROL}
+    unknown, stop, begin = range(len(tokens) - 3, len(tokens))
 
-    mark = boundary_of(tokenizer) if is_list else None
     end = tokenizer.ids[mark] if mark else tokenizer.stop_id
     writer.add_token_list(list(tokens))
     writer.add_token_types(list(tokens.values()))
     writer.add_unk_token_id(unknown)
     writer.add_eos_token_id(stop if end is None else end)
-    writer.add_bos_token_id(end if mark == BOUNDARY else start)
+    writer.add_bos_token_id(begin)
     writer.add_add_bos_token(mark == BOUNDARY)  # nobody can type that mark
     return len(tokens) - tokenizer.vocab_size
 
