@@ -23,7 +23,7 @@ MISSING_CERTIFICATES = (
     "Python from python.org comes without certificates: open `Install Certificates.command`, in "
     "its folder under Applications."
 )
-LONGEST_PATH = 1000
+LONGEST_PATH, LONGEST_NAME = 1000, 255
 BUILTIN = "builtin:"
 SHAKESPEARE = "builtin:shakespeare"
 TINY_SHAKESPEARE = "builtin:tinyshakespeare"
@@ -63,8 +63,11 @@ def locate(source: str) -> Path:
     if source.startswith(BUILTIN):
         raise UserError(f"{source} is no built-in text. Try {SHAKESPEARE} or {TINY_SHAKESPEARE}.")
     if not os.path.exists(source):
-        if len(source) > LONGEST_PATH:
-            raise UserError("data takes the paths of files, not the text itself. Save it first.")
+        if len(source) > LONGEST_PATH or len(Path(source).name) > LONGEST_NAME:
+            raise UserError(
+                "That is too long for a path. data takes the paths of files, not the text itself: "
+                "save it first."
+            )
         if re.search(r"[\t\n\r\b\f]", source):  # what TOML makes of "C:\temp\new.txt"
             raise UserError(f"{source!r} does not exist. {WINDOWS_PATHS}")
         raise UserError(f"{source} does not exist. Pass --data with a text file or a folder.")
