@@ -40,6 +40,7 @@ def main() -> None:
     parser.add_argument("--data", default=SHAKESPEARE)
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--config", default="shakespeare", help="The preset, for kernels.")
     arguments = parser.parse_args()
     corpus: Path = locate(arguments.data).resolve()
 
@@ -66,11 +67,11 @@ def main() -> None:
             for name, width in widths.items()
         }
     else:
-        step = stepper("shakespeare", corpus, dtype=arguments.dtype)
+        step = stepper(arguments.config, corpus, dtype=arguments.dtype)
         jobs = {"nothing": step} | {
             op.__name__: partial(step_without, step, op) for op in SUBSTITUTES
         }
-        jobs["all"] = stepper("shakespeare", corpus, dtype=arguments.dtype, fast_kernels=False)
+        jobs["all"] = stepper(arguments.config, corpus, dtype=arguments.dtype, fast_kernels=False)
     seconds = take_turns(jobs, rounds=25, calls=2)
     first, preposition = next(iter(seconds.values())), "with" if "relu" in jobs else "without"
     for name, taken in seconds.items():
