@@ -23,6 +23,7 @@ def training_seconds(preset: str, folder: Path, watcher: Page | None) -> float:
     command = [sys.executable, "-u", "train.py", f"--config={preset}", f"--out-dir={folder}"]
     command += ["--overwrite", *(["--watch"] if watcher else [])]
     began = time.perf_counter()
+    line = ""
     with subprocess.Popen(
         command, cwd=BUNDLE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
     ) as process:
@@ -30,7 +31,7 @@ def training_seconds(preset: str, folder: Path, watcher: Page | None) -> float:
             if watcher and (address := re.match(r"Watch +(\S+)", line)):
                 watcher.goto(address[1])
     if process.returncode:
-        sys.exit(f"{' '.join(command)} failed.")
+        sys.exit(f"{' '.join(command)} failed: {line}")
     return time.perf_counter() - began
 
 
