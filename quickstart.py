@@ -125,7 +125,8 @@ def main(argv: list[str]) -> None:
     elif argv[:1] == ["test"]:
         install("requirements-dev.txt")
         os.environ["PYTHONUTF8"] = "1"  # the tests write their inputs without naming an encoding
-        run("-m", "pytest", "-q", *argv[1:], folder=ROOT)
+        on_several_cores = ["--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
+        run("-m", "pytest", "-q", *on_several_cores, *argv[1:], folder=ROOT)
     else:
         install("requirements.txt")
         run(ROOT / "train.py", *argv)

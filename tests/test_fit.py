@@ -94,7 +94,8 @@ def test_attention_gives_the_weights_of_the_layers_that_attend(length):
             lm.attention(unfit)
 
 
-def test_runs_are_listed_with_how_they_stand(cli):
+def test_runs_are_listed_with_how_they_stand(cli, monkeypatch):
+    monkeypatch.setattr(sys, "orig_argv", ["python", "train.py", "--resume"])
     assert "no runs" in cli("runs").out and cli("runs", "--json").json == []
     done, busy = train(name="done"), train(name="busy")
     with pytest.raises(Interrupted):
@@ -115,7 +116,8 @@ def test_runs_are_listed_with_how_they_stand(cli):
     lm, run = chargpt.load(done), runs["done"]
     assert run["parameters"] == sum(weight.numel() for weight in lm.model.parameters())
     assert (run["steps"], run["best_val_loss"]) == (6, lm.checkpoint.state["val_loss"])
-    assert run["versions"]["torch"] == torch.__version__ and "pytest" in run["command"]
+    assert run["versions"]["torch"] == torch.__version__
+    assert run["command"] == "python train.py --resume"
     assert cli("runs").out.count("text.txt") >= 6
     cli("runs", "absent").refused("not a folder")
 
