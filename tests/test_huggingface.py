@@ -141,6 +141,36 @@ def test_a_batched_pipeline_gives_each_prompt_its_own_text_with_no_warning(cli, 
     assert write("a")  # with no length given, it stays inside the context
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_a_pipeline_writes_every_character(cli, form):
+    write = exported(cli, **FORMS[form])
+    for character in "\n e":
+        favour = [[write.tokenizer(character).input_ids, 1e4]]
+        written = write(["a", "to be"], batch_size=2, max_new_tokens=3, sequence_bias=favour)
+        assert written[0][0]["generated_text"] == "a" + 3 * character
+
+
+def test_the_wrappers_line_breaks_survive_a_collator_and_saving(cli):
+    write = exported(cli, **FORMS["wrapper"])
+    write.tokenizer.save_pretrained("saved")
+    tokenizer, texts = transformers.AutoTokenizer.from_pretrained("saved"), ["a\nb", "to be,\nor"]
+    collate = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    batch = collate([tokenizer(text) for text in texts])
+    assert tokenizer.batch_decode(batch["input_ids"], skip_special_tokens=True) == texts
+    assert torch.equal(batch["labels"] != -100, batch["attention_mask"].bool())
+    assert write.model(**batch).loss.isfinite()
+
+
+def test_a_batch_of_list_items_ends_each_at_its_end_mark(cli):
+    lm = chargpt.load(train(task="lines", block_size=64))
+    assert cli("export", "--format=hf", "--out=hf").status == 0
+    write = transformers.pipeline("text-generation", "hf", device="cpu", trust_remote_code=True)
+    end, e = lm.tokenizer.encode("\ne")
+    favour = {"sequence_bias": [[[e], 1e2], [[e, end], 1e4]], "max_new_tokens": 5}
+    written = write(["\nth", "\nthe"], batch_size=2, **favour)
+    assert [row[0]["generated_text"] for row in written] == ["\nthe", "\nthe"]
+
+
 def test_the_wrapper_generates_through_its_cache(cli):
     theirs, ids, read = exported(cli, **FORMS["wrapper"]).model, torch.tensor([[5, 6, 7]]), []
     theirs.gpt.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].size(1)))

@@ -56,11 +56,12 @@ def export_huggingface(checkpoint: Checkpoint, folder: Path) -> None:
     # A pipeline asks for 256 tokens unless it is told, and GPT-2 fails past its context.
     cramped = config["model_type"] == "gpt2" and settings.block_size < 512
     length = {"max_new_tokens": max(1, settings.block_size // 2)} if cramped else {}
-    words, pad = _with_padding(_tokenizer_json(tokenizer), tokenizer, end)
+    words, pad = _tokenizer_json(tokenizer), _pad_token(tokenizer, end, "auto_map" in config)
+    added = [token for token in words["added_tokens"] if token["id"] != pad["id"]]
     documents = {
         "config.json": config | {"dtype": "float32"},
         "generation_config.json": special_ids | {"pad_token_id": pad["id"]} | length,
-        "tokenizer.json": words,
+        "tokenizer.json": words | {"added_tokens": [*added, pad]},
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_max_length": settings.block_size,
@@ -68,6 +69,7 @@ def export_huggingface(checkpoint: Checkpoint, folder: Path) -> None:
             "clean_up_tokenization_spaces": False,
             "pad_token": pad["content"],
             "padding_side": "left",
+            "added_tokens_decoder": {},  # without it, transformers makes any pad token special
             "split_special_tokens": pad["content"] != END_OF_TEXT,  # typed, a pad is plain text
         },
     }
@@ -159,21 +161,21 @@ def _tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
-def _with_padding(
-    document: dict[str, Any], tokenizer: Tokenizer, end: int | None
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A token that the model has doubles as padding: a new one would change its logits' shape."""
-    if isinstance(tokenizer, BpeTokenizer):
-        index = tokenizer.pieces.index(b"\0") if end is None else end
-    elif isinstance(tokenizer, ByteTokenizer):
-        index = tokenizer.ids["<PAD>"]
-    else:
-        index = start_ids(tokenizer)[0] if end is None else end
+def _pad_token(tokenizer: Tokenizer, end: int | None, wrapped: bool) -> dict[str, Any]:
+    """Decoding drops special tokens, so one that is part of the text must not be special."""
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    # Decoding drops special tokens, so a character must not be one.
-    pad = {"id": index, "content": tokenizer.tokens[index], "special": tokenizer.kind != "char"}
-    others = [token for token in document["added_tokens"] if token["id"] != index]
-    return document | {"added_tokens": [*others, pad | flags]}, pad
+    special = True
+    if isinstance(tokenizer, ByteTokenizer):
+        index = tokenizer.ids["<PAD>"]
+    elif end is not None:
+        index = end
+    elif isinstance(tokenizer, BpeTokenizer):
+        index = tokenizer.pieces.index(b"\0")
+    elif wrapped:  # the wrapper reads one id more than it can write
+        return {"id": tokenizer.vocab_size, "content": "<PAD>", "special": True} | flags
+    else:  # in GPT-2 and Llama a new token would change the logits
+        index, special = start_ids(tokenizer)[0], False
+    return {"id": index, "content": tokenizer.tokens[index], "special": special} | flags
 
 
 def _start(tokenizer: Tokenizer) -> str:

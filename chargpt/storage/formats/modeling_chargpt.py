@@ -63,6 +63,8 @@ class CharGPTForCausalLM(PreTrainedModel, GenerationMixin):
     ) -> CausalLMOutputWithPast:
         """Rows with padding get no cache: each would stand at its own position."""
         cache = others.get("cache") or others.get("past_key_values")
+        is_pad = input_ids == self.gpt.config.vocab_size  # the tokenizer's, with no embedding
+        input_ids = input_ids.masked_fill(is_pad, 0)
         if attention_mask is None or attention_mask.all():
             if use_cache and cache is None and labels is None and self.gpt.config.causal:
                 cache = CharGPTCache(self.gpt.config.block_size)
