@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 from playwright.sync_api import Page, expect, sync_playwright
 
 from benchmarks.timing import run_python
@@ -33,6 +34,12 @@ def training_seconds(preset: str, folder: Path, watcher: Page | None) -> float:
     if process.returncode:
         sys.exit(f"{' '.join(command)} failed: {line}")
     return time.perf_counter() - began
+
+
+def browser_cpu_seconds() -> float:
+    """Steadier than a difference of two wall times. Between runs, no other child is alive."""
+    children = psutil.Process().children(recursive=True)
+    return sum(child.cpu_times().user + child.cpu_times().system for child in children)
 
 
 def characters_a_second(page: Page, shared: Path) -> float:
@@ -59,9 +66,15 @@ def main() -> None:
         ratios = []
         for _ in range(arguments.rounds):
             page.goto("about:blank")
-            alone, watched = (training_seconds(arguments.config, folder, p) for p in (None, page))
+            alone = training_seconds(arguments.config, folder, None)
+            before = browser_cpu_seconds()
+            watched = training_seconds(arguments.config, folder, page)
+            busy = browser_cpu_seconds() - before
             ratios.append(watched / alone)
-            print(f"{alone:.1f} s alone, {watched:.1f} s watched", flush=True)
+            print(
+                f"{alone:.1f} s alone, {watched:.1f} s watched; browser busy {busy:.1f} s",
+                flush=True,
+            )
         print(f"watching costs {statistics.median(ratios) - 1:+.1%}")
         run_python(
             "-m", "chargpt", "export", "--format=html", "--checkpoint", folder, "--out", shared

@@ -15,7 +15,8 @@ from chargpt.page.document import render, to_json
 
 # A web site can point its own name at 127.0.0.1, and would then be let read the page.
 OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:\d+)?", re.IGNORECASE)
-LEAST_PAUSE = 0.5  # seconds between updates
+# Seconds between updates. The loss falls fastest at first, and each redrawing takes the run's CPU.
+FIRST_PAUSE, LATER_PAUSE, PAUSE_GROWTH = 0.5, 3.0, 1.1
 PAUSE_FACTOR = 100  # and at least this many times as long as one took, so training hardly slows
 
 
@@ -77,13 +78,14 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def _stream(self) -> None:
-        server, sent, pause = self.server, "", 0.0
+        server, sent, pause, least_pause = self.server, "", 0.0, FIRST_PAUSE
         server.streams.append(threading.current_thread())
         while not server.ended.wait(pause):
             began = time.thread_time()
             if (text := to_json(server.snapshot())) != sent:
                 self._send(sent := text)
-            pause = max(LEAST_PAUSE, PAUSE_FACTOR * (time.thread_time() - began))
+            pause = max(least_pause, PAUSE_FACTOR * (time.thread_time() - began))
+            least_pause = min(LATER_PAUSE, PAUSE_GROWTH * least_pause)
         if server.last_data:
             self._send(to_json(server.last_data))
 

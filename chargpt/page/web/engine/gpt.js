@@ -47,12 +47,14 @@ export class Gpt {
   /**
    * The last vector of each id. They follow the ids that the cache has seen.
    * `heads`, if given, gets what each head of the last position attended to.
-   * @type {(ids: number[], cache: KVCache, heads?: Head[]) => Vector[]}
+   * `lastOnly` gives the last id's alone, which spares the others the final feed-forward.
+   * @type {(ids: number[], cache: KVCache, options?: { heads?: Head[], lastOnly?: boolean }) => Vector[]}
    */
-  forward(ids, cache, heads) {
+  forward(ids, cache, { heads, lastOnly } = {}) {
     const start = cache.ids.length;
     cache.ids = cache.ids.concat(ids);
     const xs = ids.map((_, t) => this.embed(cache.ids, start + t));
+    const firstWanted = lastOnly ? xs.length - 1 : 0;
     for (let block = 0; block < this.config.n_layer; block++) {
       const attention = `blocks.${block}.attention`;
       if (`${attention}.layer.qkv.weight` in this.weights) {
@@ -62,10 +64,10 @@ export class Gpt {
       }
       const feedForward = `blocks.${block}.feed_forward`;
       const inputs = this.layerInputs(feedForward, xs, cache);
-      for (const [t, x] of xs.entries())
-        addTo(x, this.feedForward(`${feedForward}.layer`, inputs[t]));
+      for (let t = block === this.config.n_layer - 1 ? firstWanted : 0; t < xs.length; t++)
+        addTo(xs[t], this.feedForward(`${feedForward}.layer`, inputs[t]));
     }
-    return xs;
+    return xs.slice(firstWanted);
   }
 
   /** @type {(x: Vector) => Vector} */
@@ -142,7 +144,8 @@ export class Gpt {
         const weights = softmax(scores, Math.sqrt(size));
         for (let s = 0; s < weights.length; s++) {
           const other = all[s];
-          for (let c = from; c < from + size; c++) mixed[c] += weights[s] * other[2 * width + c];
+          const weight = weights[s];
+          for (let c = from; c < from + size; c++) mixed[c] += weight * other[2 * width + c];
         }
         if (t === xs.length - 1)
           heads?.push({ name: `Block ${block + 1}, head ${from / size + 1}`, weights });

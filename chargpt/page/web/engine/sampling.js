@@ -34,8 +34,8 @@ export function* sample(gpt, { prompt, length, temperature, stop }) {
       sawFrom = ids.length - Math.max(1, Math.floor(blockSize / 2));
       cache = new KVCache();
     }
-    const vectors = gpt.forward(ids.slice(sawFrom + cache.ids.length), cache);
-    const id = draw(gpt.logits(vectors[vectors.length - 1]), temperature);
+    const [last] = gpt.forward(ids.slice(sawFrom + cache.ids.length), cache, { lastOnly: true });
+    const id = draw(gpt.logits(last), temperature);
     if (id === stop) return;
     ids.push(id);
     yield { id, sawFrom };

@@ -14,13 +14,33 @@ export function dot(a, aFrom, b, bFrom, length) {
   return even + odd + (i < length ? a[aFrom + i] * b[bFrom + i] : 0);
 }
 
-/** @type {(x: Vector, weight: Vector, bias?: Vector) => Vector} */
+/**
+ * Most of the model's time is spent here. Four rows at a time share each read of `x`.
+ * @type {(x: Vector, weight: Vector, bias?: Vector) => Vector}
+ */
 export function linear(x, weight, bias) {
-  const y = new Float32Array(weight.length / x.length);
-  for (let row = 0; row < y.length; row++) {
-    y[row] = dot(x, 0, weight, row * x.length, x.length) + (bias ? bias[row] : 0);
+  const width = x.length;
+  const y = new Float32Array(weight.length / width);
+  let row = 0;
+  for (; row + 3 < y.length; row += 4) {
+    let first = 0;
+    let second = 0;
+    let third = 0;
+    let fourth = 0;
+    for (let i = 0, at = row * width; i < width; i++, at++) {
+      const value = x[i];
+      first += value * weight[at];
+      second += value * weight[at + width];
+      third += value * weight[at + 2 * width];
+      fourth += value * weight[at + 3 * width];
+    }
+    y[row] = first;
+    y[row + 1] = second;
+    y[row + 2] = third;
+    y[row + 3] = fourth;
   }
-  return y;
+  for (; row < y.length; row++) y[row] = dot(x, 0, weight, row * width, width);
+  return bias ? addTo(y, bias) : y;
 }
 
 /** @type {(sum: Vector, x: Vector) => Vector} */
@@ -42,10 +62,16 @@ export function normalised(x, kind, gain, bias) {
 
 /** @type {(scores: Vector, temperature?: number) => Vector} */
 export function softmax(scores, temperature = 1) {
-  const largest = scores.reduce((a, b) => Math.max(a, b));
-  const powers = scores.map((score) => Math.exp((score - largest) / temperature));
-  const total = powers.reduce((a, b) => a + b);
-  return powers.map((power) => power / total);
+  const chances = new Float32Array(scores.length);
+  let largest = -Infinity;
+  let total = 0;
+  for (let i = 0; i < scores.length; i++) if (scores[i] > largest) largest = scores[i];
+  for (let i = 0; i < scores.length; i++) {
+    chances[i] = Math.exp((scores[i] - largest) / temperature);
+    total += chances[i];
+  }
+  for (let i = 0; i < chances.length; i++) chances[i] /= total;
+  return chances;
 }
 
 /**

@@ -8,7 +8,7 @@ import { softmax } from "./vectors.js";
 /** @import { Answer, Drawn, Head, Insight, Order, Request } from "./messages.js" */
 
 const TOLERANCE = 1e-3; // as a share of the largest logit
-const MILLISECONDS_BETWEEN_ANSWERS = 30;
+const MILLISECONDS_BETWEEN_ANSWERS = 50;
 
 /** @type {Gpt} */
 let gpt;
@@ -72,8 +72,8 @@ async function write(job, order) {
 function inspect(ids) {
   /** @type {Head[]} */
   const heads = [];
-  const vectors = gpt.forward(ids, new KVCache(), heads);
-  return { chances: softmax(gpt.logits(vectors[vectors.length - 1])), heads };
+  const [last] = gpt.forward(ids, new KVCache(), { heads, lastOnly: true });
+  return { chances: softmax(gpt.logits(last)), heads };
 }
 
 addEventListener("message", (/** @type {MessageEvent<Request>} */ { data: request }) => {
