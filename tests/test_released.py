@@ -18,13 +18,16 @@ import chargpt
 from chargpt.monitor.progress import Display
 from chargpt.tasks import load_task
 
-LINES = (ROOT / "tests" / "fixtures" / "released-names.txt").read_text().splitlines()
-RELEASED = {module: names for module, *names in map(str.split, LINES[1:])}
+RELEASED = {
+    (path.stem, module): names
+    for path in sorted((ROOT / "tests" / "fixtures" / "released-names").iterdir())
+    for module, *names in map(str.split, path.read_text().splitlines()[1:])
+}
 
 
-@pytest.mark.parametrize("module", RELEASED)
-def test_every_released_name_is_at_its_old_path_and_takes_its_old_arguments(module):
-    for entry in RELEASED[module]:
+@pytest.mark.parametrize(("release", "module"), RELEASED)
+def test_every_released_name_is_at_its_old_path_and_takes_its_old_arguments(release, module):
+    for entry in RELEASED[release, module]:
         name, is_function, listed = entry.removesuffix(")").partition("(")
         found = reduce(getattr, name.split("."), import_module(module))
         if is_function:
