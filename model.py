@@ -1,13 +1,17 @@
-"""A GPT, top to bottom: settings, positions, attention, feed-forward, blocks, model, KV cache.
+"""A GPT, from the whole to its parts: GPT, Block, Attention, FeedForward and Embedding.
 
+Then come their helpers, the extras that a first reading can skip, and the settings.
 Shapes: B batch, T positions, S key positions, C width, H heads, D = C / H, V vocabulary.
-The defaults give the fast form; configs/classic.toml switches to the textbook one.
 docs/lesson.md walks through this file, with edits to try.
 """
 
+from __future__ import annotations  # so that a class can name those below it
+
 import math
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -31,6 +35,394 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+class GPT(nn.Module):
+    """A stack of blocks that, at every position of a text, scores each token as the next one."""
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        seed = int(torch.randint(2**31, (), device="cpu"))
+        self.config = config
+        self.embedding = Embedding(config, config.vocab_size)
+        self.ngrams = NGrams(config) if config.ngram_rows else None
+        self.blocks = nn.ModuleList(
+            Block(config, attends=blocks_after % config.attention_every == 0)
+            for blocks_after in reversed(range(config.n_layer))
+        )
+        self.norm = make_norm(config, gains=config.tie_head)
+        self.head = None if config.tie_head else nn.Linear(config.n_embd, config.vocab_size, False)
+        initialise(self, config, seed)
+
+    def forward(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
+        """Ids [B, T] -> logits [B, T, V]. With a cache, the ids follow those that it has seen."""
+        context = Context(causal=self.config.causal, cache=cache)
+        x = self.embedding(ids, context)  # [B, T, C]: a vector at each position
+        if self.ngrams is not None:
+            x = x + self.ngrams(ids, context)
+        for block in self.blocks:
+            x = block(x, context)
+        if cache:
+            cache.length += ids.size(1)
+        x = self.norm(x)
+        if self.head is None:  # a tied head is the embedding, used backwards
+            return F.linear(x, self.embedding.tokens.weight)
+        return self.head(x)  # [B, T, C] -> [B, T, V]
+
+
+class Block(nn.Module):
+    """Attention moves information between positions; then each works on what it has got."""
+
+    def __init__(
+        self,
+        config: LayerConfig,
+        attends: bool = True,
+        pre_norm: bool = True,
+        ffn_dropout: float = 0,
+    ) -> None:
+        super().__init__()
+        self.attention = Residual(config, Attention(config), pre_norm) if attends else None
+        self.feed_forward = Residual(config, FeedForward(config, ffn_dropout), pre_norm)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        if self.attention is not None:
+            x = self.attention(x, context)  # x + attention(norm(x))
+        return self.feed_forward(x, context)  # x + feed_forward(norm(x))
+
+
+class Residual(nn.Module):
+    """The residual connection: a layer adds to what a position holds, and does not replace it."""
+
+    def __init__(self, config: LayerConfig, layer: nn.Module, pre_norm: bool = True) -> None:
+        super().__init__()
+        self.pre_norm, self.dropout = pre_norm, config.dropout
+        self.norm, self.layer = make_norm(config), layer
+        self.shift = unshifted(config.n_embd) if config.token_shift else None
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        if self.pre_norm:
+            return x + self.branch(self.norm(x), context)
+        return self.norm(x + self.branch(x, context))  # the original Transformer's order
+
+    def branch(self, x: Tensor, context: Context) -> Tensor:
+        """The layer, between token shift and dropout."""
+        if self.shift is not None:
+            x = shift_tokens(with_history(self, x, SHIFT, context), self.shift)
+        return dropout(self.layer(x, context), self.dropout, self.training)
+
+
+class Attention(nn.Module):
+    """Each position takes a weighted mean of the values of those whose keys match its query."""
+
+    fuse: bool | None = None  # see `fuses`
+
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__()
+        self.n_head, self.qk_norm = config.n_head, config.qk_norm
+        bias = config.bias and config.attention_bias
+        self.qkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=bias)
+        self.out = nn.Linear(config.n_embd, config.n_embd, bias=bias)
+        head_dim = config.n_embd // config.n_head
+        self.norm = nn.RMSNorm(head_dim, RMS_EPSILON, elementwise_affine=False)
+        self.observed = nn.Identity()  # the report hooks in here, to draw what passes through
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        query, key, value = self.project(x, context)
+        if fuses(self, key):  # the same result, sooner
+            mixed = fused_attention(query, key, value, context)
+        else:
+            weights = attention_weights(query, key, attention_mask(query, key, context))
+            mixed = self.observed(weights) @ value
+        return self.out(mixed.transpose(1, 2).flatten(2))  # [B, H, T, D] -> [B, T, C]
+
+    def project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+        """[B, T, C] -> queries [B, H, T, D], and keys and values [B, H, S, D]."""
+        batch, length, _ = x.shape
+        query, key, value = self.qkv(x).view(batch, length, 3, self.n_head, -1).unbind(2)
+        if self.qk_norm:
+            query, key = self.norm(query), self.norm(key)
+        if context.rotation:
+            query = apply_rotary(query, *context.rotation)
+            key = apply_rotary(key, *context.rotation)
+        query, key, value = (part.transpose(1, 2).contiguous() for part in (query, key, value))
+        if context.cache:
+            key, value = context.cache.extend(self, key, value)
+        return query, key, value
+
+
+def attention_weights(query: Tensor, key: Tensor, forbidden: Tensor | None) -> Tensor:
+    """[B, H, T, S]: the share of each query's attention that goes to each key."""
+    scores = (query / math.sqrt(query.size(-1))) @ key.mT
+    if forbidden is not None:
+        scores += torch.where(forbidden, -math.inf, 0.0).type_as(scores)  # softmax turns -inf to 0
+    return scores.softmax(dim=-1)
+
+
+def attention_mask(query: Tensor, key: Tensor, context: Context) -> Tensor | None:
+    """[T, S]: True hides a key from a query. In a GPT, that is every key later in the text."""
+    queries, keys = query.size(2), key.size(2)  # with a cache, the queries are the last few
+    if not context.causal or queries == 1:
+        return context.forbidden
+    future = query.new_ones(queries, keys, dtype=torch.bool).triu(1 + keys - queries)
+    return future if context.forbidden is None else future | context.forbidden
+
+
+class FeedForward(nn.Module):
+    """A two-layer network that works on each position alone."""
+
+    def __init__(self, config: LayerConfig, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.activation, self.dropout = ACTIVATIONS[config.activation], dropout
+        width, hidden_dim = config.n_embd, config.hidden_dim
+        self.up = nn.Linear(width, hidden_dim, bias=config.bias)
+        self.gated = nn.Linear(width, hidden_dim, bias=config.bias) if config.gated else None
+        self.out = nn.Linear(hidden_dim, width, bias=config.bias)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        hidden = self.activation(self.up(x))  # [B, T, hidden_dim]
+        if self.gated is not None:  # then that is a gate on a second projection
+            hidden = hidden * self.gated(x)
+        return self.out(dropout(hidden, self.dropout, self.training))
+
+
+class Embedding(nn.Module):
+    """Each id becomes a learned vector, and the model is told where it stands."""
+
+    def __init__(self, config: LayerConfig, vocab_size: int) -> None:
+        super().__init__()
+        self.config = config
+        self.tokens = nn.Embedding(vocab_size, config.n_embd)
+        if config.position == "learned":
+            self.positions = nn.Embedding(config.block_size, config.n_embd)
+
+    def forward(self, ids: Tensor, context: Context) -> Tensor:
+        config, start, end = self.config, context.start, context.start + ids.size(1)
+        if end > config.block_size:
+            raise ValueError(f"{end} positions do not fit in block_size {config.block_size}")
+        x: Tensor = self.tokens(ids)  # [B, T] -> [B, T, C]
+        if config.position == "learned":
+            return x + self.positions(torch.arange(start, end, device=ids.device))
+        if config.position == "sinusoidal":
+            return x + sinusoids(start, end - start, config.n_embd, ids.device).type_as(x)
+        # Rotary positions add nothing here. They turn the queries and keys of every attention.
+        context.rotation = next_rotations(config, x, context)
+        return x
+
+
+# Helpers ------------------------------------------------------------------------------------------
+
+
+@dataclass
+class Context:
+    """What the layers of one forward pass share."""
+
+    causal: bool = False  # whether a position is kept from seeing later ones
+    forbidden: Tensor | None = None  # other keys to hide, such as padding: True in [B, H, T, S]
+    rotation: tuple[Tensor, Tensor] | None = None  # for apply_rotary
+    cache: KVCache | None = None
+
+    @property
+    def start(self) -> int:
+        """The position of this pass's first id: 0, unless a cache has seen earlier ones."""
+        return self.cache.length if self.cache else 0
+
+
+def make_norm(config: LayerConfig, gains: bool = False) -> nn.Module:
+    if config.norm == "rms":
+        return nn.RMSNorm(config.n_embd, eps=RMS_EPSILON, elementwise_affine=gains)
+    return nn.LayerNorm(config.n_embd, bias=config.bias)
+
+
+def dropout(x: Tensor, share: float, training: bool) -> Tensor:
+    return F.dropout(x, share) if training and share else x
+
+
+def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair of channels (i, i + D/2) of x [B, T, H, D] by its position's angle.
+
+    The product of a query and a key then depends on how far apart the two stand.
+    """
+    partners = x.roll(x.size(-1) // 2, dims=-1)
+    return torch.addcmul(x * cos, partners, sin)  # x * cos + partners * sin
+
+
+def rotations(config: LayerConfig, length: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Cosines and sines [length, 1, D] of each position's angles: one for each pair of channels."""
+    half = config.n_embd // config.n_head // 2
+    speed = ROTARY_BASE ** torch.linspace(0, 1 / half - 1, half, device=like.device)
+    angle = torch.arange(length, device=like.device)[:, None, None] * speed
+    cos, sin = angle.cos().type_as(like), angle.sin().type_as(like)
+    return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
+
+
+def next_rotations(config: LayerConfig, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    """The rotations of the positions of x [B, T, C]."""
+    start, end, cache = context.start, context.start + x.size(1), context.cache
+    cos, sin = cache.rotations(config, x) if cache else rotations(config, end, x)
+    return cos[start:end], sin[start:end]
+
+
+def sinusoids(start: int, length: int, width: int, device: torch.device) -> Tensor:
+    """[length, width]: sines in the even channels and cosines in the odd ones."""
+    channel = torch.arange(width, device=device)
+    position = torch.arange(start, start + length, device=device)[:, None]
+    angle = position * 10000.0 ** (-(channel - channel % 2) / width)
+    return torch.where(channel % 2 == 0, angle.sin(), angle.cos())
+
+
+@torch.no_grad()
+def initialise(model: nn.Module, config: LayerConfig, seed: int) -> None:
+    """Each weight has its own random stream, so models that differ elsewhere still share it."""
+    gpt2 = config.init == "gpt2"
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear):
+            spread = 0.02 if gpt2 else (3 * module.in_features) ** -0.5
+            if name.endswith(".out"):
+                spread = 0.02 / math.sqrt(2 * config.n_layer) if gpt2 else 0.0
+            if module.bias is not None:
+                module.bias.zero_()
+        elif isinstance(module, nn.Embedding):
+            spread = 0.02 if gpt2 or config.tie_head else 1.0
+        else:
+            continue
+        if name in ("head", "ngrams.tables"):  # a zero head starts the loss at ln(V)
+            spread = 0.0
+        stream = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+        module.weight.copy_(spread * torch.randn(module.weight.shape, generator=stream))
+    if config.tie_head:
+        # That head can't be zero. Small gains keep the first logits small, and alternating
+        # signs stop each token from predicting itself.
+        model.get_parameter("norm.weight").fill_(min(1, 6 / config.n_embd**0.5))[::2] *= -1
+
+
+# Extras: the model is a GPT without any of these --------------------------------------------------
+
+
+def shift_tokens(history: Tensor, shares: Tensor) -> Tensor:
+    """Token shift: a layer gets a learned mix of the latest positions, with no attention spent.
+
+    [B, SHIFT + T, C] -> [B, T, C]: each channel becomes a weighted sum of its latest values.
+    """
+    if history.size(1) == SHIFT + 1:  # one position, as in sampling
+        return (history * shares).sum(1, keepdim=True)
+    # That sum at every position is a convolution, with one filter for each channel.
+    return F.conv1d(history.mT, shares.T[:, None], groups=shares.size(1)).mT
+
+
+def unshifted(width: int) -> nn.Parameter:
+    """[SHIFT + 1, C]: token shift's shares as they start, with all on the present position."""
+    return nn.Parameter(F.pad(torch.ones(1, width), (0, 0, SHIFT, 0)))
+
+
+class NGrams(nn.Module):
+    """A learned vector for the last 2, 3, 4 and 5 tokens together: spelling, for no arithmetic.
+
+    There are too many such n-grams to give each a row, so a hash picks one, and some share.
+    """
+
+    MULTIPLIERS = (850_186_241, 612_483_799, 982_451_653, 715_225_739, 533_000_401)
+
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__()
+        self.rows, self.width, tables = config.ngram_rows, config.n_embd, len(self.MULTIPLIERS) - 1
+        self.tables = nn.Embedding(tables * self.rows, math.ceil(self.width / tables))
+
+    def forward(self, ids: Tensor, context: Context) -> Tensor:
+        longest = len(self.MULTIPLIERS)
+        history = with_history(self, ids[..., None] + 1, longest - 1, context)  # 0: before the text
+        latest = history[..., 0].unfold(1, longest, 1).flip(-1)  # [B, T, 5], newest first
+        hashes = (latest * ids.new_tensor(self.MULTIPLIERS)).cumsum(-1)[..., 1:] % (2**31 - 1)
+        first_rows = torch.arange(longest - 1, device=ids.device) * self.rows
+        vectors = self.tables(first_rows + hashes % self.rows)  # [B, T, 4, C / 4]
+        kept = dropout(torch.ones_like(vectors[..., :1]), NGRAM_DROPOUT, self.training)
+        return (vectors * kept).flatten(2)[..., : self.width]
+
+
+def with_history(owner: nn.Module, x: Tensor, count: int, context: Context) -> Tensor:
+    """[B, T, C] -> [B, count + T, C]: x after what came before it, or after zeros at the start."""
+    if context.cache:
+        return context.cache.prepend_history(owner, x, count)
+    return F.pad(x, (0, 0, count, 0))
+
+
+class KVCache:
+    """Earlier keys and values don't change when a text grows, so sampling keeps them here.
+
+    It is passed in: the model has no state.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.length = capacity, 0
+        self.stored: dict[nn.Module, tuple[Tensor, ...]] = {}
+        self.rotation: tuple[Tensor, Tensor] | None = None
+
+    def rotations(self, config: LayerConfig, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Those of every position that fits, computed once."""
+        self.rotation = self.rotation or rotations(config, self.capacity, like)
+        return self.rotation
+
+    def extend(self, owner: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Store the new keys and values [B, H, T, D], and return all of them so far."""
+        if owner not in self.stored:
+            shape = (key.size(0), key.size(1), self.capacity, key.size(3))
+            self.stored[owner] = key.new_empty(shape), value.new_empty(shape)
+        keys, values = self.stored[owner]
+        start, count = self.length, key.size(2)
+        keys.narrow(2, start, count).copy_(key)
+        values.narrow(2, start, count).copy_(value)
+        return keys.narrow(2, 0, start + count), values.narrow(2, 0, start + count)
+
+    def prepend_history(self, owner: nn.Module, x: Tensor, count: int = SHIFT) -> Tensor:
+        """x [B, T, C] after the `count` positions that came before it."""
+        (before,) = self.stored.get(owner) or (x.new_zeros(x.size(0), count, x.size(2)),)
+        history = torch.cat((before, x), dim=1)
+        self.stored[owner] = (history.narrow(1, -count, count),)
+        return history
+
+    def select(self, rows: Tensor) -> None:
+        """Keep these rows of the batch, in this order."""
+        for owner, tensors in self.stored.items():
+            self.stored[owner] = tuple(tensor[rows] for tensor in tensors)
+
+
+def fuses(layer: Attention, key: Tensor) -> bool:
+    """Whether to take fused_attention, which is sooner on a GPU and needs less memory.
+
+    chargpt sets `fuse` to False wherever an edit makes the two forms differ, so the edit runs.
+    """
+    if layer.fuse is not None:
+        return layer.fuse
+    return not key.is_cpu or key.size(2) > LONGEST_PLAIN_ATTENTION
+
+
+def fused_attention(query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+    """attention_weights(...) @ value in one kernel, which never stores the weights."""
+    if context.causal and context.forbidden is None and query.size(2) == key.size(2):
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+    forbidden = attention_mask(query, key, context)
+    allowed = None if forbidden is None else ~forbidden
+    return F.scaled_dot_product_attention(query, key, value, allowed)
+
+
+_own_losses: ContextVar[list[Tensor]] = ContextVar("own_losses")
+
+
+def add_loss(loss: Tensor) -> None:
+    """Call this in any `forward`, and training lowers that number too, as with a z-loss."""
+    _own_losses.get([]).append(loss)
+
+
+@contextmanager
+def own_losses() -> Iterator[list[Tensor]]:
+    """Around a forward pass, gives a list that collects what is passed to `add_loss`."""
+    outside = _own_losses.set([])
+    try:
+        yield _own_losses.get()
+    finally:
+        _own_losses.reset(outside)
+
+
+# Settings: the defaults give the fast form, and configs/classic.toml the textbook one -------------
+
+
 def setting(
     default: Any, help: str, low: float = 0, high: float = 2**31 - 1, choices: Iterable[str] = ()
 ) -> Any:
@@ -41,7 +433,7 @@ def setting(
 
 @dataclass(frozen=True, kw_only=True)
 class LayerConfig:
-    """The sizes and switches of a stack of Transformer blocks."""
+    """The sizes and switches of a stack of Transformer blocks. Add a line to add a flag."""
 
     n_layer: int = setting(4, "Number of blocks.", low=1, high=1024)
     n_head: int = setting(2, "Attention heads; must divide n_embd.", low=1)
@@ -79,333 +471,3 @@ class GPTConfig(LayerConfig):
     """The same, with the one size that the text decides."""
 
     vocab_size: int
-
-
-@dataclass
-class Context:
-    """What the layers of one forward pass share."""
-
-    causal: bool = False  # whether a position is kept from seeing later ones
-    forbidden: Tensor | None = None  # other keys to hide, such as padding: True in [B, H, T, S]
-    rotation: tuple[Tensor, Tensor] | None = None  # for apply_rotary
-    cache: "KVCache | None" = None
-
-
-def sinusoids(start: int, length: int, width: int, device: torch.device) -> Tensor:
-    """[length, width]: sines in the even channels and cosines in the odd ones."""
-    channel = torch.arange(width, device=device)
-    position = torch.arange(start, start + length, device=device)[:, None]
-    angle = position * 10000.0 ** (-(channel - channel % 2) / width)
-    return torch.where(channel % 2 == 0, angle.sin(), angle.cos())
-
-
-def rotations(config: LayerConfig, length: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Cosines and sines [length, 1, D] of each position's angles: one for each pair of channels."""
-    half = config.n_embd // config.n_head // 2
-    speed = ROTARY_BASE ** torch.linspace(0, 1 / half - 1, half, device=like.device)
-    angle = torch.arange(length, device=like.device)[:, None, None] * speed
-    cos, sin = angle.cos().type_as(like), angle.sin().type_as(like)
-    return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
-
-
-def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair of channels (i, i + D/2) of x [B, T, H, D] by its position's angle.
-
-    The product of a query and a key then depends on how far apart the two stand.
-    """
-    partners = x.roll(x.size(-1) // 2, dims=-1)
-    return torch.addcmul(x * cos, partners, sin)  # x * cos + partners * sin
-
-
-class Embedding(nn.Module):
-    """Each id becomes a learned vector, and the model is told where it stands."""
-
-    def __init__(self, config: LayerConfig, vocab_size: int) -> None:
-        super().__init__()
-        self.config = config
-        self.tokens = nn.Embedding(vocab_size, config.n_embd)
-        if config.position == "learned":
-            self.positions = nn.Embedding(config.block_size, config.n_embd)
-
-    def forward(self, ids: Tensor, context: Context) -> Tensor:
-        config, cache = self.config, context.cache
-        start = cache.length if cache else 0
-        end = start + ids.size(1)
-        if end > config.block_size:
-            raise ValueError(f"{end} positions do not fit in block_size {config.block_size}")
-        x: Tensor = self.tokens(ids)  # [B, T] -> [B, T, C]
-        if config.position == "learned":
-            return x + self.positions(torch.arange(start, end, device=ids.device))
-        if config.position == "sinusoidal":
-            return x + sinusoids(start, end - start, config.n_embd, ids.device).type_as(x)
-        # Rotary positions add nothing here. They turn the queries and keys of every attention.
-        cos, sin = cache.rotations(config, x) if cache else rotations(config, end, x)
-        context.rotation = cos[start:end], sin[start:end]
-        return x
-
-
-class NGrams(nn.Module):
-    """A learned vector for the last 2, 3, 4 and 5 tokens together: spelling, for no arithmetic.
-
-    There are too many such n-grams to give each a row, so a hash picks one, and some share.
-    """
-
-    MULTIPLIERS = (850_186_241, 612_483_799, 982_451_653, 715_225_739, 533_000_401)
-
-    def __init__(self, config: LayerConfig) -> None:
-        super().__init__()
-        self.rows, self.width, tables = config.ngram_rows, config.n_embd, len(self.MULTIPLIERS) - 1
-        self.tables = nn.Embedding(tables * self.rows, math.ceil(self.width / tables))
-
-    def forward(self, ids: Tensor, context: Context) -> Tensor:
-        longest = len(self.MULTIPLIERS)
-        history = with_history(self, ids[..., None] + 1, longest - 1, context)  # 0: before the text
-        latest = history[..., 0].unfold(1, longest, 1).flip(-1)  # [B, T, 5], newest first
-        hashes = (latest * ids.new_tensor(self.MULTIPLIERS)).cumsum(-1)[..., 1:] % (2**31 - 1)
-        first_rows = torch.arange(longest - 1, device=ids.device) * self.rows
-        vectors = self.tables(first_rows + hashes % self.rows)  # [B, T, 4, C / 4]
-        kept = dropout(torch.ones_like(vectors[..., :1]), NGRAM_DROPOUT, self.training)
-        return (vectors * kept).flatten(2)[..., : self.width]
-
-
-def with_history(owner: nn.Module, x: Tensor, count: int, context: Context) -> Tensor:
-    """[B, T, C] -> [B, count + T, C]: x after what came before it, or after zeros at the start."""
-    if context.cache:
-        return context.cache.prepend_history(owner, x, count)
-    return F.pad(x, (0, 0, count, 0))
-
-
-def attention_mask(query: Tensor, key: Tensor, context: Context) -> Tensor | None:
-    """[T, S]: True hides a key from a query. In a GPT, that is every key later in the text."""
-    queries, keys = query.size(2), key.size(2)  # with a cache, the queries are the last few
-    if not context.causal or queries == 1:
-        return context.forbidden
-    future = query.new_ones(queries, keys, dtype=torch.bool).triu(1 + keys - queries)
-    return future if context.forbidden is None else future | context.forbidden
-
-
-def attention_weights(query: Tensor, key: Tensor, forbidden: Tensor | None) -> Tensor:
-    """[B, H, T, S]: the share of each query's attention that goes to each key."""
-    scores = (query / math.sqrt(query.size(-1))) @ key.mT
-    if forbidden is not None:
-        scores += torch.where(forbidden, -math.inf, 0.0).type_as(scores)  # softmax turns -inf to 0
-    return scores.softmax(dim=-1)
-
-
-def fused_attention(query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
-    """attention_weights(...) @ value in one kernel, which never stores the weights."""
-    if context.causal and context.forbidden is None and query.size(2) == key.size(2):
-        return F.scaled_dot_product_attention(query, key, value, is_causal=True)
-    forbidden = attention_mask(query, key, context)
-    allowed = None if forbidden is None else ~forbidden
-    return F.scaled_dot_product_attention(query, key, value, allowed)
-
-
-class Attention(nn.Module):
-    """Each position takes a weighted mean of the values of those whose keys match its query."""
-
-    def __init__(self, config: LayerConfig) -> None:
-        super().__init__()
-        self.n_head, self.qk_norm = config.n_head, config.qk_norm
-        bias = config.bias and config.attention_bias
-        self.qkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=bias)
-        self.out = nn.Linear(config.n_embd, config.n_embd, bias=bias)
-        head_dim = config.n_embd // config.n_head
-        self.norm = nn.RMSNorm(head_dim, RMS_EPSILON, elementwise_affine=False)
-        self.observed = nn.Identity()  # the report hooks in here, to draw what passes through
-
-    def project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
-        """[B, T, C] -> queries [B, H, T, D], and keys and values [B, H, S, D]."""
-        batch, length, _ = x.shape
-        query, key, value = self.qkv(x).view(batch, length, 3, self.n_head, -1).unbind(2)
-        if self.qk_norm:
-            query, key = self.norm(query), self.norm(key)
-        if context.rotation:
-            query = apply_rotary(query, *context.rotation)
-            key = apply_rotary(key, *context.rotation)
-        query, key, value = (part.transpose(1, 2).contiguous() for part in (query, key, value))
-        if context.cache:
-            key, value = context.cache.extend(self, key, value)
-        return query, key, value
-
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        query, key, value = self.project(x, context)
-        if x.is_cpu and key.size(2) <= LONGEST_PLAIN_ATTENTION:
-            weights = attention_weights(query, key, attention_mask(query, key, context))
-            mixed = self.observed(weights) @ value
-        else:  # sooner on a GPU, and in less memory; edits to the plain form do not reach it
-            mixed = fused_attention(query, key, value, context)
-        return self.out(mixed.transpose(1, 2).flatten(2))  # [B, H, T, D] -> [B, T, C]
-
-
-class FeedForward(nn.Module):
-    """A two-layer network that works on each position alone."""
-
-    def __init__(self, config: LayerConfig, dropout: float = 0.0) -> None:
-        super().__init__()
-        self.activation, self.dropout = ACTIVATIONS[config.activation], dropout
-        width, hidden_dim = config.n_embd, config.hidden_dim
-        self.up = nn.Linear(width, hidden_dim, bias=config.bias)
-        self.gated = nn.Linear(width, hidden_dim, bias=config.bias) if config.gated else None
-        self.out = nn.Linear(hidden_dim, width, bias=config.bias)
-
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        hidden = self.activation(self.up(x))  # [B, T, hidden_dim]
-        if self.gated is not None:  # then that is a gate on a second projection
-            hidden = hidden * self.gated(x)
-        return self.out(dropout(hidden, self.dropout, self.training))
-
-
-def dropout(x: Tensor, share: float, training: bool) -> Tensor:
-    return F.dropout(x, share) if training and share else x
-
-
-def make_norm(config: LayerConfig, gains: bool = False) -> nn.Module:
-    if config.norm == "rms":
-        return nn.RMSNorm(config.n_embd, eps=RMS_EPSILON, elementwise_affine=gains)
-    return nn.LayerNorm(config.n_embd, bias=config.bias)
-
-
-def shift_tokens(history: Tensor, shares: Tensor) -> Tensor:
-    """[B, SHIFT + T, C] -> [B, T, C]: each channel becomes a weighted sum of its latest values."""
-    if history.size(1) == SHIFT + 1:  # one position, as in sampling
-        return (history * shares).sum(1, keepdim=True)
-    # That sum at every position is a convolution, with one filter for each channel.
-    return F.conv1d(history.mT, shares.T[:, None], groups=shares.size(1)).mT
-
-
-class Residual(nn.Module):
-    """The residual connection: a layer adds to what a position holds, and does not replace it."""
-
-    def __init__(self, config: LayerConfig, layer: nn.Module, pre_norm: bool = True) -> None:
-        super().__init__()
-        self.pre_norm, self.dropout = pre_norm, config.dropout
-        self.norm, self.layer = make_norm(config), layer
-        only_the_present = F.pad(torch.ones(1, config.n_embd), (0, 0, SHIFT, 0))
-        self.shift = nn.Parameter(only_the_present) if config.token_shift else None
-
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        if self.pre_norm:
-            return x + self.branch(self.norm(x), context)
-        return self.norm(x + self.branch(x, context))  # the original Transformer's order
-
-    def branch(self, x: Tensor, context: Context) -> Tensor:
-        """The layer, between token shift and dropout."""
-        if self.shift is not None:
-            x = shift_tokens(with_history(self, x, SHIFT, context), self.shift)
-        return dropout(self.layer(x, context), self.dropout, self.training)
-
-
-class Block(nn.Module):
-    """Attention moves information between positions; then each works on what it has got."""
-
-    def __init__(
-        self,
-        config: LayerConfig,
-        attends: bool = True,
-        pre_norm: bool = True,
-        ffn_dropout: float = 0,
-    ) -> None:
-        super().__init__()
-        self.attention = Residual(config, Attention(config), pre_norm) if attends else None
-        self.feed_forward = Residual(config, FeedForward(config, ffn_dropout), pre_norm)
-
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        if self.attention is not None:
-            x = self.attention(x, context)  # x + attention(norm(x))
-        return self.feed_forward(x, context)  # x + feed_forward(norm(x))
-
-
-class GPT(nn.Module):
-    """A stack of blocks that, at every position of a text, scores each token as the next one."""
-
-    def __init__(self, config: GPTConfig) -> None:
-        super().__init__()
-        seed = int(torch.randint(2**31, ()))
-        self.config = config
-        self.embedding = Embedding(config, config.vocab_size)
-        self.ngrams = NGrams(config) if config.ngram_rows else None
-        self.blocks = nn.ModuleList(
-            Block(config, attends=blocks_after % config.attention_every == 0)
-            for blocks_after in reversed(range(config.n_layer))
-        )
-        self.norm = make_norm(config, gains=config.tie_head)
-        self.head = None if config.tie_head else nn.Linear(config.n_embd, config.vocab_size, False)
-        initialise(self, config, seed)
-
-    def forward(self, ids: Tensor, cache: "KVCache | None" = None) -> Tensor:
-        """Ids [B, T] -> logits [B, T, V]. With a cache, the ids follow those that it has seen."""
-        context = Context(causal=self.config.causal, cache=cache)
-        x = self.embedding(ids, context)
-        if self.ngrams is not None:
-            x = x + self.ngrams(ids, context)
-        for block in self.blocks:
-            x = block(x, context)
-        if cache:
-            cache.length += ids.size(1)
-        x = self.norm(x)
-        if self.head is None:  # a tied head is the embedding, used backwards
-            return F.linear(x, self.embedding.tokens.weight)
-        return self.head(x)
-
-
-@torch.no_grad()
-def initialise(model: nn.Module, config: LayerConfig, seed: int) -> None:
-    """Each weight has its own random stream, so models that differ elsewhere still share it."""
-    gpt2 = config.init == "gpt2"
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Linear):
-            spread = 0.02 if gpt2 else (3 * module.in_features) ** -0.5
-            if name.endswith(".out"):
-                spread = 0.02 / math.sqrt(2 * config.n_layer) if gpt2 else 0.0
-            if module.bias is not None:
-                module.bias.zero_()
-        elif isinstance(module, nn.Embedding):
-            spread = 0.02 if gpt2 or config.tie_head else 1.0
-        else:
-            continue
-        if name in ("head", "ngrams.tables"):  # a zero head starts the loss at ln(V)
-            spread = 0.0
-        stream = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        module.weight.copy_(spread * torch.randn(module.weight.shape, generator=stream))
-    if config.tie_head:
-        # That head can't be zero. Small gains keep the first logits small, and alternating
-        # signs stop each token from predicting itself.
-        model.get_parameter("norm.weight").fill_(min(1, 6 / config.n_embd**0.5))[::2] *= -1
-
-
-class KVCache:
-    """What each layer remembers of earlier positions. It is passed in: the model has no state."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.length = capacity, 0
-        self.stored: dict[nn.Module, tuple[Tensor, ...]] = {}
-        self.rotation: tuple[Tensor, Tensor] | None = None
-
-    def rotations(self, config: LayerConfig, like: Tensor) -> tuple[Tensor, Tensor]:
-        """Those of every position that fits, computed once."""
-        self.rotation = self.rotation or rotations(config, self.capacity, like)
-        return self.rotation
-
-    def extend(self, owner: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Store the new keys and values [B, H, T, D], and return all of them so far."""
-        if owner not in self.stored:
-            shape = (key.size(0), key.size(1), self.capacity, key.size(3))
-            self.stored[owner] = key.new_empty(shape), value.new_empty(shape)
-        keys, values = self.stored[owner]
-        start, count = self.length, key.size(2)
-        keys.narrow(2, start, count).copy_(key)
-        values.narrow(2, start, count).copy_(value)
-        return keys.narrow(2, 0, start + count), values.narrow(2, 0, start + count)
-
-    def prepend_history(self, owner: nn.Module, x: Tensor, count: int = SHIFT) -> Tensor:
-        """x [B, T, C] after the `count` positions that came before it."""
-        (before,) = self.stored.get(owner) or (x.new_zeros(x.size(0), count, x.size(2)),)
-        history = torch.cat((before, x), dim=1)
-        self.stored[owner] = (history.narrow(1, -count, count),)
-        return history
-
-    def select(self, rows: Tensor) -> None:
-        """Keep these rows of the batch, in this order."""
-        for owner, tensors in self.stored.items():
-            self.stored[owner] = tuple(tensor[rows] for tensor in tensors)

@@ -1,141 +1,50 @@
-"""Write text with a trained model: python sample.py --prompt "ROMEO:" """
+"""Write text, one token after another: python sample.py --prompt "ROMEO:"
 
-import argparse
+The flags, and turning text into ids and back, are in chargpt/commands/sample.py.
+"""
+
+from chargpt.released.aliases import retired_names  # isort: skip (first, for a quiet early Ctrl-C)
+
 import sys
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from chargpt.cli import Parser, launch, say, verbatim_text
-from chargpt.corpus.reading import TextFile
-from chargpt.errors import UserError
-from chargpt.inference.filters import Sampling
-from chargpt.inference.generation import joined
-from chargpt.inference.soundness import sampling_flaw
-from chargpt.loaded import LanguageModel, ListModel, Translator, load
-from chargpt.options import boolean
-from chargpt.prompts import item_start, remark_on_copying, typed
-
-SEPARATOR = "\n---------------\n"
-LIST_ITEMS, USUAL_LENGTH = 20, 500
-OPTIONS = ("stop", "seed", "cache", *vars(Sampling()))  # the flags that a LanguageModel takes
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 
-def write_text(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) -> None:
-    """The first sample appears as it is drawn; the others, drawn in the same batch, follow it."""
-    steps = start_sampling(lm, prompt, arguments, usual_count=1)
-    print(prompt, end="", flush=True)
-    drawn = []
-    for pieces in steps:
-        print(pieces[0], end="", flush=True)
-        drawn.append(pieces)
-    texts = joined(iter(drawn))
-    for text in texts[1:]:
-        print(SEPARATOR + prompt + text, end="")
-    print(flush=True)
-    remark_on_copying(lm, texts)
+@torch.inference_mode()  # nothing is learnt here, so no gradients are needed
+def generate(
+    model: Any,
+    ids: Tensor,
+    max_new_tokens: int,
+    temperature: float = 0.8,
+    adjust: Callable[[Tensor, Tensor], Tensor] | None = None,
+    generator: torch.Generator | None = None,
+) -> Iterator[Tensor]:
+    """Continue the texts in ids [B, T], and yield each new token [B, 1] as it is drawn.
+
+    `model` is a GPT, or a stand-in with a KV cache, which gives the last position's logits only.
+    `adjust(logits, ids)` may change the logits: --top-k, --top-p and --min-p work through it.
+    """
+    for _ in range(max_new_tokens):
+        ids = ids[:, -model.config.block_size :]  # it can see no further back
+        logits = model(ids)[:, -1]  # [B, V]: a score for each token that may come next
+        logits = logits / max(temperature, 1e-6)  # under 1, the likely tokens get likelier still
+        if adjust:
+            logits = adjust(logits, ids)
+        chances = F.softmax(logits, dim=-1)  # positive, and adding up to 1
+        token = torch.multinomial(chances, 1, generator=generator)  # [B, 1]: drawn by those chances
+        ids = torch.cat((ids, token), dim=1)  # now it is part of the text
+        yield token
 
 
-def write_items(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) -> None:
-    if len(prompt) >= lm.settings.block_size:
-        raise UserError(f"This model's items have under {lm.settings.block_size} characters.")
-    items = [prompt + end for end in joined(start_sampling(lm, prompt, arguments, LIST_ITEMS))]
-    print(*items, sep=SEPARATOR if any("\n" in item for item in items) else "\n", flush=True)
-    say(f"{sum(lm.is_new(items))} of {len(items)} are new: not in the training file.", sys.stderr)
-
-
-def start_sampling(
-    lm: LanguageModel, prompt: str, arguments: argparse.Namespace, usual_count: int
-) -> Iterator[list[str]]:
-    count = usual_count if arguments.num_samples is None else arguments.num_samples
-    options = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
-    return lm.stream_batch(prompt, count, arguments.max_new_tokens, **options)
-
-
-def write_translations(translator: Translator, prompt: str, arguments: argparse.Namespace) -> None:
-    if not prompt.strip():
-        raise UserError("This model translates: pass --prompt, --prompt-file or --interactive.")
-    sources = prompt.removesuffix("\n").split("\n")
-    cache = getattr(arguments, "cache", True)
-    targets = translator.translate(sources, arguments.beam_size, arguments.max_new_tokens, cache)
-    print(*targets, sep="\n")
-
-
-def respond(model: object, prompt: str, arguments: argparse.Namespace) -> None:
-    match model:
-        case Translator():
-            write_translations(model, prompt, arguments)
-        case LanguageModel() if arguments.beam_size != 1:
-            raise UserError(
-                "--beam-size is for encoder-decoders. For greedy text: --temperature 0."
-            )
-        case ListModel():
-            write_items(model, item_start(model, prompt), arguments)
-        case LanguageModel():
-            write_text(model, prompt, arguments)
-        case _:
-            raise UserError("This model works on points and writes no text. Try `chargpt eval`.")
-
-
-def converse(model: object, arguments: argparse.Namespace) -> None:
-    end_of_input = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
-    say(f"Type a prompt and press Enter. {end_of_input} ends.", sys.stderr)
-    while True:
-        print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            return
-        try:
-            respond(model, typed(model, verbatim_text(line).rstrip("\r\n")), arguments)
-            sys.stdout.flush()
-        except UserError as error:
-            say(str(error), sys.stderr)
-
-
-def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
-    parser = Parser(__doc__, verbatim=("--prompt", "--stop"))
-    add, add_prompt = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    parser.add_checkpoint_argument()
-    add_prompt("--prompt", type=verbatim_text, default="", help="Text to continue or translate.")
-    add_prompt(
-        "--prompt-file", type=Path, help="The same from a file; to translate, a source a line."
-    )
-    add_prompt("--interactive", action="store_true", help="Read prompts from the keyboard.")
-    add(
-        "--max-new-tokens",
-        type=int,
-        default=USUAL_LENGTH,
-        help="Length of a sample. (default: 500)",
-    )
-    add("--num-samples", type=int, help=f"Drawn as one batch. (default: 1; lists: {LIST_ITEMS})")
-    add("--temperature", type=float, help="0 is greedy. (default: %(default)s)")
-    add("--top-k", type=int, help="Keep the K likeliest tokens; 0 is off.")
-    add("--top-p", type=float, help="Keep the fewest tokens with total chance P.")
-    add("--min-p", type=float, help="Drop tokens under P times the likeliest.")
-    add("--stop", type=verbatim_text, action="append", default=[], help="End before this text.")
-    add("--seed", type=int, help="Makes samples repeatable. (default: a new one each time)")
-    add("--cache", type=boolean, default=True, help="false: slower, but right for any layer.")
-    add("--beam-size", type=int, default=1, help="Encoder-decoders: 1 is greedy. (default: 1)")
-    add("--encoding", default="auto", help="The prompt file's encoding.")
-    add("--device", default="cpu", help="cpu, mps, cuda or auto. (default: cpu)")
-    parser.set_defaults(**vars(Sampling()))
-    return parser.parse_args(argv)
-
-
-def main(argv: Sequence[str]) -> None:
-    arguments = parse_arguments(argv)
-    model = load(arguments.checkpoint, device=arguments.device)
-    say(f"Sampling from {model.path}", sys.stderr)
-    if flaw := sampling_flaw(model.model, arguments.cache):
-        say(flaw, sys.stderr)
-    arguments.stop = [typed(model, text) for text in arguments.stop]
-    if isinstance(model, ListModel) and arguments.max_new_tokens == USUAL_LENGTH:
-        arguments.max_new_tokens = max(USUAL_LENGTH, model.settings.block_size)  # whole items
-    if arguments.interactive:
-        converse(model, arguments)
-    elif arguments.prompt_file:
-        respond(model, TextFile(arguments.prompt_file, arguments.encoding).read(), arguments)
-    else:
-        respond(model, typed(model, arguments.prompt), arguments)
-
+__getattr__ = retired_names("chargpt.sample")  # for programs written against earlier releases
 
 if __name__ == "__main__":
+    sys.modules["chargpt.sample"] = sys.modules[__name__]  # so that a copy runs its own loop
+    from chargpt.cli import launch
+    from chargpt.commands.sample import main
+
     launch(main)

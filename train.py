@@ -1,15 +1,30 @@
 """Train a model: python train.py --config shakespeare"""
 
+from chargpt.released.aliases import retired_names  # isort: skip (first, for a quiet early Ctrl-C)
+
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
 from chargpt.cli import launch
+from chargpt.corpus.batches import Batch
+from chargpt.model import own_losses
 from chargpt.monitor.progress import Display
-from chargpt.released.aliases import retired_names
 from chargpt.run.command import read_command
 from chargpt.run.start import open_training
 from chargpt.run.training import Training
 from chargpt.settings import Settings
+from chargpt.training.optimizers import MakeOptimizer, Optimizer, from_torch
+
+# Add a line, and its name is a valid --optimizer.
+OPTIMIZERS: dict[str, MakeOptimizer] = {
+    "muon": Optimizer,  # Muon for the blocks' matrices, and AdamW for the rest
+    "adamw": Optimizer,
+    "sgd": from_torch(torch.optim.SGD, momentum=0.9),
+}
 
 
 def train(training: Training) -> None:
@@ -17,19 +32,35 @@ def train(training: Training) -> None:
     model, optimizer = training.model, training.optimizer
     for step in training.steps():  # until the budget is spent, or Ctrl-C
         optimizer.zero_grad()  # backward() adds to the gradients, so forget the last step's
-        # One batch, unless gradients accumulate over several. For text, the inputs are ids
-        # [B, T], and the targets are the same ids one place on.
-        for inputs, targets, share in training.batches(step):
-            with training.precision():
+        batch = get_batch(training, step)
+        for inputs, targets, share in training.pieces(batch):  # one, unless gradients accumulate
+            with training.precision(), own_losses() as extras:  # from add_loss in model.py, if any
                 logits = model(*inputs)  # [B, T, V]: a score for each token that may come next
-                loss = training.loss(logits, targets)  # cross-entropy: -ln(chance of the right one)
-            (loss * share).backward()  # for each weight, how the loss changes with it
+                loss = get_loss(training, logits, targets)
             training.note_loss(loss)
+            loss = loss + sum(extras)
+            (loss * share).backward()  # for each weight, how the loss changes with it
         training.clip_gradients()  # to a norm of --grad-clip, so that no one batch does much harm
         optimizer.step(training.lr_factor(step))  # the rate warms up, then decays
         training.end_step()  # count it, and log it
         if training.evaluation_due():
-            training.evaluate()  # the loss on unseen text, a sample and a save
+            training.evaluate()  # plain cross-entropy on unseen text, a sample and a save
+
+
+def get_batch(training: Training, step: int) -> Batch:
+    """The targets are the inputs one place on: "To be" gives the inputs "To b", and "o be"."""
+    if training.settings.task in ("pairs", "points"):  # which are not for a GPT
+        return training.batch(step)
+    windows = training.windows(step)  # [B, T + 1]: the ids of B stretches of the text
+    inputs, targets = windows[:, :-1], windows[:, 1:]
+    return inputs, targets
+
+
+def get_loss(training: Training, logits: Tensor, targets: Tensor) -> Tensor:
+    """Cross-entropy: -ln(the chance given to the token that came next), averaged over positions."""
+    if training.settings.task == "points":  # which have no tokens
+        return training.loss(logits, targets)
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())  # [B * T, V] and [B * T]
 
 
 def run(
@@ -41,7 +72,8 @@ def run(
     startup_seconds: float = 0.0,
 ) -> Path:
     """Train to the end, and return the run's folder."""
-    with open_training(settings, resume, overwrite, display, startup_seconds) as training:
+    opened = open_training(settings, resume, overwrite, display, startup_seconds, OPTIMIZERS)
+    with opened as training:
         train(training)
     return training.folder
 

@@ -20,7 +20,7 @@ _HOMES = {
     "EncoderDecoderConfig": "architectures.encoder_decoder",
     "TokenTransformer": "architectures.pointwise",
     "SetModel": "architectures.pointwise",
-    "defect": "architectures.pointwise",
+    "defect": "parity",
     "Trainer": "training.trainer",
     "Settings": "settings",
     "load_settings": "options",
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
     from chargpt.architectures.encoder_decoder import EncoderDecoderConfig as EncoderDecoderConfig
     from chargpt.architectures.pointwise import SetModel as SetModel
     from chargpt.architectures.pointwise import TokenTransformer as TokenTransformer
-    from chargpt.architectures.pointwise import defect as defect
     from chargpt.errors import UserError as UserError
     from chargpt.fitting import Run as Run
     from chargpt.fitting import fit as fit
@@ -46,6 +45,7 @@ if TYPE_CHECKING:
     from chargpt.model import GPT as GPT
     from chargpt.model import GPTConfig as GPTConfig
     from chargpt.options import load_settings as load_settings
+    from chargpt.parity import defect as defect
     from chargpt.settings import Settings as Settings
     from chargpt.training.trainer import Trainer as Trainer
 else:

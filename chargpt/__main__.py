@@ -14,11 +14,11 @@ from chargpt.errors import UserError
 
 COMMANDS = {
     "train": ("train", "train a model"),
-    "sample": ("sample", "write or translate text with one"),
+    "sample": ("commands.sample", "write or translate text with one"),
     "eval": ("evaluate", "score its validation split, or any file"),
     "data": ("preview", "show what training would read"),
     "runs": ("listing", "list your runs"),
-    "compare": ("experiments.compare", "compare settings over several seeds"),
+    "compare": ("experiments.compare", "judge an edit, or compare settings, over several seeds"),
     "report": ("page.report", "show runs in one HTML file"),
     "check": ("experiments.check", "check the architectures' symmetries"),
     "export": ("export", "write a model as a web page, or for another program"),

@@ -14,6 +14,10 @@ class UserError(ChargptError, ValueError):
     exit_status = 2
 
 
+class EditedModelError(UserError):
+    """An edit to model.py is more than some format can hold."""
+
+
 class RunError(ChargptError):
     """The input was fine but the work failed, as on a full disk."""
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from chargpt.cli import Parser, say
-from chargpt.errors import UserError
+from chargpt.errors import EditedModelError, UserError
 from chargpt.files import refuse_to_replace
 from chargpt.loaded import LanguageModel
 from chargpt.ownership import BEST, LAST, refuse_to_replace_input
@@ -47,8 +47,11 @@ def main(argv: Sequence[str]) -> None:
     if arguments.format == "html" and arguments.out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out must end in .html, not {arguments.out.name!r}.")
     refuse_to_replace(arguments.out, arguments.overwrite, folder=arguments.format == "hf")
-    if arguments.format == "html":
-        export_page(LanguageModel(path, checkpoint), arguments.out)
-    else:
-        EXPORTERS[arguments.format](checkpoint, arguments.out)
+    try:
+        if arguments.format == "html":
+            export_page(LanguageModel(path, checkpoint), arguments.out)
+        else:
+            EXPORTERS[arguments.format](checkpoint, arguments.out)
+    except EditedModelError as error:
+        raise UserError(f"{error}\n--format hf carries model.py itself, edits and all.") from None
     say(f"Wrote {arguments.out}")

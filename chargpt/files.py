@@ -13,9 +13,9 @@ from typing import BinaryIO
 
 from chargpt.errors import RunError, UserError
 
-_PACKAGE = Path(__file__).resolve().parent
-INSTALLED = (_PACKAGE / "configs").is_dir()
-BUNDLE = _PACKAGE if INSTALLED else _PACKAGE.parent  # holds model.py, configs/ and data/
+PACKAGE = Path(__file__).resolve().parent
+INSTALLED = (PACKAGE / "configs").is_dir()
+BUNDLE = PACKAGE if INSTALLED else PACKAGE.parent  # holds model.py, configs/ and data/
 RUNS = Path("checkpoints")
 REPLACE_PAUSES = [0.01 * 2**attempt for attempt in range(10)]  # ten seconds in all
 
@@ -34,7 +34,7 @@ def command_line(command: str, *arguments: object) -> str:
     elif command in ("train", "sample"):
         words = [_python(), f"{command}.py" if in_checkout else str(BUNDLE / f"{command}.py")]
     else:
-        words = [_python(), *(("-m", "chargpt") if in_checkout else (str(_PACKAGE),)), command]
+        words = [_python(), *(("-m", "chargpt") if in_checkout else (str(PACKAGE),)), command]
     return shell_line([*words, *map(_word, arguments)])
 
 

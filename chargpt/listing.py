@@ -1,22 +1,20 @@
 """List your runs, the newest first."""
 
 import json
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-
-from safetensors import SafetensorError, safe_open
 
 from chargpt.cli import Parser, say
 from chargpt.errors import UserError
 from chargpt.files import RUNS, command_line
 from chargpt.monitor.metrics import Record, best_loss, read_records
 from chargpt.options import read_config
-from chargpt.ownership import CONFIG, METRICS, holds_run
-from chargpt.storage.provenance import read_starts
-from chargpt.storage.runs import find_checkpoint, run_status
+from chargpt.ownership import CONFIG, METRICS, holds_run, read_starts
+from chargpt.storage.code import changed_files, kept_code
+from chargpt.storage.provenance import parameters_of
+from chargpt.storage.runs import run_status
 
 DEPTH = 2  # a comparison keeps its runs one folder further down
 HEADINGS = ("folder", "date", "data", "parameters", "steps", "best loss", "status")
@@ -39,25 +37,18 @@ def describe(folder: Path) -> Record:
         "folder": str(folder),
         "date": first.get("date", changed.isoformat(timespec="seconds")),
         "data": None,
-        "parameters": None,
+        "parameters": parameters_of(folder),
         "steps": records[-1]["step"] if records else 0,
         "best_val_loss": best_loss(records),
         "status": run_status(folder, records),
         "command": first.get("command"),
         "versions": first.get("versions"),
+        "changed_since": changed_files(kept) if (kept := kept_code(folder)) else None,
     }
     with suppress(UserError):
         data = read_config(folder.resolve() / CONFIG).get("data", [])
         run["data"] = [str(path) for path in (data if isinstance(data, list) else [data])]
-    with suppress(UserError, SafetensorError, OSError):
-        run["parameters"] = _parameters(find_checkpoint(folder))
     return run
-
-
-def _parameters(checkpoint: Path) -> int:
-    with safe_open(checkpoint, "numpy") as file:
-        weights = [name for name in file.keys() if name.startswith("model/")]  # noqa: SIM118
-        return sum(math.prod(file.get_slice(name).get_shape()) for name in weights)
 
 
 def _row(run: Record) -> list[str]:
@@ -69,7 +60,8 @@ def _row(run: Record) -> list[str]:
         "-" if run["parameters"] is None else f"{run['parameters']:,}",
         f"{run['steps']:,}",
         "-" if run["best_val_loss"] is None else f"{run['best_val_loss']:.4f}",
-        run["status"],
+        run["status"]
+        + (f"; other {', '.join(run['changed_since'])}" if run["changed_since"] else ""),
     ]
 
 

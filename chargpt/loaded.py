@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,6 +28,7 @@ from chargpt.inference.scoring import Score, Tally
 from chargpt.monitor.progress import with_progress
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint
 from chargpt.storage.runs import find_checkpoint
+from chargpt.storage.witness import disagreement
 from chargpt.tasks import TASKS, load_task
 from chargpt.tasks.base import SCORING_TOKENS, Task
 from chargpt.tasks.lines import boundary_of, item_hashes
@@ -51,6 +53,11 @@ class LoadedModel:
     @property
     def tokenizer(self) -> Tokenizer:
         return self.checkpoint.vocabulary["target"]
+
+    @cached_property
+    def is_of_other_code(self) -> bool:
+        """Whether today's model.py makes other logits of these weights than their own did."""
+        return bool(self.checkpoint.witness and disagreement(self.model, self.checkpoint.witness))
 
     def training_task(self) -> Task:
         """The data that the model was trained on, if it is still there and unchanged."""

@@ -10,7 +10,6 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from chargpt.architectures.encoder_decoder import StackConfig
 from chargpt.cli import Parser, verbatim_text
 from chargpt.corpus.reading import TextFile, normalise
 from chargpt.corpus.sources import BUILTIN, WINDOWS_PATHS
@@ -19,6 +18,7 @@ from chargpt.files import BUNDLE
 from chargpt.settings import (
     FIELDS,
     DataSettings,
+    ModelSettings,
     RunSettings,
     Settings,
     TrainingSettings,
@@ -31,7 +31,7 @@ PRESETS = BUNDLE / "configs"
 DEFAULT_PRESET = "shakespeare"
 GROUPS = {
     "data": DataSettings,
-    "model": StackConfig,
+    "model": ModelSettings,
     "training": TrainingSettings,
     "run": RunSettings,
 }

@@ -4,17 +4,21 @@ A command replaces only what passes this test, or the very path named with --ove
 its own input. The test goes by content, so it holds for the files of every release.
 """
 
+import hashlib
 import json
 import os
 import re
 from collections.abc import Iterable
+from datetime import datetime
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from chargpt.errors import UserError
 
 CONFIG, METRICS, SAMPLES, PLOT = "config.toml", "metrics.jsonl", "samples.txt", "loss.png"
 BEST, LAST, REPORT = "best.safetensors", "last.safetensors", "report.html"
 STARTS = "run.json"
+CODE = "code"  # a folder, perhaps with a number, whose files STARTS has the digests of
 DIVERGED = "diverged.txt"  # left by `compare`, so that it does not try the run again
 PLAN, SUMMARY, CURVES = "plan.json", "summary.json", "curves.png"
 RUN_FILES = (LAST, BEST, METRICS, SAMPLES, PLOT, CONFIG)
@@ -42,6 +46,13 @@ _MARKS = {  # by name, or else by suffix: what the start of such a file holds if
 }
 
 
+class Kept(NamedTuple):
+    """The code that one start of a run has kept."""
+
+    folder: Path
+    digests: dict[str, str]  # by file name
+
+
 def holds_run(folder: Path) -> bool:
     """A config alone is no run: people copy one, to make it their own."""
     just_begun = _marked(folder / CONFIG) and _is_empty(folder / METRICS)
@@ -57,6 +68,11 @@ def is_ours(path: Path) -> bool:
     if name in (PLOT, CURVES):  # a picture has no mark, so it goes by the company that it keeps
         beside_ours = holds_run(folder) if name == PLOT else _marked(folder / PLAN)
         return beside_ours and b"Matplotlib" in _head(path)
+    if folder.name.startswith(CODE) and path.suffix == ".py" and not folder.is_symlink():
+        noted = [
+            kept.digests.get(name) for kept in all_kept(folder.parent) if kept.folder == folder
+        ]
+        return any(noted) and path.is_file() and digest(path.read_bytes()) in noted
     if name.startswith("events.out.tfevents."):
         return _marked(folder / CONFIG) and b"\ntensorboard = true" in _head(folder / CONFIG)
     if name.endswith(VOCABULARY) and name != VOCABULARY:
@@ -68,6 +84,31 @@ def is_ours(path: Path) -> bool:
     # Inside a run, a file of ours may be empty as yet, or damaged.
     unreadable = name in (BEST, LAST) or (name in (METRICS, SAMPLES) and _is_empty(path))
     return _marked(path) or (unreadable and path.is_file() and holds_run(folder))
+
+
+def read_starts(folder: Path) -> list[dict[str, Any]]:
+    try:
+        starts = json.loads((folder / STARTS).read_bytes())["chargpt_starts"]
+        dated = [start for start in starts if datetime.fromisoformat(start["date"]).tzinfo]
+        return [start for start in dated if start["step"] >= 0]
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
+
+
+def all_kept(run: Path) -> list[Kept]:
+    return [kept for start in read_starts(run) if (kept := kept_at(run, start))]
+
+
+def kept_at(run: Path, start: dict[str, Any]) -> Kept | None:
+    match start.get("code"):
+        case {"folder": str(name), "sha256": dict(files)} if re.fullmatch(rf"{CODE}(-\d+)?", name):
+            return Kept(run / name, files)
+    return None
+
+
+def digest(content: bytes) -> str:
+    """The same whichever line ends git has checked the file out with."""
+    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()
 
 
 def refuse_to_replace_others(folder: Path, names: Iterable[str], flag: str) -> None:

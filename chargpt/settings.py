@@ -5,15 +5,16 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from copy import copy
+from dataclasses import asdict, dataclass, fields, make_dataclass
 from itertools import pairwise
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from chargpt.architectures.encoder_decoder import StackConfig
 from chargpt.corpus.documents import Reading
 from chargpt.corpus.encodings import parse_encoding
 from chargpt.errors import UserError
-from chargpt.model import LayerConfig, setting
+from chargpt.model import GPTConfig, LayerConfig, setting
 
 Config = TypeVar("Config", bound=LayerConfig)
 CHOOSABLE = (
@@ -55,9 +56,7 @@ class DataSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
-    optimizer: Literal["muon", "adamw"] = setting(
-        "muon", "muon: Muon for the blocks' matrices and AdamW for the rest."
-    )
+    optimizer: str = setting("muon", "muon, adamw, or another line of OPTIMIZERS in train.py.")
     learning_rate: float = setting(0.004, "Peak learning rate.", high=1e30)
     muon_lr_scale: float = setting(5.0, "Muon's rate as a multiple of learning_rate.")
     embedding_lr_scale: float = setting(1.0, "The embeddings' rate as a multiple of learning_rate.")
@@ -117,8 +116,21 @@ class RunSettings:
     fast_kernels: bool = setting(True, "On a CPU, swap slow PyTorch operations for equivalents.")
 
 
+def _with_gpt_fields(shared: type) -> type:
+    """A field that someone adds to GPTConfig, and not to LayerConfig, is a setting too."""
+    kinds, known = get_type_hints(GPTConfig), {"vocab_size", *get_type_hints(shared)}
+    added = [(f.name, kinds[f.name], copy(f)) for f in fields(GPTConfig) if f.name not in known]
+    return make_dataclass("ModelSettings", added, bases=(shared,), frozen=True, kw_only=True)
+
+
+if TYPE_CHECKING:
+    ModelSettings = StackConfig
+else:
+    ModelSettings = _with_gpt_fields(StackConfig)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Settings(RunSettings, TrainingSettings, StackConfig, DataSettings):
+class Settings(RunSettings, TrainingSettings, ModelSettings, DataSettings):
     """Constructing one checks it, and reports all its problems at once."""
 
     def __post_init__(self) -> None:
@@ -156,9 +168,11 @@ class Settings(RunSettings, TrainingSettings, StackConfig, DataSettings):
 
 
 FIELDS = {field.name: field for field in fields(Settings)}
+for _name, _kind in get_type_hints(Settings).items():
+    FIELDS[_name].type = _kind  # model.py's are strings until now
 # What a checkpoint's weights depend on, so neither resuming nor fine-tuning can change it.
 ARCHITECTURE = (
-    *(field.name for field in fields(StackConfig) if field.name not in ("dropout", "init")),
+    *(field.name for field in fields(ModelSettings) if field.name not in ("dropout", "init")),
     "tokenizer",
     "target_tokenizer",
 )
@@ -228,6 +242,8 @@ def _check_value(name: str, value: Any) -> Any:
         value = _spelled(value)
         if not isinstance(value, str) or "\0" in value:
             raise ValueError("text")
+    elif kind != tuple[str, ...]:
+        raise ValueError("declared in model.py as an int, a float, a bool, a str or a Literal")
     else:
         paths = [_spelled(path) for path in (value if isinstance(value, list | tuple) else [value])]
         if not all(path and isinstance(path, str) for path in paths):

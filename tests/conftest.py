@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass, replace
@@ -13,8 +14,8 @@ from hypothesis import settings as hypothesis_settings
 from chargpt.__main__ import dispatch
 from chargpt.cli import run_command
 from chargpt.corpus.tokenizers import Tokenizer
-from chargpt.experiments.check import randomised
 from chargpt.monitor.progress import Display
+from chargpt.parity import randomised
 from chargpt.run import recorder
 from chargpt.settings import Settings
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
@@ -41,6 +42,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_configure(config):
+    # A job in a script's background ignores Ctrl-C, and so would the processes that tests start.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "plots: the test needs a real loss.png")
 
 
@@ -82,6 +85,13 @@ def cli(capsys):
         return Outcome(status, *capsys.readouterr())
 
     return command
+
+
+@pytest.fixture
+def checkout(tmp_path, sandbox):
+    from checkouts import Checkout  # which builds on this module
+
+    return Checkout(tmp_path / "checkout")
 
 
 def flags(**values):

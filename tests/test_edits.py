@@ -1,81 +1,24 @@
-"""A line changed in model.py or train.py takes effect, and what it breaks is said.
+"""A line changed in one of the three files takes effect, and what it breaks is said.
 
 Each test edits a copy of the checkout, and runs commands there as a reader would.
 """
 
 import json
-import os
 import re
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import ROOT, Outcome, flags, python, records, same_weights, train, weights
+import torch
+from checkouts import LEARNS, page_data, training
+from conftest import flags, records, same_weights, train, weights
 from safetensors.torch import load_file
 
 import chargpt
 
-# Several commands in one process: importing torch takes longer than any of them.
-RUNNER = """
-import contextlib, io, json, sys
-from chargpt.__main__ import dispatch
-from chargpt.cli import run_command
-from chargpt.run import recorder
-recorder.plot_losses = lambda *_: None
-outcomes = []
-for words in json.loads(sys.argv[1]):
-    out, err = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        outcomes.append((run_command(dispatch, words), out.getvalue(), err.getvalue()))
-print(json.dumps(outcomes))
-"""
-LEARNS = {"max_iters": 30, "learning_rate": 0.01}
-
-
-class Checkout:
-    def __init__(self, folder):
-        self.folder = folder
-        for name in ("chargpt", "configs"):
-            shutil.copytree(ROOT / name, folder / name)
-        for name in ("model.py", "train.py", "sample.py"):
-            shutil.copy(ROOT / name, folder)
-
-    def edit(self, name, old, new):
-        source = (self.folder / name).read_text("utf-8")
-        assert source.count(old) == 1
-        (self.folder / name).write_text(source.replace(old, new), "utf-8")
-
-    def python(self, *words):
-        environment = os.environ | {"PYTHONPATH": str(self.folder)}
-        process = python(*words, env=environment, text=True)
-        out, err = process.communicate(timeout=200)
-        assert process.returncode == 0, err
-        return out
-
-    def run(self, *commands):
-        outcomes = json.loads(self.python("-c", RUNNER, json.dumps(commands)))
-        return [Outcome(*outcome) for outcome in outcomes]
-
-
-@pytest.fixture
-def checkout(tmp_path):
-    return Checkout(tmp_path / "checkout")
-
-
-def training(out_dir, **values):
-    return ["train", "--config=empty.toml", *flags(out_dir=out_dir, **LEARNS | values)]
-
-
-@pytest.fixture(autouse=True)
-def empty_config(sandbox):
-    """So that a command has the defaults that `train` has."""
-    Path("empty.toml").touch()
-
 
 def report_data(folder):
-    page = Path(folder, "report.html").read_text("utf-8")
-    return json.loads(re.search(r'id="data"[^>]*>(.*?)</script>', page, re.S)[1])["runs"][0]
+    return page_data(f"{folder}/report.html")["runs"][0]
 
 
 def test_an_unedited_copy_is_the_control(checkout):
@@ -142,9 +85,9 @@ def test_a_layer_that_the_cache_knows_nothing_of_is_caught(checkout, cli):
     assert "--cache false" in trained.out.splitlines()[-1]
     assert checked.status == 1 and checked.out.count("FAILS") == 1
     assert re.search("cached and uncached .* FAILS", checked.out)
-    assert "--cache false" in cached.err and "Warning" not in uncached.err
-    assert cached.out != uncached.out and resumed.status == 0
-    cli(*sample).refused("put that version back", "conv.weight")
+    assert "--cache false" in cached.err and "--cache false" not in uncached.err
+    assert cached.out == uncached.out and resumed.status == 0
+    cli(*sample).refused("To go back", "conv.weight")
 
 
 def test_a_checkpoint_from_other_code_is_never_used_in_silence(checkout, cli):
@@ -221,12 +164,114 @@ assert chargpt.train.run(settings) == pathlib.Path("run")
     assert chargpt.load("run").settings.n_embd == 16
 
 
-def test_an_edit_that_the_fused_kernel_would_skip_is_pointed_out(checkout, cli):
-    long = {"block_size": 520, "batch_size": 1, "max_iters": 1}
+def test_an_edit_that_the_fused_kernel_would_skip_takes_the_plain_form(checkout, cli):
+    long = {"block_size": 520, "batch_size": 1, "max_iters": 3}
     checkout.edit("model.py", "scores.softmax(dim=-1)", "scores.softmax(dim=-1) * 0")
-    fused, plain = checkout.run(training("fused", **long), training("plain", max_iters=1))
-    assert "fused_attention" in fused.err and plain.err == ""
-    assert cli(*training("unedited", **long)).err == ""
+    unedited = cli(*training("unedited", **long))
+    score = (
+        "import chargpt; print(chargpt.load('unedited').score(open('text.txt').read()[:521]).loss)"
+    )
+    edited, short, whole, _ = checkout.run(
+        training("edited", **long),
+        training("short", max_iters=1),
+        score,
+        ["export", "--checkpoint=unedited", "--format=hf", "--out=hf"],
+    )
+    assert "plain form" in edited.err and short.err == unedited.err == ""
+    assert not weights("edited")["blocks.0.attention.layer.out.weight"].any()
+    assert weights("unedited")["blocks.0.attention.layer.out.weight"].any()
+    assert (
+        float(whole.out) != chargpt.load("unedited").score(Path("text.txt").read_text()[:521]).loss
+    )
+    assert not json.loads(Path("hf/config.json").read_text())["may_fuse"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("windows[:, :-1], windows[:, 1:]", "windows[:, :-1], windows[:, :-1]"),
+        ("targets.flatten())", "targets.flatten(), label_smoothing=0.5)"),
+    ],
+    ids=["batch", "loss"],
+)
+def test_the_batch_and_the_loss_of_train_py_run_and_validation_stays_plain(checkout, cli, old, new):
+    checkout.edit("train.py", old, new)
+    tasks = {"text": {}, "lines": {"task": "lines", "block_size": 90}}
+    checkout.run(*(training(name, **values) for name, values in tasks.items()))
+    for name, values in tasks.items():
+        assert not same_weights(name, train(**LEARNS | values))
+        plain = cli("eval", f"--checkpoint={name}/last.safetensors", "--json").json["loss"]
+        assert records(name)[-1]["val_loss"] == pytest.approx(plain, abs=1e-4)
+
+
+def test_the_loop_of_sample_py_writes_every_sample(checkout):
+    checkout.edit(
+        "sample.py", "        ids = torch.cat(", "        token[:] = 20\n        ids = torch.cat("
+    )
+    _, sampled, generated, exported = checkout.run(
+        training("run"),
+        ["sample", "--checkpoint=run", "--max-new-tokens=8"],
+        "import chargpt; print(chargpt.load('run').generate('', 8))",
+        ["export", "--checkpoint=run", "--format=html", "--out=page.html"],
+    )
+    text = 8 * chargpt.load("run").tokenizer.tokens[20]
+    assert sampled.out == generated.out == f"{text}\n" and records("run")[-1]["sample"] == text
+    assert "sample.py has been edited" in exported.err
+    (checkout.folder / "sample.py").rename("mine.py")
+    (checkout.folder / "sample.py").write_text("raise SystemExit(1)")
+    assert checkout.python("mine.py", "--checkpoint=run", "--max-new-tokens=8") == sampled.out
+
+
+def test_a_models_own_loss_is_lowered_and_not_logged(checkout):
+    z_loss = "add_loss(5 + 0.1 * self.head(x).logsumexp(-1).square().mean())"
+    checkout.edit("model.py", "return self.head(x)", f"{z_loss}\n        return self.head(x)")
+    checkout.run(training("run", gradient_accumulation_steps=2))
+    plain = train(**LEARNS, gradient_accumulation_steps=2)
+    assert records("run")[1]["train_loss"] == records(plain)[1]["train_loss"]
+    with_it, without = (
+        chargpt.load(run).model(torch.arange(16)[None]).logsumexp(-1).mean()
+        for run in ("run", plain)
+    )
+    assert with_it < without - 0.3
+
+
+def test_another_optimizer_is_one_line_and_its_run_opens_without_it(checkout, cli):
+    line = '    "rmsprop": from_torch(torch.optim.RMSprop),\n'
+    assert line in (Path(chargpt.__file__).parents[1] / "docs/experiments.md").read_text("utf-8")
+    checkout.edit("train.py", '    "adamw": Optimizer,\n', '    "adamw": Optimizer,\n' + line)
+    trained, planned = checkout.run(
+        training("run", optimizer="rmsprop"),
+        ["train", "--config=auto", "--data=text.txt", "--optimizer=rmsprop", "--max-iters=2"],
+    )
+    assert trained.status == planned.status == 0
+    assert records("run")[-1]["val_loss"] < records("run")[0]["val_loss"] - 0.5
+    assert "optimizer/head.weight/square_avg" in load_file("run/last.safetensors")
+    assert cli("sample", "--checkpoint=run").status == 0
+    cli("train", "--resume", "--out-dir=run").refused("OPTIMIZERS in train.py")
+    cli("train", *flags(optimizer="nope", out_dir="new")).refused("muon, adamw, sgd")
+    cli("compare", "--vary=optimizer=muon,nope", *flags(out_dir="new")).refused("nope")
+    assert not Path("new").exists()
+
+
+def test_a_setting_that_no_flag_can_hold_is_refused_by_name(checkout):
+    checkout.edit("model.py", "    n_head: int", "    window: int | None = None\n    n_head: int")
+    checkout.run(training("run"))[0].refused("window must be declared in model.py as an int")
+
+
+def test_a_new_setting_and_a_mask_of_minus_infinity_reach_every_task(checkout):
+    Path("pairs.tsv").write_text("".join(f"{n}\t{hex(n)}\n" for n in range(90)))
+    mask = "self.register_buffer('mask', torch.tensor([0, -math.inf] + [0] * config.extra))"
+    checkout.edit("model.py", "    n_head: int", "    extra: int = 0\n    n_head: int")
+    checkout.edit(
+        "model.py", "        self.observed = ", f"        {mask}\n        self.observed = "
+    )
+    tasks = {"text": {}, "pairs": {"data": "pairs.tsv"}, "points": {}}
+    checkout.run(
+        *(training(name, task=name, extra=3, max_iters=1, **more) for name, more in tasks.items())
+    )
+    for name in tasks:
+        saved = load_file(f"{name}/last.safetensors")
+        assert {len(w) for key, w in saved.items() if key.endswith(".mask")} == {5}
 
 
 def test_a_loop_that_is_left_early_or_skips_its_bookkeeping_ends_properly(checkout):

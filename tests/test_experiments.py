@@ -10,11 +10,11 @@ from conftest import flags, records, same_weights, tiny, weights
 from chargpt.corpus.batches import next_token_batch
 from chargpt.experiments import compare
 from chargpt.experiments.arms import make_arms
-from chargpt.experiments.check import randomised
 from chargpt.experiments.statistics import paired_difference, t_critical, verdict
 from chargpt.experiments.summary import first_reaching
 from chargpt.monitor.activations import ActivationMonitor
 from chargpt.monitor.advice import new_warnings
+from chargpt.parity import randomised
 from chargpt.tasks import load_task
 from chargpt.training.evaluation import mean_loss
 

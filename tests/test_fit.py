@@ -112,7 +112,10 @@ def test_runs_are_listed_with_how_they_stand(cli, monkeypatch):
     statuses = {"done": "finished", "busy": "running", "wild": "diverged"}
     statuses |= dict.fromkeys(("stopped", "crashed"), "interrupted")
     assert {name: runs[name]["status"] for name in statuses} == statuses
-    assert len(runs) == 7 and runs["crashed"]["parameters"] is None
+    assert len(runs) == 7 and runs["crashed"]["parameters"] == runs["done"]["parameters"]
+    assert runs["old"]["parameters"] == sum(
+        map(torch.numel, chargpt.load("checkpoints/old").model.parameters())
+    )
     lm, run = chargpt.load(done), runs["done"]
     assert run["parameters"] == sum(weight.numel() for weight in lm.model.parameters())
     assert (run["steps"], run["best_val_loss"]) == (6, lm.checkpoint.state["val_loss"])

@@ -12,8 +12,8 @@ from conftest import TEXT, TEXTBOOK, random_checkpoint, records, same_weights, t
 
 import chargpt
 from chargpt.corpus.tokenizers import ByteTokenizer
-from chargpt.experiments.check import randomised
 from chargpt.options import read_config
+from chargpt.parity import randomised
 from chargpt.settings import ARCHITECTURE
 
 os.environ["HF_MODULES_CACHE"] = tempfile.mkdtemp()  # read on import

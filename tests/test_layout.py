@@ -9,7 +9,7 @@ from conftest import ROOT, python
 LAYERS = [
     ["__main__"],
     ["experiments", "fitting", "listing", "quickstart"],
-    ["train", "sample", "evaluate", "preview", "export", "released"],
+    ["train", "commands", "evaluate", "preview", "export", "released"],
     ["prompts"],
     ["loaded", "run", "page"],
     ["storage"],
@@ -18,7 +18,8 @@ LAYERS = [
     ["options"],
     ["settings"],
     ["architectures", "corpus"],
-    ["model", "cli", "files", "ownership", "limits"],
+    ["parity"],
+    ["model", "sample", "cli", "files", "ownership", "limits"],
     ["errors", "checkout", "startup", "__init__"],
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row}
@@ -44,6 +45,7 @@ def test_imports_run_one_way():
         if owner != "__init__.py"  # it imports on first use
         for name in imports(path)
         if name.startswith("chargpt.") and not name.startswith(FROM_ANYWHERE)
+        if (path.name, name) != ("sample.py", "chargpt.commands.sample.main")  # run as a script
         if DEPTH[name.split(".")[1]] < DEPTH[owner.removesuffix(".py")]
     ]
     assert len(owners) > 40 and not upward

@@ -3,12 +3,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import TEXT, TEXTBOOK
+from conftest import TEXT, TEXTBOOK, tiny
 
 from chargpt import Trainer, defect
-from chargpt.experiments.check import randomised
 from chargpt.inference.generation import Decoder
-from chargpt.inference.soundness import through_cache
 from chargpt.model import (
     GPT,
     Attention,
@@ -22,6 +20,8 @@ from chargpt.model import (
     shift_tokens,
     sinusoids,
 )
+from chargpt.parity import randomised, through_cache
+from chargpt.tasks import least_parameters
 from chargpt.training import cpu_kernels
 from chargpt.training.evaluation import token_loss
 from chargpt.training.hardware import Hardware
@@ -220,6 +220,23 @@ def test_cpu_kernels_give_the_plain_loss_and_gradients(dtype, tolerance, tie_hea
         assert (plain - fast).norm() < tolerance * plain.norm()
     own = {"linear"} if dtype == torch.float32 else {"embedding", "cross_entropy"}
     assert kernels_run == {"rms_norm", "conv1d", *own}
+
+
+@pytest.mark.parametrize("epsilon", [None, 1e-10, 1e-8, 1e-5, 0.5])
+@pytest.mark.parametrize("smallest", [0, 1e-6, 1e-3, 1])
+def test_the_norms_kernel_keeps_to_any_epsilon(epsilon, smallest):
+    x = torch.randn(4, 3, 16)
+    x[2, 1] *= smallest
+    with Hardware().forward_pass():
+        fast = F.rms_norm(x, (16,), eps=epsilon)
+    assert defect(fast, F.rms_norm(x, (16,), eps=epsilon)) < 2e-5
+
+
+@every_form
+def test_parameters_are_counted_without_being_made(form):
+    settings = tiny(**form)
+    model = GPT(settings.model_config(GPTConfig, vocab_size=13))
+    assert least_parameters(settings, 13) == sum(map(torch.numel, model.parameters()))
 
 
 @pytest.mark.parametrize(

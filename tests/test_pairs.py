@@ -8,17 +8,17 @@ from torch import nn
 
 import chargpt
 from chargpt import EncoderDecoder, EncoderDecoderConfig, defect
-from chargpt.corpus.batches import END, pair_batch
+from chargpt.corpus.batches import END, pair_batch, source_batch
 from chargpt.corpus.documents import Reading
 from chargpt.corpus.legacy.pairs import parse_pairs
 from chargpt.corpus.material import Material
 from chargpt.corpus.reading import TextFile
 from chargpt.errors import UserError
-from chargpt.experiments.check import randomised
-from chargpt.inference.beam import translate_ids
+from chargpt.inference.beam import beam_search, translate_ids
 from chargpt.inference.scoring import error_rates
-from chargpt.model import Context, KVCache
+from chargpt.model import Context, FeedForward, KVCache
 from chargpt.options import load_settings
+from chargpt.parity import randomised
 from chargpt.tasks import load_task
 from chargpt.training.evaluation import token_loss
 
@@ -195,3 +195,15 @@ def test_train_translate_and_evaluate(cli):
     cli("sample", "--prompt", "a" * 16).refused("at most 15")
     assert cli("check", "--checkpoint=checkpoints/seq2seq").status == 0
     assert cli("report").status == 0
+
+
+def test_translation_does_without_a_cache_that_an_edit_has_made_wrong(monkeypatch):
+    config = EncoderDecoderConfig(
+        source_vocab_size=7, vocab_size=9, n_layer=1, n_embd=16, block_size=8
+    )
+    model, plain = randomised(EncoderDecoder(config)), FeedForward.forward
+    monkeypatch.setattr(FeedForward, "forward", lambda self, x, c: 5 * plain(self, x.cumsum(1), c))
+    sources = torch.randint(1, 7, (20, 4)).tolist()
+    expected = translate_ids(model, sources, cache=False)
+    assert translate_ids(model, sources) == expected
+    assert beam_search(model, *source_batch(sources), 1, 8) != expected

@@ -22,9 +22,10 @@ import quickstart
 from chargpt import files
 from chargpt.__main__ import dispatch
 from chargpt.cli import run_command
+from chargpt.commands import sample
 from chargpt.corpus import sources
 from chargpt.errors import Interrupted, RunError, UserError
-from chargpt.inference.filters import Sampling, draw
+from chargpt.inference.generation import Decoder
 from chargpt.run import interrupts, memory
 from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.training import devices
@@ -103,7 +104,7 @@ def test_redirected_samples_are_utf8_whatever_the_code_page():
 def test_the_prompt_names_the_key_that_ends_it(monkeypatch, capsys):
     random_checkpoint()
     monkeypatch.setattr(sys, "stdin", io.StringIO())
-    on("win32", monkeypatch, chargpt.sample)
+    on("win32", monkeypatch, sample)
     assert not run_command(dispatch, ["sample", "--checkpoint=random.safetensors", "--interactive"])
     assert "Ctrl-Z" in capsys.readouterr().err
 
@@ -202,8 +203,9 @@ def test_logits_are_never_moved_and_cast_in_one_call():
         def to(self, *arguments):
             return torch.zeros(self.shape) if len(arguments) > 1 else super().to(*arguments)
 
-    logits = torch.tensor([[0.0, 0, 9]]).half().as_subclass(OnMps)
-    assert draw(logits, Sampling(temperature=0), torch.Generator()).item() == 2
+    decoder = Decoder(random_checkpoint())
+    decoder.feed = lambda _: torch.tensor([[0.0, 0, 9]]).half().as_subclass(OnMps)
+    assert decoder(torch.zeros(1, 1, dtype=torch.long)).argmax().item() == 2
 
 
 def test_the_pointwise_model_trains_without_reading_from_its_device():

@@ -25,7 +25,6 @@ from chargpt import files
 from chargpt.errors import Interrupted, RunError
 from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.runs import locked
-from chargpt.tasks.text import TextTask
 
 EXACT = {"max_iters": 20, "dropout": 0.2, "log_interval": 1, "eval_interval": 7}
 
@@ -47,6 +46,7 @@ def losses(folder):
             "optimizer": "muon",
             "short_context_fraction": 0.7,
         },
+        {"optimizer": "sgd"},
         {"optimizer": "adamw", "gradient_accumulation_steps": 2, "log_interval": 5},
         {"dtype": "bfloat16"},
         {"dtype": "float16"},
@@ -190,13 +190,12 @@ def test_an_unusable_folder_is_found_before_training(cli, monkeypatch):
     "spoil", [lambda loss: loss * torch.nan, lambda loss: loss + (loss - loss).sqrt()]
 )
 def test_a_loss_or_gradient_that_is_not_finite_never_reaches_the_disk(cli, monkeypatch, spoil):
-    calls, loss = itertools.count(1), TextTask.loss
+    calls, loss = itertools.count(1), chargpt.train.get_loss
 
-    def spoiled(outputs, targets):
-        value = loss(outputs, targets)
-        return spoil(value) if outputs.requires_grad and next(calls) == 4 else value
+    def spoiled(*arguments):
+        return spoil(loss(*arguments)) if next(calls) == 4 else loss(*arguments)
 
-    monkeypatch.setattr(TextTask, "loss", staticmethod(spoiled))
+    monkeypatch.setattr(chargpt.train, "get_loss", spoiled)
     result = cli("train", *flags(out_dir="run", checkpoint_interval=1))
     assert result.status == 1 and "--learning-rate" in result.err
     assert load_checkpoint(Path("run/last.safetensors")).state["step"] == 3

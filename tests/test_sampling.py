@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 
 import chargpt
 from chargpt.corpus.tokenizers import Tokenizer
-from chargpt.inference.filters import Sampling, draw, probabilities
+from chargpt.errors import DivergedError
+from chargpt.inference.filters import Sampling, probabilities
 from chargpt.inference.generation import Decoder
 from chargpt.inference.lean import lean
 from chargpt.inference.stops import StopFilter
 from chargpt.model import Context, FeedForward, LayerConfig
+from chargpt.parity import randomised
 
 SAMPLE = ["sample", "--checkpoint=random.safetensors", "--max-new-tokens=40", "--seed=1"]
 
@@ -47,6 +49,57 @@ def test_seeds_repeat_and_greedy_needs_none(lm):
 def test_without_the_cache_the_text_is_the_same(cli, lm):
     assert cli(*SAMPLE, "--cache", "false").out == cli(*SAMPLE).out != ""
     cli(*SAMPLE, "--cache=perhaps").refused("true or false")
+
+
+@pytest.mark.parametrize("where", ["model", "layer", "class", "no cache"])
+def test_a_forward_that_is_replaced_on_a_loaded_model_runs(lm, monkeypatch, where):
+    before, model = lm.generate("the", 12, temperature=0), lm.model
+    whole, layer = model.forward, model.blocks[1].feed_forward.layer
+    if where == "class":
+        monkeypatch.setattr(FeedForward, "forward", lambda self, x, context: -9 * x)
+    elif where == "layer":
+        layer.forward = lambda x, context: -9 * x
+    else:
+        model.forward = (lambda *all: -whole(*all)) if where == "model" else lambda ids: -whole(ids)
+    ids = torch.tensor([lm.tokenizer.encode("the")])
+    for _ in range(12):
+        ids = torch.cat((ids, model(ids)[:, -1:].argmax(-1)), 1)
+    assert (
+        lm.generate("the", 12, temperature=0) == lm.tokenizer.decode(ids[0, 3:].tolist()) != before
+    )
+
+
+def test_the_loop_draws_alike_from_a_plain_model_and_has_one_hook(lm):
+    ids, seen = torch.tensor([[5, 6], [7, 8]]), []
+
+    def drawn(model, **options):
+        steps = chargpt.sample.generate(model, ids, 9, generator=torch.manual_seed(1), **options)
+        return torch.cat(list(steps), 1)
+
+    def only_even(logits, so_far):
+        seen.append(so_far)
+        return logits.masked_fill(torch.arange(logits.size(1)) % 2 == 1, -torch.inf)
+
+    assert torch.equal(drawn(lm.model), drawn(Decoder(lm.model))) and (drawn(lm.model) % 2).any()
+    even = drawn(lm.model, adjust=only_even)
+    assert not (even % 2).any() and torch.equal(seen[-1], torch.cat((ids, even[:, :-1]), 1))
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 3), st.booleans()), max_size=8))
+def test_the_cache_follows_a_loop_that_does_anything_to_its_text(changes):
+    config = chargpt.GPTConfig(vocab_size=5, n_layer=1, n_embd=8, block_size=32)
+    model, ids = randomised(chargpt.GPT(config)), torch.tensor([[1, 2, 3]])
+    decoder = Decoder(model, most_tokens=5)
+    for dropped, added, rewritten in [(0, 0, False), *changes]:
+        ids = torch.cat((ids[:, min(dropped, ids.size(1) - 1) :], torch.randint(5, (1, added))), 1)
+        ids = (ids + rewritten) % 5
+        assert chargpt.defect(decoder(ids), model(ids)[:, -1:]) < 1e-5
+
+
+def test_logits_that_are_not_finite_are_named(lm):
+    lm.model.head.weight.data[3] = torch.nan
+    with pytest.raises(DivergedError, match="not finite"):
+        lm.generate("the")
 
 
 def test_samplings_own_rms_norm_is_torchs():
@@ -154,6 +207,13 @@ def test_eval_counts_the_unknown_characters_that_it_leaves_out(cli, lm):
     assert "3 unknown" in cli("eval", "--checkpoint=random.safetensors", "--data=other.txt").out
 
 
+class Known:
+    config = LayerConfig()
+
+    def __call__(self, ids):
+        return torch.tensor([0.2, 0.4, 0.1, 0.3]).log().expand(len(ids), 1, -1)
+
+
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -169,7 +229,8 @@ def test_filters_on_a_known_distribution(options, expected):
         torch.tensor([[0.2, 0.4, 0.1, 0.3]]).log(), Sampling(**{"temperature": 1} | options)
     )
     assert shares[0].tolist() == pytest.approx(expected)
-    drawn = draw(shares.log().expand(20_000, -1), Sampling(1), torch.Generator().manual_seed(0))
+    sampling, ids = Sampling(**{"temperature": 1} | options), torch.zeros(20_000, 1).long()
+    drawn = next(chargpt.sample.generate(Known(), ids, 1, sampling.temperature, sampling.adjust))
     assert (drawn.flatten().bincount() / 20_000).tolist() == pytest.approx(expected, rel=0.07)
 
 

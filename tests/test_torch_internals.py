@@ -9,7 +9,7 @@ from torch import nn
 from chargpt import defect
 
 TESTED = {
-    "_weight_norm",
+    "_weight_norm_interface",
     *("_foreach_lerp", "_foreach_lerp_", "_foreach_mul_", "_foreach_add_"),
     *("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"),
 }
@@ -24,8 +24,9 @@ def test_no_other_private_name_is_used():
 
 def test_weight_norm_scales_each_row_to_its_length():
     rows, lengths = torch.randn(5, 7, requires_grad=True), torch.rand(5, 1)
-    fused, plain = torch._weight_norm(rows, lengths, 0), lengths * nn.functional.normalize(rows)
-    assert defect(fused, plain) < 1e-6
+    fused, norms = torch._weight_norm_interface(rows, lengths, 0)
+    plain = lengths * nn.functional.normalize(rows)
+    assert defect(fused, plain) < 1e-6 and defect(norms, rows.norm(dim=1, keepdim=True)) < 1e-6
     pull = torch.randn(5, 7)
     assert defect(*(torch.autograd.grad(y, rows, pull)[0] for y in (fused, plain))) < 1e-6
 

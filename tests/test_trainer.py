@@ -10,14 +10,15 @@ import torch.nn.functional as F
 from conftest import ROOT, tiny, train, weights
 from torch import nn
 
+import chargpt
 from chargpt import Trainer, UserError, defect
 from chargpt.corpus.batches import next_token_batch
-from chargpt.experiments.check import randomised
 from chargpt.model import GPT, GPTConfig
+from chargpt.parity import randomised
 from chargpt.tasks import load_task
 from chargpt.training.evaluation import token_loss
 from chargpt.training.hardware import Hardware
-from chargpt.training.optimizers import Optimizer, OptimizerConfig, orthogonalise
+from chargpt.training.optimizers import Optimizer, OptimizerConfig, from_torch, orthogonalise
 from chargpt.training.schedule import Schedule
 
 
@@ -185,3 +186,23 @@ def test_the_documented_trainer_example_learns():
     scope = {}
     exec(example, scope)
     assert scope["loss"] < 0.02
+
+
+def test_a_torch_optimizer_in_the_table_has_the_runs_rates_and_decay(monkeypatch):
+    theirs = from_torch(torch.optim.AdamW, betas=(0.9, 0.95))
+    monkeypatch.setitem(chargpt.train.OPTIMIZERS, "theirs", theirs)
+    values = {"ngram_rows": 20, "embedding_lr_scale": 3, "weight_decay": 2}
+    ours, borrowed = (weights(train(optimizer=name, **values)) for name in ("adamw", "theirs"))
+    assert max(map(defect, ours.values(), map(borrowed.get, ours))) < 1e-5
+
+
+def test_an_optimizer_of_ones_own_keeps_its_plain_numbers():
+    class Counting(torch.optim.SGD):
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                self.state[parameter] = {"steps": 3, "mean": 0.1, "unset": None}
+
+    first, second = (from_torch(Counting)(nn.Linear(2, 2), OptimizerConfig(), None) for _ in "ab")
+    first.step()
+    second.load_state_dict(first.state_dict())
+    assert list(second.theirs.state.values()) == 2 * [{"steps": 3, "mean": 0.1}]

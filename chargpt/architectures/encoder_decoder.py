@@ -77,7 +77,7 @@ class EncoderDecoder(nn.Module):
 
     def __init__(self, config: EncoderDecoderConfig) -> None:
         super().__init__()
-        seed = int(torch.randint(2**31, ()))
+        seed = int(torch.randint(2**31, (), device="cpu"))
         self.config = config
         self.source_embedding = Embedding(config, config.source_vocab_size)
         self.encoder = nn.ModuleList(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from chargpt.model import Block, Context, LayerConfig
+from chargpt.released.aliases import retired_names
 
 POOLINGS = ("sum", "mean", "max")
 ORIGINAL: dict[str, Any] = {"activation": "relu", "norm": "layer", "bias": True, "qk_norm": False}
@@ -111,13 +112,6 @@ class SetModel(TokenTransformer):
         return points.sum(1) / (valid.sum(1, keepdim=True) if self.pooling == "mean" else 1)
 
 
-def defect(a: Tensor, b: Tensor) -> float:
-    """The largest absolute difference between two tensors of one shape."""
-    if a.shape != b.shape:
-        raise ValueError(f"shapes differ: {list(a.shape)} and {list(b.shape)}")
-    return (a.detach() - b.detach()).abs().max().item()
-
-
 def _zero_invalid(x: Tensor, valid: Tensor | None) -> Tensor:
     return x if valid is None else x.masked_fill(~valid[..., None], 0)
 
@@ -138,3 +132,6 @@ def _check_masks(valid: Tensor | None, forbidden: Tensor | None) -> None:
     if forbidden is not None and (stranded := forbidden.all(3).nonzero().tolist()):
         example, _, point = stranded[0]
         raise ValueError(f"valid query {point} of example {example} has no permitted key")
+
+
+__getattr__ = retired_names(__name__)

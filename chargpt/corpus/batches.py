@@ -83,7 +83,11 @@ def pad(rows: Sequence[Sequence[int] | np.ndarray], value: int) -> Tensor:
 
 def next_token_batch(rows: Sequence[Sequence[int] | np.ndarray]) -> tuple[Tensor, Tensor]:
     """Each row predicts itself, one step on. Short rows are padded on the right."""
-    padded = pad(rows, IGNORE)
+    return one_place_on(pad(rows, IGNORE))
+
+
+def one_place_on(padded: Tensor) -> tuple[Tensor, Tensor]:
+    """For validation, which must not follow an edit to the batches of train.py."""
     return padded[:, :-1].clamp_min(0), padded[:, 1:].contiguous()
 
 

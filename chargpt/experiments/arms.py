@@ -1,16 +1,25 @@
 """The arms of a comparison: a grid of settings, made fair."""
 
+import json
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from chargpt.errors import UserError
+from chargpt.experiments.versions import working_copy
+from chargpt.monitor.metrics import Record
+from chargpt.monitor.progress import Display
 from chargpt.options import parse_value
+from chargpt.ownership import holds_run
 from chargpt.run.continuation import resolve_settings
 from chargpt.settings import Settings
+from chargpt.tasks import load_task
+from chargpt.train import OPTIMIZERS, run
+from chargpt.training.optimizers import choose_optimizer
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +43,28 @@ class Arm:
         """Losses per token can't be compared between tokenizers. Bits per character can."""
         return bool(self.varied.keys() & CHANGE_THE_TOKENS) and self.settings.task != "points"
 
+    @property
+    def values(self) -> Record:
+        """Its settings, by name."""
+        return asdict(self.settings)
+
+    @property
+    def is_todays_code(self) -> bool:
+        return True
+
+    def plan(self) -> Record:
+        """What its results depend on, as JSON reads back. Bad data is found here, before a run."""
+        others = {"corpus": load_task(self.settings).fingerprint, "code": working_copy().digest}
+        return json.loads(json.dumps(self.values | others))
+
     def folder_name(self, seed: int) -> str:
         return re.sub(r"[^\w=,.+-]", "_", f"{self.name}-seed{seed}")[-200:]
+
+    def label(self, seed: int) -> str:
+        return self.folder_name(seed)
+
+    def train(self, settings: Settings, display: Display) -> None:
+        run(settings, resume=holds_run(Path(settings.out_dir)), display=display)
 
 
 def parse_grid(specifications: Sequence[str]) -> dict[str, list[Any]]:
@@ -66,6 +95,7 @@ def make_arms(
     for values in product(*grid.values()):
         varied = dict(zip(grid, values, strict=True))
         settings = resolve_settings(config, flags | varied)
+        choose_optimizer(settings.optimizer, OPTIMIZERS)
         if settings.choose:
             raise UserError(
                 "auto would plan each run apart, so the arms would differ in more than you vary. "

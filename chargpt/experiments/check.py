@@ -2,21 +2,23 @@
 
 import json
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from chargpt.architectures.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
-from chargpt.architectures.pointwise import POOLINGS, SetModel, TokenTransformer, defect
+from chargpt.architectures.pointwise import POOLINGS, SetModel, TokenTransformer
 from chargpt.cli import Parser
 from chargpt.errors import UserError
-from chargpt.inference.soundness import changed_from, through_cache
 from chargpt.loaded import load
 from chargpt.model import GPT, GPTConfig, KVCache
+from chargpt.parity import changed_from, defect, randomised, through_cache
+from chargpt.released.aliases import retired_names
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +27,6 @@ POINT_COUNTS = (3, 8, 21)
 # Each is in_dim, hidden, out_dim, heads and layers.
 POINT_SHAPES = ((2, 16, 3, 2, 1), (3, 24, 1, 3, 2), (7, 32, 5, 4, 2))
 CONTROL = "control: "
-Module = TypeVar("Module", bound=nn.Module)
 Defects = Iterator[tuple[str, float]]
 
 
@@ -47,15 +48,6 @@ class Result:
         if self.control:
             return "breaks, as it must" if self.passed else "FAILS to break"
         return "holds" if self.passed else "FAILS"
-
-
-@torch.no_grad()
-def randomised(model: Module) -> Module:
-    """Weights that start at zero would let every check pass, whatever the bug."""
-    for parameter in model.parameters():
-        width = parameter.size(-1) if parameter.ndim else 1
-        parameter.add_(torch.randn_like(parameter) * 0.5 * width**-0.5)
-    return model.eval()
 
 
 def _point_inputs(model: TokenTransformer, count: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -114,8 +106,11 @@ def causal_defects(name: str, forward: Any, vocab_size: int, length: int) -> Def
 def cache_defects(name: str, forward: Any, vocab_size: int, length: int) -> Defects:
     ids = torch.randint(vocab_size, (2, length))
     if length > 1:
-        cached = through_cache(forward, ids)
-        yield f"the {name}'s cached and uncached logits agree", defect(cached, forward(ids))
+        try:
+            distance = defect(through_cache(forward, ids), forward(ids))
+        except RuntimeError:  # an edit's shapes don't fit with those of the cache
+            distance = math.inf
+        yield f"the {name}'s cached and uncached logits agree", distance
 
 
 def model_defects(model: nn.Module) -> Defects:
@@ -207,3 +202,6 @@ def main(argv: Sequence[str]) -> int:
         for result in results:
             print(f"{result.name:{width}}  {result.defect:7.1e}  {result.verdict}")
     return 0 if passed else 1
+
+
+__getattr__ = retired_names(__name__)

@@ -54,16 +54,24 @@ def paired_difference(
     }
 
 
+def in_figures(difference: dict[str, Any]) -> str:
+    if difference["interval"] is None:
+        return f"{difference['mean']:+.4f}"
+    low, high = difference["interval"]
+    return f"{difference['mean']:+.4f}, {CONFIDENCE:.0%} interval {low:+.4f} to {high:+.4f}"
+
+
 def verdict(name: str, reference: str, difference: dict[str, Any]) -> str:
     if difference["mean"] is None:
         return f"{name} and {reference} can't be compared: no seed finished in both."
+    if difference.get("identical"):
+        return f"{name} and {reference} are identical: what differs is never reached in training."
     if difference["interval"] is None:
         return (
             f"{name} differs from {reference} by {difference['mean']:+.4f}, but one seed can't "
             "tell a difference from noise. Use --seeds 3 or more."
         )
-    low, high = difference["interval"]
-    figures = f"{difference['mean']:+.4f}, {CONFIDENCE:.0%} interval {low:+.4f} to {high:+.4f}"
+    (low, high), figures = difference["interval"], in_figures(difference)
     side, needed = (
         "better" if difference["mean"] < 0 else "worse",
         difference.get("seeds_to_settle"),

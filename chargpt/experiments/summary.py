@@ -2,22 +2,23 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from chargpt.cli import quiet
+from chargpt.errors import UserError
 from chargpt.experiments.arms import Arm
-from chargpt.experiments.statistics import mean_and_spread, paired_difference, verdict
+from chargpt.experiments.statistics import in_figures, mean_and_spread, paired_difference, verdict
 from chargpt.inference.scoring import bits, perplexity
+from chargpt.inference.soundness import sampling_flaw
 from chargpt.loaded import load
 from chargpt.monitor.metrics import Record, read_records, series, without_glimpses
 from chargpt.monitor.plots import figure, optional
 from chargpt.ownership import DIVERGED, METRICS
-from chargpt.storage.checkpoint import load_checkpoint
-from chargpt.storage.runs import find_checkpoint
+from chargpt.storage.provenance import parameters_of
 
 TERMINAL_WIDTH = 100
 MEASURES = {  # each one's heading and number format
@@ -68,11 +69,12 @@ def measure_run(folder: Path, arm: Arm, target: float | None) -> dict[str, Any]:
     logged = read_records(folder / METRICS)
     last, speeds = logged[-1], series(logged, "chars_per_second")
     by_step, by_second = (judged_curve(folder, arm, key) for key in ("step", "train_seconds"))
-    halfway, budget_curve = arm.settings.max_iters / 2, by_step
-    if arm.settings.max_minutes:
+    halfway, budget_curve = arm.values["max_iters"] / 2, by_step
+    if arm.values["max_minutes"]:
         halfway, budget_curve = last["train_seconds"] / 2, by_second
     return {
         "bits_per_char": _bits_per_char(folder, last) if arm.judged_in_bits else None,
+        "train_seconds": last["train_seconds"],
         "best_val_loss": last["best_val_loss"],
         "final_val_loss": last["val_loss"],
         "perplexity": None if arm.settings.task == "points" else perplexity(last["best_val_loss"]),
@@ -90,13 +92,14 @@ def summarise(arms: Sequence[Arm], runs: Sequence[list[Path]], target: float | N
     measure = "bits_per_char" if arms[0].judged_in_bits else "best_val_loss"
     for arm, folders in zip(arms, runs, strict=True):
         measured = [measure_run(folder, arm, target) for folder in folders]
-        weights = load_checkpoint(find_checkpoint(folders[0])).model.values()
         entries.append(
             {
                 "name": arm.name,
                 "varied": arm.varied,
-                "settings": asdict(arm.settings),
-                "parameters": sum(weight.numel() for weight in weights),
+                "settings": arm.values,
+                "parameters": parameters_of(folders[0]) or 0,
+                "cheats": arm.is_todays_code and _cheats(folders[0]),
+                "train_seconds": [run.get("train_seconds") for run in measured],
                 "val_losses": [run.get("best_val_loss") for run in measured],
                 "scores": [run.get(measure) for run in measured],
                 "diverged": [not run for run in measured],
@@ -109,8 +112,11 @@ def summarise(arms: Sequence[Arm], runs: Sequence[list[Path]], target: float | N
     for entry in entries:
         if failures := sum(entry["diverged"]):
             verdicts.append(f"{entry['name']} diverged on {failures} of {len(runs[0])} seeds.")
+        if entry["cheats"]:
+            verdicts.append(f"{entry['name']} can see the future, so its loss means nothing.")
         if entry is not reference and not all(entry["diverged"]):
             difference = paired_difference(entry["scores"], reference["scores"], len(others))
+            difference |= {"identical": True} if _identical(entry, reference) else {}
             entry["difference"] = difference
             verdicts.append(verdict(entry["name"], reference["name"], difference))
     return {
@@ -121,6 +127,19 @@ def summarise(arms: Sequence[Arm], runs: Sequence[list[Path]], target: float | N
         "verdicts": verdicts,
         "winner": _winner(ranked(entries, measure), measure),
     }
+
+
+def _cheats(folder: Path) -> bool:
+    try:
+        with quiet():
+            return sampling_flaw(load(folder).model, cache=False) is not None
+    except UserError:  # it diverged before it saved
+        return False
+
+
+def _identical(arm: Record, other: Record) -> bool:
+    """The last losses too, since two runs that learn nothing share their best."""
+    return all(arm[key] == other[key] for key in ("scores", "final_val_loss"))
 
 
 def ranked(arms: Sequence[Record], measure: str = "best_val_loss") -> list[Record]:
@@ -137,9 +156,59 @@ def _winner(arms: Sequence[Record], measure: str) -> str:
     if not finished[1:]:
         return f"{claim}: no other arm finished."
     second = finished[1]
+    if best["cheats"]:
+        return f"{claim}, but only because it can see the future."
+    if _identical(best, second):
+        return f"{claim}, and {second['name']} is identical to it."
     interval = paired_difference(best["scores"], second["scores"], len(arms) - 1)["interval"]
     lead = "wins" if interval and interval[1] < 0 else "leads, though these seeds don't prove it"
     return f"{claim} against {second[measure]['mean']:.4f} for {second['name']}: it {lead}."
+
+
+def judge_edit(summary: Record, baseline: str, timed_together: bool) -> str:
+    """One sentence on the second arm, which is the edit, against the first."""
+    (old, new), measure = summary["arms"], summary["measure"]
+    if failures := sum(new["diverged"]):
+        theirs = sum(old["diverged"])
+        kind = "is worse than" if failures > theirs else "can't be told from"
+        return (
+            f"The edit {kind} {baseline}: it diverged on {failures} of {len(new['runs'])} seeds, "
+            f"and the baseline on {theirs}."
+        )
+    if all(old["diverged"]):
+        return f"The edit is better than {baseline}, which diverged on every seed."
+    difference = new["difference"]
+    if difference.get("identical"):
+        return (
+            f"The edit and {baseline} are identical on every seed, so training never reaches it: "
+            "is it behind a setting that is off, or only in sampling?"
+        )
+    losses = (
+        f"{MEASURE_NAMES[measure]} {new[measure]['mean']:.4f} against {old[measure]['mean']:.4f}"
+    )
+    if new["cheats"]:
+        return f"The edit lets the model see the future, so its {losses} means nothing."
+    low, high = difference["interval"] or (0, 0)
+    kind = "better than" if high < 0 else "worse than" if low > 0 else "within noise of"
+    needed = 3 if not difference["interval"] else difference["seeds_to_settle"]
+    return (
+        f"The edit is {kind} {baseline}: {losses} ({in_figures(difference)}), "
+        f"{_cost(old, new, timed_together)}"
+        + (f"; if that gap holds, --seeds {needed} may settle it." if needed else ".")
+    )
+
+
+def _cost(old: Record, new: Record, timed_together: bool) -> str:
+    before, after = (
+        statistics.median(seconds for seconds in arm["train_seconds"] if seconds is not None)
+        for arm in (old, new)
+    )
+    added = new["parameters"] - old["parameters"]
+    size = f"{abs(added):,} {'more' if added > 0 else 'fewer'}" if added else "as many"
+    share = f" ({added / max(1, old['parameters']):+.1%})" if added else ""
+    when = "" if timed_together else " (from runs at different times)"
+    time = f"{after / (before or 1):.2f} times the training time{when}"
+    return f"for {time} and {size} parameters{share}"
 
 
 def ranking_rows(summary: Record) -> list[list[str]]:

@@ -9,7 +9,9 @@ from torch import Tensor
 from chargpt.architectures.encoder_decoder import EncoderDecoder
 from chargpt.corpus.batches import END, in_groups, source_batch
 from chargpt.errors import UserError
+from chargpt.inference.soundness import cache_agrees
 from chargpt.model import KVCache
+from chargpt.parity import trial_ids
 
 WIDEST_BEAM = 256
 HYPOTHESES_AT_ONCE = 256
@@ -26,6 +28,7 @@ def translate_ids(
     if not 1 <= beam_size <= WIDEST_BEAM or (most or 0) < 0:
         raise UserError(f"beam_size must be from 1 to {WIDEST_BEAM}; max_new_tokens 0 or more.")
     limit = model.config.block_size if most is None else min(most, model.config.block_size)
+    cache = cache and _cache_agrees(model)
     order = sorted(range(len(sources)), key=lambda index: len(sources[index]))
     targets: dict[int, list[int]] = {}
     for chunk in in_groups(order, HYPOTHESES_AT_ONCE // beam_size):
@@ -33,6 +36,16 @@ def translate_ids(
         found = beam_search(model, source, valid, beam_size, limit, cache)
         targets.update(zip(chunk, found, strict=True))
     return [targets[index] for index in range(len(sources))]
+
+
+def _cache_agrees(model: EncoderDecoder) -> bool:
+    ids = trial_ids(model)
+    source = ids % model.config.source_vocab_size
+
+    def decode(target: Tensor, cache: KVCache | None = None) -> Tensor:
+        return model.decode(target, model.encode(source), cache=cache)
+
+    return cache_agrees(model, decode, ids, plain=decode)
 
 
 @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""From logits to the next token."""
+"""The options of sampling, and the tokens that they rule out."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from chargpt.errors import UserError
+from chargpt.released.aliases import retired_names
+
+COLDEST, HOTTEST = 1e-6, 1e30  # temperatures: under one is greedy, and over the other overflows
 
 
 @dataclass(frozen=True)
@@ -26,30 +29,25 @@ class Sampling:
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise UserError("; ".join(broken) + ".")
 
-
-def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
-    """[B, V] -> [B, V]: temperature, then top-k, top-p and min-p. The likeliest token survives."""
-    if sampling.temperature < 1e-6:
-        return torch.zeros_like(logits).scatter(-1, logits.argmax(-1, keepdim=True), 1.0)
-    if 0 < sampling.top_k < logits.size(-1):
-        kept, where = logits.topk(sampling.top_k)
-        logits = torch.full_like(logits, -math.inf).scatter(-1, where, kept)
-    shares = (logits / min(sampling.temperature, 1e30)).softmax(-1)
-    if sampling.top_p == 1 and sampling.min_p == 0:
-        return shares
-    if sampling.top_p < 1:
-        ranked, order = shares.sort(-1, descending=True)
-        surplus = ranked.cumsum(-1) - ranked >= sampling.top_p  # those before it are enough
-        surplus[..., 0] = False
-        shares = shares.scatter(-1, order, ranked.masked_fill(surplus, 0))
-    shares = shares.masked_fill(shares < sampling.min_p * shares.amax(-1, keepdim=True), 0)
-    return shares / shares.sum(-1, keepdim=True)
+    def adjust(self, logits: Tensor, ids: Tensor) -> Tensor:
+        """The hook of sample.py's loop: top-k, then top-p and min-p. The likeliest token stays."""
+        if self.temperature < COLDEST:
+            return _only(logits, logits.argmax(-1, keepdim=True))
+        if 0 < self.top_k < logits.size(-1):
+            logits = _only(logits, logits.topk(self.top_k).indices)
+        if self.top_p < 1:
+            ranked, order = logits.softmax(-1).sort(-1, descending=True)
+            surplus = ranked.cumsum(-1) - ranked >= self.top_p  # those before it are enough
+            surplus[..., 0] = False
+            logits = logits.masked_fill(surplus.scatter(-1, order, surplus), -math.inf)
+        if self.min_p:
+            lowest = logits.amax(-1, keepdim=True) + math.log(self.min_p)
+            logits = logits.masked_fill(logits < lowest, -math.inf)
+        return logits
 
 
-def draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
-    """[B, V] -> [B, 1]. Drawn on the CPU, so that a seed means the same on every device."""
-    # Moved and then cast: on MPS, both in one call turn half precision into garbage.
-    running = probabilities(logits.cpu().float(), sampling).cumsum(-1)
-    # Faster than multinomial. A point in (0, total] can't land on a token that has no share.
-    points = (1 - torch.rand(len(running), 1, generator=generator)) * running[:, -1:]
-    return torch.searchsorted(running, points)
+def _only(logits: Tensor, tokens: Tensor) -> Tensor:
+    return torch.full_like(logits, -math.inf).scatter(-1, tokens, logits.gather(-1, tokens))
+
+
+__getattr__ = retired_names(__name__)

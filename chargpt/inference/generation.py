@@ -1,16 +1,18 @@
-"""Sampling from a GPT with a KV cache, for any length."""
+"""Around the loop of sample.py: the KV cache, a context of any length, and text in and out."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from chargpt import limits
+from chargpt import limits, parity, sample
 from chargpt.corpus.reading import normalise
 from chargpt.corpus.tokenizers import Tokenizer
-from chargpt.errors import UserError
-from chargpt.inference.filters import Sampling, draw
+from chargpt.errors import DivergedError, UserError
+from chargpt.inference.filters import HOTTEST, Sampling
 from chargpt.inference.lean import lean
+from chargpt.inference.soundness import cache_agrees
 from chargpt.inference.stops import StopFilter
 from chargpt.model import GPT, KVCache
 
@@ -22,15 +24,36 @@ class Decoder:
 
     When the context is full, the cache is refilled from its newer half. The model then always
     sees between half and all of block_size, at a cost of one prefill every half context.
-    Without `cache` it sees the same ids, and reads them all again for each new one.
+    Without `cache`, or where that would change the logits, it sees the same ids, and reads them
+    all again for each new one.
     """
 
     def __init__(self, model: GPT, most_tokens: int | None = None, cache: bool = True) -> None:
-        self.model, self.block_size = lean(model), model.config.block_size
+        self.config, self.block_size = model.config, model.config.block_size
         self.device = next(model.parameters()).device
         self.cache = KVCache(min(self.block_size, most_tokens or self.block_size))
         self.context: list[Tensor] = []
-        self.cached = cache
+        twin, trial = lean(model), parity.trial_ids(model, self.cache.capacity)
+        self.cached = cache and cache_agrees(model, twin, trial)
+        self.model = twin if self.cached else model
+        self._seen = torch.empty(0, 0, dtype=torch.long)
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        """In the model's place: a text's latest ids [B, T] -> its last logits [B, 1, V].
+
+        They come on the CPU, so that a seed means the same on every device.
+        """
+        seen, self._seen, length = self._seen, ids, ids.size(1)
+        grown = length == min(seen.size(1) + 1, self.block_size) and length <= self.cache.capacity
+        if grown and torch.equal(ids[:, :-1], seen[:, seen.size(1) + 1 - length :]):
+            ids = ids[:, -1:]
+        elif self.context or length > self.cache.capacity:  # an edited loop has another text
+            self.context, self.cache = [], KVCache(self.block_size)
+        # Moved and then cast: on MPS, both in one call turn half precision into garbage.
+        logits = self.feed(ids).cpu().float()
+        if not math.isfinite(logits.max()):
+            raise DivergedError("This model's logits are not finite: its training diverged.")
+        return logits[:, None]
 
     @torch.inference_mode()
     def feed(self, ids: Tensor) -> Tensor:
@@ -79,11 +102,13 @@ def stream_text(
     def pieces() -> Iterator[list[str]]:
         decoder, stop_id = Decoder(model, len(context) + max_new_tokens, cache), tokenizer.stop_id
         ids = torch.tensor([context]).expand(num_samples, -1)
-        for _ in range(max_new_tokens):
-            ids = draw(decoder.feed(ids), sampling, generator)
+        heat = min(sampling.temperature, HOTTEST)
+        for drawn in sample.generate(
+            decoder, ids, max_new_tokens, heat, sampling.adjust, generator
+        ):
             yield [
                 stops.finish() if token == stop_id else stops.feed(decode(token))
-                for (token,), (decode, stops) in zip(ids.tolist(), rows, strict=True)
+                for (token,), (decode, stops) in zip(drawn.tolist(), rows, strict=True)
             ]
             if all(stops.stopped for stops in filters):
                 break

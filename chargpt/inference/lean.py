@@ -16,13 +16,13 @@ def lean(module: nn.Module) -> Any:
     """A twin that runs the same `forward` on the same weights, without nn.Module's bookkeeping.
 
     Calls skip the search for hooks, and weights and sub-modules are plain attributes. A module
-    that has hooks is left as it is, so they still fire.
+    that has hooks, or a `forward` of its own, is left as it is.
     """
-    if module._forward_hooks or module._forward_pre_hooks:
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
         return module
     if type(module) is nn.RMSNorm and module.weight is None and len(module.normalized_shape) == 1:
         return _lean_rms_norm(module)
-    twin: Any = object.__new__(_directly_callable(type(module)))  # type: ignore[arg-type]
+    twin: Any = object.__new__(_directly_callable(type(module), type(module).forward))  # type: ignore[arg-type]
     children = {name: child and lean(child) for name, child in module._modules.items()}
     vars(twin).update(vars(module), **module._parameters, **module._buffers, **children)
     vars(twin)["_modules"] = children
@@ -56,5 +56,6 @@ def _lean_gelu(x: Tensor) -> Tensor:
 
 
 @cache
-def _directly_callable(kind: type[nn.Module]) -> Any:
-    return type(kind.__name__, (kind,), {"__call__": kind.forward})
+def _directly_callable(kind: type[nn.Module], forward: Callable[..., Any]) -> Any:
+    """Kept by `forward` too, since a notebook may replace that on the class."""
+    return type(kind.__name__, (kind,), {"__call__": forward})

@@ -1,82 +1,122 @@
-"""What training and sampling take for granted, and an edit to model.py can break."""
+"""What the shortcuts of training and sampling take for granted, and an edit to model.py can break.
 
-from collections.abc import Callable
+Each is tried against the real model, and gives way to it.
+"""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
+from chargpt import parity
 from chargpt.architectures.encoder_decoder import EncoderDecoder
-from chargpt.model import (
-    GPT,
-    LONGEST_PLAIN_ATTENTION,
-    Context,
-    KVCache,
-    attention_mask,
-    attention_weights,
-    fused_attention,
-)
+from chargpt.architectures.pointwise import TokenTransformer
+from chargpt.inference.lean import lean
+from chargpt.model import GPT, Attention, KVCache
+from chargpt.released.aliases import retired_names
 
-TRIAL_LENGTH = 24
-NOTICEABLE = 0.01  # as a share of the largest logit: well above any device's rounding
 CHEATING = (
     "Warning: this model can cheat, because {cause}. Without the causal mask, a position can read "
     "the very token that it is asked to predict. The loss then collapses, and means nothing. In "
     "sampling there is no next token to read, so samples are noise."
 )
 WRONG_CACHE = (
-    "Warning: this model gives other logits through the KV cache than without it, so cached "
-    "samples are wrong. Some layer reads earlier positions that the cache does not keep. Sample "
-    "with --cache false."
+    "This model gives other logits through the KV cache than without it, so it is sampled as with "
+    "--cache false, which is slower. Some layer of model.py reads earlier positions that the cache "
+    "does not keep, or takes the first position of a pass for the first of the text."
+)
+UNFUSED = (
+    "Attention in model.py has been edited to differ from fused_attention, so this run takes the "
+    "plain form. That is slower on a GPU, and needs more memory on a long context."
 )
 
 
 @torch.no_grad()
 def sampling_flaw(model: nn.Module, cache: bool = True) -> str | None:
-    """A warning, if this model's samples are not to be trusted."""
+    """What someone who samples from this model should know, if anything."""
     if isinstance(model, GPT | EncoderDecoder) and not model.config.causal:
         return CHEATING.format(cause="of --causal false")
     if not isinstance(model, GPT):
         return None
-    ids = _trial_ids(model)
-    logits, half = model(ids), (ids.size(1) + 1) // 2
-    changed = model(changed_from(ids, half, model.config.vocab_size))
-    if _differ(logits[:, :half], changed[:, :half]):
+    ids = parity.trial_ids(model)
+    half = (ids.size(1) + 1) // 2
+    logits = model(ids)[:, :half]
+    changed = model(parity.changed_from(ids, half, model.config.vocab_size))[:, :half]
+    if parity.mismatch(changed, logits, parity.rounding_of(logits)):
         return CHEATING.format(cause="an edit to model.py lets it see the future")
-    return WRONG_CACHE if cache and _differ(logits, through_cache(model, ids)) else None
+    return WRONG_CACHE if cache and not cache_agrees(model, lean(model), ids) else None
 
 
-def attention_flaw(device: torch.device, block_size: int) -> str | None:
-    """A warning, if a run would take the fused kernel past an edit to the plain attention."""
-    if device.type == "cpu" and block_size <= LONGEST_PLAIN_ATTENTION:
-        return None
-    shape, context = (3, 1, 2, min(block_size, 256), 8), Context(causal=True)
-    query, key, value = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    plain = attention_weights(query, key, attention_mask(query, key, context)) @ value
-    if not _differ(plain, fused_attention(query, key, value, context)):
-        return None
-    return (
-        "Warning: attention in model.py has been edited, but this run takes fused_attention, which "
-        f"has not. Pass --device cpu and a --block-size up to {LONGEST_PLAIN_ATTENTION}."
-    )
+@torch.inference_mode()
+def cache_agrees(
+    model: nn.Module,
+    cached: Callable[[Tensor, KVCache], Tensor],
+    ids: Tensor,
+    plain: Callable[[Tensor], Tensor] | None = None,
+) -> bool:
+    """Whether `cached`, given the ids piece by piece, has the logits of the model or of `plain`."""
+    with _without_hooks(model):
+        logits = (plain or model)(ids)
+        try:
+            stepwise = parity.through_cache(cached, ids)
+        except Exception:  # an edit that knows nothing of the cache can fail in any way
+            return False
+    return not parity.mismatch(stepwise, logits, parity.rounding_of(logits))
 
 
-def through_cache(forward: Callable[[Tensor, KVCache], Tensor], ids: Tensor) -> Tensor:
-    """The logits of ids [B, T] as sampling gets them: some ids together, some one at a time."""
-    length = ids.size(1)
-    cache, cuts = KVCache(length), {length // 3, length // 3 + 1, length - 1} - {0, length}
-    pieces = ids.tensor_split(sorted(cuts), dim=1)
-    return torch.cat([forward(piece, cache) for piece in pieces], dim=1)
+@torch.no_grad()
+def fuse_only_if_equal(model: nn.Module, to_train: bool = False) -> bool:
+    """Hold a model on the CPU to plain attention, unless the fused form gives the same logits.
+
+    Returns whether it may fuse. A model that is yet to be trained is judged with random weights.
+    """
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        trial = parity.randomised(copy.deepcopy(model)).train() if to_train else model
+        inputs, outputs = _trial_inputs(model), []
+        for fuse in (False, True):
+            _set_fuse(trial, fuse)
+            torch.default_generator.manual_seed(0)  # for the same dropout
+            try:
+                outputs.append(trial(*inputs))
+            except Exception:
+                if not fuse:
+                    raise
+    equal = len(outputs) == 2 and not parity.mismatch(outputs[1], outputs[0])
+    _set_fuse(model, None if equal else False)
+    return equal
 
 
-def changed_from(ids: Tensor, position: int, vocab_size: int) -> Tensor:
-    return torch.cat((ids[:, :position], (ids[:, position:] + 1) % vocab_size), dim=1)
+def _set_fuse(model: nn.Module, fuse: bool | None) -> None:
+    for layer in model.modules():
+        if isinstance(layer, Attention):
+            layer.fuse = fuse
 
 
-def _trial_ids(model: GPT) -> Tensor:
-    shape = (2, min(TRIAL_LENGTH, model.config.block_size))
-    ids = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
-    return ids.to(next(model.parameters()).device)
+def _trial_inputs(model: nn.Module) -> tuple[Tensor, ...]:
+    if isinstance(model, TokenTransformer):
+        return (torch.randn(1, parity.SHORTEST_TRIAL, model.projection.in_features),)
+    ids = parity.trial_ids(model)
+    if isinstance(model, EncoderDecoder):
+        return ids % model.config.source_vocab_size, ids
+    return (ids,)
 
 
-def _differ(logits: Tensor, others: Tensor) -> bool:
-    return bool((logits - others).abs().max() > NOTICEABLE * logits.abs().max())
+@contextmanager
+def _without_hooks(model: nn.Module) -> Iterator[None]:
+    """Someone who watches the model through hooks wants to see their own text, not a trial."""
+    hooks = {m: (m._forward_hooks, m._forward_pre_hooks) for m in model.modules()}
+    hooked = {module: pair for module, pair in hooks.items() if any(pair)}
+    try:
+        for module in hooked:
+            module._forward_hooks, module._forward_pre_hooks = OrderedDict(), OrderedDict()
+        yield
+    finally:
+        for module, pair in hooked.items():
+            module._forward_hooks, module._forward_pre_hooks = pair
+
+
+__getattr__ = retired_names(__name__)

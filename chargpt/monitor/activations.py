@@ -48,6 +48,8 @@ class ActivationMonitor:
 
     def _see(self, name: str, batch: Batch, _module: Any, _inputs: Any, output: Tensor) -> None:
         real = self.real_positions(batch, name)
+        if output.shape[:-1] != real.shape:  # an edit shows it only some, as an expert sees them
+            return
         values = output.flatten(0, 1) if real.all() else output[real.to(output.device)]
         peak = values.amax(0)
         self.peaks[name] = torch.maximum(peak, self.peaks.get(name, peak))

@@ -5,18 +5,20 @@ import base64
 import numpy as np
 import torch
 
-from chargpt import limits
-from chargpt.errors import UserError
+from chargpt import limits, parity, sample
+from chargpt.errors import EditedModelError, UserError
 from chargpt.inference.generation import start_ids
 from chargpt.loaded import LanguageModel, ListModel
 from chargpt.monitor.metrics import Record
-from chargpt.storage.witness import disagreement
+from chargpt.storage.formats.stock import StockGPT, constants
 from chargpt.tasks.lines import boundary_of
 
 CONFIG = ("n_layer", "n_head", "n_embd", "block_size", "ngram_rows")
 CONFIG_SWITCHES = ("activation", "position", "norm", "qk_norm", "causal")
 NO_SUBWORDS = "The page can't cut text into subwords (--tokenizer bpe). sample.py runs this model."
+OWN_LOOP = "sample.py has been edited. The playground draws by the plain rule, without that edit."
 CHECK_TOKENS, CHECK_LOGITS = 48, 200
+CHECK_DRAWS, CHECK_TEMPERATURE = 64, 3.0  # hot, so that unlikely tokens are drawn too
 
 
 def describe_model(lm: LanguageModel, name: str) -> Record:
@@ -24,19 +26,25 @@ def describe_model(lm: LanguageModel, name: str) -> Record:
     model, tokenizer, items = lm.model, lm.tokenizer, isinstance(lm, ListModel)
     if tokenizer.kind == "bpe":
         raise UserError(NO_SUBWORDS)
-    weights = model.state_dict()
+    weights = {name: weight.float() for name, weight in model.state_dict().items()}
     parameters = sum(weight.numel() for weight in weights.values())
     cure = "It is too large to run in a page."
     limits.require_at_most(limits.PAGE_PARAMETERS, parameters, "This model has {} parameters", cure)
-    if lm.checkpoint.witness and disagreement(model, lm.checkpoint.witness):
+    if lm.is_of_other_code:
         raise UserError("This model was trained with another model.py. Put that version back.")
+    check = _check(lm)
+    if difference := StockGPT(lm.settings, weights).difference(model):
+        raise EditedModelError(
+            f"model.py has been edited, and the page's engine can't follow: {difference}."
+        )
     start = tokenizer.ids[boundary_of(tokenizer)] if items else start_ids(tokenizer)[0]
     return {
         "name": name,
         "parameters": parameters,
-        "config": {key: getattr(model.config, key) for key in CONFIG + CONFIG_SWITCHES},
+        "config": {key: getattr(model.config, key) for key in CONFIG + CONFIG_SWITCHES}
+        | constants(),
         "weights": {
-            key: base64.b64encode(weight.float().numpy().astype("<f4").tobytes()).decode()
+            key: base64.b64encode(weight.numpy().astype("<f4").tobytes()).decode()
             for key, weight in weights.items()
         },
         "vocabulary": {
@@ -46,17 +54,30 @@ def describe_model(lm: LanguageModel, name: str) -> Record:
             "start": start,
             "stop": start if items else tokenizer.stop_id,
         },
-        "check": _check(lm),
+        "check": check,
     }
+
+
+def sampling_notices(lm: LanguageModel) -> list[str]:
+    """The page draws tokens by a loop of its own, which no edit to sample.py reaches."""
+    ids = parity.trial_ids(lm.model, most=1).expand(CHECK_DRAWS, -1)
+    with torch.no_grad():
+        chances = (lm.model(ids)[:, -1] / CHECK_TEMPERATURE).softmax(-1)
+    theirs, ours = (torch.Generator().manual_seed(0) for _ in range(2))
+    drawn = next(sample.generate(lm.model, ids, 1, CHECK_TEMPERATURE, generator=ours))
+    return [] if torch.equal(drawn, torch.multinomial(chances, 1, generator=theirs)) else [OWN_LOOP]
 
 
 @torch.no_grad()
 def _check(lm: LanguageModel) -> Record:
     """On random ids, which hold nothing of the corpus."""
-    chance, vocab_size = np.random.default_rng(0), lm.tokenizer.vocab_size
-    ids = chance.integers(vocab_size, size=min(CHECK_TOKENS, lm.settings.block_size)).tolist()
-    logits = lm.model(torch.tensor([ids]))[0]
+    ids = parity.trial_ids(lm.model, most=CHECK_TOKENS)
+    logits = lm.model(ids)[0]
     if not logits.isfinite().all():
         raise UserError("This model's logits are not finite: its training diverged.")
-    places = chance.integers((len(ids), vocab_size), size=(CHECK_LOGITS, 2)).tolist()
-    return {"ids": ids, "logits": [(at, token, logits[at, token].item()) for at, token in places]}
+    places = np.random.default_rng(0).integers(logits.shape, size=(CHECK_LOGITS, 2)).tolist()
+    return {
+        "ids": ids[0].tolist(),
+        "logits": [(at, token, logits[at, token].item()) for at, token in places],
+        "allowance": parity.allowance(logits),
+    }

@@ -1,5 +1,6 @@
 """Show one run, or several overlaid, in one HTML file that needs no network."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,14 +12,19 @@ from chargpt.monitor.metrics import Record
 from chargpt.options import load_settings
 from chargpt.ownership import CONFIG, REPORT, holds_run, is_ours, refuse_to_replace_input
 from chargpt.page.document import page_data, render
-from chargpt.page.playground import describe_model
+from chargpt.page.playground import describe_model, sampling_notices
 from chargpt.page.runs import corpus_of, describe_run, numbered_alike, outline_run
 from chargpt.released.aliases import retired_names
 from chargpt.storage.runs import newest_run
 
+log = logging.getLogger(__name__)
+
 
 def write_report(folders: Sequence[Path], path: Path, comparison: Record | None = None) -> None:
-    write_atomically(path, render(report_data(folders) | {"comparison": comparison}))
+    data = report_data(folders)
+    for notice in data["notices"]:
+        log.warning(notice)
+    write_atomically(path, render(data | {"comparison": comparison}))
 
 
 def report_data(folders: Sequence[Path]) -> Record:
@@ -61,7 +67,9 @@ def _playground(folder: Path, name: str) -> Record:
     try:
         with quiet():  # describe_run has loaded it, and given any warning
             loaded = load(folder)
-        return {"model": describe_model(loaded, name)} if isinstance(loaded, LanguageModel) else {}
+        if not isinstance(loaded, LanguageModel):
+            return {}
+        return {"model": describe_model(loaded, name), "notices": sampling_notices(loaded)}
     except UserError as error:
         return {"notices": [f"There is no playground. {error}"]}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from chargpt.corpus.copying import MOST_CORPUS_TOKENS
-from chargpt.errors import UserError
+from chargpt.errors import ChargptError, UserError
 from chargpt.loaded import LanguageModel, PointsModel, load
 from chargpt.monitor.metrics import (
     Record,
@@ -64,8 +64,8 @@ def describe_run(folder: Path) -> Record:
     run = outline_run(folder)
     try:
         _probe(folder, run)
-    except UserError as error:  # the curves are still worth showing
-        run["note"] = f"Some sections need the checkpoint and its corpus. {error}"
+    except ChargptError as error:  # the curves are still worth showing
+        run["note"] = f"Some sections need the checkpoint, its code and its corpus. {error}"
     return run
 
 
@@ -97,6 +97,8 @@ def _probe(folder: Path, run: Record) -> None:
     run["baselines"] = task.baselines
     if isinstance(loaded, PointsModel):
         return
+    if loaded.is_of_other_code:
+        raise UserError("It was trained with another model.py, so today's would show it wrongly.")
     batch = task.passage(probes.PASSAGE_TOKENS)
     run["surprise"] = probes.surprise(loaded, batch)
     run["attention"] = probes.attention_maps(loaded, batch)

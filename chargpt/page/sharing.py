@@ -13,7 +13,7 @@ from chargpt.loaded import LanguageModel, ListModel
 from chargpt.monitor.metrics import Record
 from chargpt.ownership import BEST, LAST, holds_run
 from chargpt.page.document import page_data, render
-from chargpt.page.playground import NO_SUBWORDS, describe_model
+from chargpt.page.playground import NO_SUBWORDS, describe_model, sampling_notices
 from chargpt.page.runs import outline_run
 from chargpt.settings import FIELDS
 from chargpt.tasks.base import Task
@@ -33,6 +33,8 @@ def export_page(lm: LanguageModel, path: Path) -> None:
         data = page_data(name, shared=True, notices=[notice])
     else:
         data = page_data(name, shared=True, model=describe_model(lm, name))
+        for notice in sampling_notices(lm):
+            log.warning(notice)
     with suppress(UserError):  # a checkpoint on its own has no story
         data["runs"] = [_story(lm)] if in_a_run else []
     if any(HIDDEN in text for run in data["runs"] for _, text in run["samples"]):

@@ -11,7 +11,16 @@ from chargpt.corpus.documents import Reading, read_as
 from chargpt.corpus.material import Material
 from chargpt.corpus.pairs import Pair
 from chargpt.corpus.reading import TextFile
-from chargpt.model import LONGEST_PLAIN_ATTENTION, Context, attention_mask, attention_weights
+from chargpt.inference.filters import COLDEST, HOTTEST, Sampling
+from chargpt.inference.soundness import UNFUSED, fuse_only_if_equal
+from chargpt.model import (
+    GPT,
+    LONGEST_PLAIN_ATTENTION,
+    Context,
+    GPTConfig,
+    attention_mask,
+    attention_weights,
+)
 from chargpt.monitor.progress import Display
 from chargpt.page.document import WEB
 from chargpt.run.conclusion import settle_best
@@ -27,6 +36,7 @@ from chargpt.training.trainer import Trainer
 
 PAGE = WEB
 MIN_EVIDENCE_BYTES, RIVAL_SHARE, UTF8_PASSAGE_LINES = 12, 0.99, 5  # nothing uses them now
+TRIAL_LENGTH, NOTICEABLE = 24, 0.01  # nor these
 
 
 def find_files(sources: Sequence[str], encoding: str = "auto") -> list[TextFile]:
@@ -92,3 +102,34 @@ def attention(
         return None
     context = Context(is_causal, None if attn_mask is None else ~attn_mask)
     return attention_weights(query, key, attention_mask(query, key, context)) @ value
+
+
+def attention_flaw(device: torch.device, block_size: int) -> str | None:
+    """A warning, if a run would have to do without the fused kernel."""
+    if device.type == "cpu" and block_size <= LONGEST_PLAIN_ATTENTION:
+        return None
+    with torch.random.fork_rng(devices=[]):
+        model = GPT(GPTConfig(vocab_size=8, n_layer=1, n_embd=16, block_size=block_size))
+    return None if fuse_only_if_equal(model, to_train=True) else UNFUSED
+
+
+def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
+    temperature = min(max(sampling.temperature, COLDEST), HOTTEST)
+    return sampling.adjust(logits / temperature, torch.empty(0)).softmax(-1)
+
+
+def draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
+    return torch.multinomial(probabilities(logits.cpu().float(), sampling), 1, generator=generator)
+
+
+def layer_weights(settings: Settings) -> tuple[int, int]:
+    """The size of the matrices of one attention, and of one feed-forward."""
+    width, matrices = settings.n_embd, 3 if settings.gated else 2
+    return 4 * width * width, matrices * width * settings.hidden_dim
+
+
+def table_weights(settings: Settings, vocab_size: int) -> int:
+    """The size of an embedding with its head."""
+    tokens = vocab_size if settings.tie_head else 2 * vocab_size
+    positions = settings.block_size if settings.position == "learned" else 0
+    return (tokens + positions) * settings.n_embd

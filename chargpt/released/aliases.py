@@ -10,8 +10,8 @@ from typing import Any
 ADAPTERS = "chargpt.released.adapters"
 LEGACY_FILES, LEGACY_PAIRS = "chargpt.corpus.legacy.files", "chargpt.corpus.legacy.pairs"
 
-# An old module, or "module:name", and the module where it is now. A module that has lost a name
-# says `__getattr__ = retired_names(...)`.
+# An old module, "module:name" or "module:*", and the module where it is now, with ":name" if that
+# has changed. A module that has lost a name says `__getattr__ = retired_names(...)`.
 MOVED = {
     "chargpt.experiments.evaluate": "chargpt.evaluate",
     "chargpt.experiments.probes": "chargpt.page.probes",
@@ -55,13 +55,29 @@ MOVED = {
     "chargpt.train:Loop": ADAPTERS,
     "chargpt.training.cpu_kernels:attention": ADAPTERS,
     "chargpt.training.cpu_kernels:LONGEST_PLAIN_ATTENTION": "chargpt.model",
+    "chargpt.architectures.pointwise:defect": "chargpt.parity",
+    "chargpt.experiments.check:Module": "chargpt.parity",
+    "chargpt.inference.soundness:changed_from": "chargpt.parity",
+    "chargpt.inference.soundness:through_cache": "chargpt.parity",
+    "chargpt.inference.soundness:NOTICEABLE": ADAPTERS,
+    "chargpt.inference.soundness:TRIAL_LENGTH": ADAPTERS,
+    "chargpt.inference.soundness:attention_flaw": ADAPTERS,
+    "chargpt.inference.filters:draw": ADAPTERS,
+    "chargpt.inference.filters:probabilities": ADAPTERS,
+    "chargpt.tasks.base:layer_weights": ADAPTERS,
+    "chargpt.tasks.base:table_weights": ADAPTERS,
+    "chargpt.storage.witness:TOLERANCE": "chargpt.parity:ROUNDING",
+    "chargpt.training.devices:TOLERANCE": "chargpt.parity:COARSE_ROUNDING",
+    "chargpt.sample:*": "chargpt.commands.sample",
 }
 
 
 def retired_names(module: str) -> Callable[[str], Any]:
     def look_up(name: str) -> Any:
-        if home := MOVED.get(f"{module}:{name}"):
-            return getattr(import_module(home), name)
+        anything = None if name.startswith("_") else MOVED.get(f"{module}:*")
+        if home := MOVED.get(f"{module}:{name}", anything):
+            home, _, new_name = home.partition(":")
+            return getattr(import_module(home), new_name or name)
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
     return look_up

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from chargpt.run.state import RunState
 from chargpt.settings import ARCHITECTURE, FIELDS, Settings
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, read_settings
 from chargpt.storage.formats.gpt2 import HUB, gpt2_settings, import_gpt2, is_pretrained
+from chargpt.storage.formats.textbook import stock_witness
 from chargpt.storage.runs import find_checkpoint, newest_run
 from chargpt.tasks.base import Task
 from chargpt.training.trainer import BaseTrainer
@@ -136,7 +137,8 @@ def checkpoint_to_fine_tune(settings: Settings, folder: Path) -> Checkpoint | No
 
 def _parent(source: str, folder: Path) -> Checkpoint:
     if source.startswith(HUB):
-        return import_gpt2(source)
+        pretrained = import_gpt2(source)
+        return replace(pretrained, witness=stock_witness(pretrained))
     path = find_checkpoint(source)
     if path.parent.resolve() == folder.resolve() and path.name in (BEST, LAST):
         raise UserError(f"Fine-tuning into {folder} would destroy {path}. Pass another --out-dir.")
@@ -167,8 +169,7 @@ def inherit_weights(model: nn.Module, parent: Checkpoint) -> None:
 
 
 def restore_optimizer(trainer: BaseTrainer, saved: Checkpoint) -> None:
-    for name, tensor in trainer.optimizer.state_dict().items():
-        tensor.copy_(saved.optimizer[name])
+    trainer.optimizer.load_state_dict(saved.optimizer)
     if saved.state["loss_scaler"]:
         trainer.scaler.load_state_dict(saved.state["loss_scaler"])
 

@@ -39,7 +39,8 @@ class Recorder:
             self.metrics = MetricsLog(
                 folder / METRICS, folder / SAMPLES, resumed_at or 0, task.settings.tensorboard
             )
-            note_start(folder, resumed_at or 0)
+            parameters = sum(weight.numel() for weight in trainer.model.parameters())
+            note_start(folder, resumed_at or 0, parameters)
 
     @property
     def records(self) -> list[Record]:

@@ -2,13 +2,14 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
-from chargpt.inference.soundness import attention_flaw, sampling_flaw
+from chargpt.inference.soundness import UNFUSED, fuse_only_if_equal, sampling_flaw
+from chargpt.model import LONGEST_PLAIN_ATTENTION
 from chargpt.monitor.progress import Display, Terminal
 from chargpt.run import continuation, messages
 from chargpt.run.auto.outcome import describe_outcome
@@ -20,10 +21,12 @@ from chargpt.run.state import RunState
 from chargpt.run.training import Training
 from chargpt.settings import Settings
 from chargpt.storage.checkpoint import Checkpoint
+from chargpt.storage.code import stale_notice
 from chargpt.storage.runs import claim_folder
 from chargpt.tasks import load_task
 from chargpt.tasks.base import Task
 from chargpt.training.hardware import Hardware, choose_hardware
+from chargpt.training.optimizers import BUILT_IN, MakeOptimizer, choose_optimizer
 from chargpt.training.processes import Group, join_group
 from chargpt.training.trainer import BaseTrainer
 
@@ -37,9 +40,13 @@ def open_training(
     overwrite: bool = False,
     display: Display | None = None,
     startup_seconds: float = 0.0,
+    optimizers: Mapping[str, MakeOptimizer] = BUILT_IN,
 ) -> Iterator[Training]:
     """Claim a folder, read the data, and build or restore the model. Leaving ends the run."""
     started = time.monotonic() - startup_seconds
+    choose_optimizer(settings.optimizer, optimizers)  # before a folder is made
+    if stale := stale_notice():
+        log.warning(stale)
     hardware = choose_hardware(settings.device, settings.dtype, settings.fast_kernels)
     with (
         join_group(hardware.device, settings.batch_size) as group,
@@ -53,14 +60,17 @@ def open_training(
             settings = replace(settings, legacy_reading=saved.settings.legacy_reading)
         parent = saved or continuation.checkpoint_to_fine_tune(settings, folder)
         known = parent.vocabulary if parent else {}
+        make_optimizer = choose_optimizer(settings.optimizer, optimizers)
         if settings.choose:
-            task, state = plan_run(settings, known, hardware, group, started, display)
+            task, state = plan_run(
+                settings, known, hardware, group, started, display, make_optimizer
+            )
         else:
             task = load_task(settings, known)
             state = continuation.resumed_state(saved, task) if saved else RunState(task.fingerprint)
             if not parent and (misfit := messages.misfit(task)):
                 log.warning(misfit)
-        trainer = _build_trainer(task, state, parent, hardware, group)
+        trainer = _build_trainer(task, state, parent, hardware, group, make_optimizer)
         if saved:
             continuation.restore_optimizer(trainer, saved)
         resumed_at = state.step if saved else None
@@ -80,19 +90,26 @@ def open_training(
 
 
 def _build_trainer(
-    task: Task, state: RunState, parent: Checkpoint | None, hardware: Hardware, group: Group
+    task: Task,
+    state: RunState,
+    parent: Checkpoint | None,
+    hardware: Hardware,
+    group: Group,
+    make_optimizer: MakeOptimizer,
 ) -> BaseTrainer:
     settings = task.settings
     check_memory(settings, task.vocab_size, task.longest, hardware, group.size)
-    if flaw := attention_flaw(hardware.device, settings.block_size):
-        log.warning(flaw)
 
     torch.manual_seed(settings.seed)
     model = task.build_model(settings, task.vocabulary)
     if parent:
         continuation.inherit_weights(model, parent)
+    would_fuse = hardware.device.type != "cpu" or settings.block_size > LONGEST_PLAIN_ATTENTION
+    if would_fuse and not fuse_only_if_equal(model, to_train=True):
+        log.warning(UNFUSED)
+    optimizer = make_optimizer(model.to(hardware.device), settings, hardware.dtype)
     accumulation = settings.gradient_accumulation_steps
-    trainer = BaseTrainer(model, settings, settings.grad_clip, accumulation, hardware, group)
+    trainer = BaseTrainer(model, optimizer, settings.grad_clip, accumulation, hardware, group)
     if settings.compile:
         trainer.try_compiling(task.loss, task.batch(0, state.progress))
     return trainer

@@ -7,7 +7,9 @@ from contextlib import ExitStack
 from typing import Self
 
 import torch
+from torch import Tensor
 
+from chargpt.corpus.batches import IGNORE, Batch
 from chargpt.errors import DivergedError, Interrupted
 from chargpt.monitor.advice import new_warnings
 from chargpt.monitor.metrics import Record
@@ -22,6 +24,7 @@ from chargpt.run.state import RunState
 from chargpt.run.validation import Validator, early_evaluations
 from chargpt.settings import Settings
 from chargpt.tasks.base import Task
+from chargpt.training.hardware import map_tensors
 from chargpt.training.schedule import Schedule
 from chargpt.training.trainer import BaseTrainer, Piece
 
@@ -89,8 +92,20 @@ class Training:
             self.save()
             raise Interrupted(messages.interrupted(self.folder, state.step), signal)
 
+    def windows(self, step: int) -> Tensor:
+        return self.task.rows(step, self.state.progress)
+
+    def batch(self, step: int) -> Batch:
+        return self.task.batch(step, self.state.progress)
+
+    def pieces(self, batch: Batch) -> Iterator[Piece]:
+        inputs, targets = map_tensors(Tensor.contiguous, batch)
+        if self.settings.task == "lines":  # padding counts in no loss, but must be a valid id
+            inputs = map_tensors(lambda ids: ids.masked_fill(ids == IGNORE, 0), inputs)
+        return self.trainer.pieces((inputs, targets))
+
     def batches(self, step: int) -> Iterator[Piece]:
-        return self.trainer.pieces(self.task.batch(step, self.state.progress))
+        return self.pieces(self.batch(step))
 
     def lr_factor(self, step: int) -> float:
         return self.schedule.lr_factor(step, self.state.progress)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import textwrap
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,10 @@ from torch import Tensor, nn
 from chargpt.corpus.tokenizers import tokenizer_from_json
 from chargpt.errors import DivergedError, UserError
 from chargpt.files import write_atomically
+from chargpt.inference.soundness import fuse_only_if_equal
+from chargpt.ownership import BEST, LAST
 from chargpt.settings import Settings
+from chargpt.storage.code import change_notice
 from chargpt.storage.witness import disagreement
 from chargpt.tasks import TASKS, least_parameters
 from chargpt.tasks.base import Vocabulary, vocab_size
@@ -23,6 +27,7 @@ log = logging.getLogger(__name__)
 
 FORMAT, VERSION = "chargpt", 2
 LARGEST_HEADER = 100_000_000  # safetensors' own limit
+SMALL_MODEL = 10**7  # parameters: quick to build, and then the weights that differ can be named
 SECTIONS = ("model", "optimizer", "data", "witness")
 _NONSENSE = (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError)
 
@@ -36,25 +41,44 @@ class Checkpoint:
     data: dict[str, Tensor] = field(default_factory=dict)  # see Task.keepsakes
     state: dict[str, Any] = field(default_factory=dict)  # see RunState
     witness: dict[str, Tensor] = field(default_factory=dict)  # see witness.py; none in version 1
+    origin: Path | None = field(default=None, compare=False)  # the file that it was read from
 
     def build_model(self) -> Any:
         """The trained model, in eval mode. Torch's global random state is left as it was."""
+        check_sizes(self, self.origin or Path("The checkpoint"))
         with torch.random.fork_rng(devices=[]):
             model: nn.Module = TASKS[self.settings.task].build_model(self.settings, self.vocabulary)
         try:
             model.load_state_dict(self.model)
         except RuntimeError as error:
+            cure = _way_back(self.origin, self.state)
             raise UserError(
-                "The checkpoint's weights don't fit the model that its settings build. If model.py "
-                f"has changed since it was saved, put that version back. {error}"
+                f"The checkpoint's weights don't fit the model that its settings build. {cure}\n"
+                f"{textwrap.shorten(str(error), 600, placeholder=' ...')}"
             ) from None
+        fuse_only_if_equal(model.eval())
+        self.warn_of_other_code(model)
+        return model
+
+    def warn_of_other_code(self, model: nn.Module) -> None:
         if self.witness and (distance := disagreement(model, self.witness)):
             log.warning(
                 f"Warning: this checkpoint was saved by other code: the logits stored in it now "
-                f"come out up to {distance:.3g} away. If model.py has changed since, put that "
-                "version back or train again; until then its samples and scores are wrong."
+                f"come out up to {distance:.3g} away, so its samples and scores are wrong. "
+                + _way_back(self.origin, self.state)
             )
-        return model.eval()
+        elif notice := _change_notice(self.origin, self.state):
+            log.warning(notice)
+
+
+def _change_notice(path: Path | None, state: dict[str, Any]) -> str | None:
+    in_a_run = path and path.name in (BEST, LAST)
+    return change_notice(path.parent, state.get("step", 0)) if path and in_a_run else None
+
+
+def _way_back(path: Path | None, state: dict[str, Any]) -> str:
+    unknown = "If model.py has changed since it was saved, put that version back."
+    return _change_notice(path, state) or unknown
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
@@ -91,9 +115,9 @@ def load_checkpoint(path: Path) -> Checkpoint:
             settings=_stored_settings(path, metadata),
             vocabulary={side: tokenizer_from_json(tokens) for side, tokens in stored.items()},
             state=dict(json.loads(metadata["state"])),
+            origin=path,
             **sections,
         )
-        check_sizes(checkpoint, path)
     except OSError as error:
         raise UserError(f"Could not read {path}: {error.strerror}.") from None
     except UserError:
@@ -116,18 +140,22 @@ def _stored_settings(path: Path, metadata: dict[str, str]) -> Settings:
         migrated = {"legacy_reading": True} if int(metadata["format_version"]) == 1 else {}
         return Settings.from_values(json.loads(metadata["settings"]) | migrated)
     except UserError as error:
+        cure = _way_back(path, dict(json.loads(metadata["state"])))
         raise UserError(
-            f"{path} has settings that this code does not know. If it was saved with an edited "
-            f"model.py, put that version back. {error}"
+            f"{path} has settings that this code does not know, as from an edited model.py. "
+            f"{error}\n{cure}"
         ) from None
 
 
 def check_sizes(checkpoint: Checkpoint, origin: Path) -> None:
-    """Refuse settings that would build a larger model than the file can fill."""
+    """Refuse settings that would build a far larger model than the file can fill, before it is."""
     claimed = least_parameters(checkpoint.settings, vocab_size(checkpoint.vocabulary))
     held = sum(tensor.numel() for tensor in checkpoint.model.values())
-    if claimed > held:
-        raise _damaged(origin, f"it claims {claimed:,} parameters but holds {held:,}")
+    if claimed > 2 * held + SMALL_MODEL:
+        raise UserError(
+            f"{origin} claims {claimed:,} parameters but holds {held:,}, so it is damaged or from "
+            f"other code. {_way_back(checkpoint.origin, checkpoint.state)}"
+        )
 
 
 def checksum(metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
@@ -140,8 +168,9 @@ def checksum(metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
 
 
 def _first_not_finite(tensors: dict[str, Tensor]) -> str | None:
-    floats = ((name, tensor) for name, tensor in tensors.items() if tensor.is_floating_point())
-    return next((name for name, tensor in floats if not tensor.abs().max().isfinite()), None)
+    """A model may keep a mask of -inf. A weight of -inf would spoil the witness's outputs."""
+    floats = ((name, t) for name, t in tensors.items() if t.is_floating_point() and t.numel())
+    return next((name for name, tensor in floats if not tensor.max().isfinite()), None)
 
 
 def _read_metadata(path: Path) -> dict[str, str]:

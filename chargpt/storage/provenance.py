@@ -1,6 +1,7 @@
-"""run.json: when a run was started or resumed, by what command, and with which versions."""
+"""run.json: when a run was started or resumed, by what command, code and versions."""
 
 import json
+import math
 import os
 import platform
 import sys
@@ -8,18 +9,22 @@ from datetime import datetime
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
 
 from chargpt import __version__
+from chargpt.errors import UserError
 from chargpt.files import shell_line, write_atomically
 from chargpt.monitor.metrics import Record
-from chargpt.ownership import STARTS, is_ours
+from chargpt.ownership import STARTS, is_ours, read_starts
+from chargpt.storage.code import keep_code, place_for_code
+from chargpt.storage.runs import find_checkpoint
 
 
-def note_start(folder: Path, step: int) -> None:
+def note_start(folder: Path, step: int, parameters: int | None = None) -> None:
     path = folder / STARTS
     if os.path.lexists(path) and not is_ours(path):
         return  # the user's own, in a folder from before runs had this file
-    start = {
+    start: Record = {
         "date": datetime.now().astimezone().isoformat(timespec="seconds"),
         "step": step,
         "command": shell_line(sys.orig_argv),
@@ -30,12 +35,19 @@ def note_start(folder: Path, step: int) -> None:
             "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         },
     }
+    start["code"] = place_for_code(folder)
+    start |= {} if parameters is None else {"parameters": parameters}
     write_atomically(path, json.dumps({"chargpt_starts": [*read_starts(folder), start]}, indent=2))
+    keep_code(folder / start["code"]["folder"])  # second, so that no copy is ever unaccounted for
 
 
-def read_starts(folder: Path) -> list[Record]:
+def parameters_of(folder: Path) -> int | None:
+    """As the run's own model counted them. Of a run that did not say, the weights that it saved."""
+    if counts := [start["parameters"] for start in read_starts(folder) if "parameters" in start]:
+        return counts[-1]
     try:
-        starts = json.loads((folder / STARTS).read_bytes())["chargpt_starts"]
-        return [start for start in starts if datetime.fromisoformat(start["date"]).tzinfo]
-    except (OSError, ValueError, LookupError, TypeError):
-        return []
+        with safe_open(find_checkpoint(folder), "numpy") as file:
+            weights = [name for name in file.keys() if name.startswith("model/")]  # noqa: SIM118
+            return sum(math.prod(file.get_slice(name).get_shape()) for name in weights)
+    except (UserError, SafetensorError, OSError):
+        return None

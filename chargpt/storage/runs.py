@@ -23,6 +23,7 @@ from chargpt.ownership import (
     refuse_to_replace_others,
 )
 from chargpt.released.aliases import retired_names
+from chargpt.storage.code import delete_code
 from chargpt.training.processes import Group
 
 
@@ -142,6 +143,7 @@ def clear_run(folder: Path, corpus: Sequence[str]) -> None:
         if source.parent == folder.resolve() and _of_a_run(source) and is_ours(source):
             raise UserError(f"This run would overwrite its own corpus, {source}. Change --out-dir.")
     ours = [path for path in folder.glob("*") if _of_a_run(path) and is_ours(path)]
+    delete_code(folder)
     for path in ours:  # found first, since one file can be what vouches for another
         path.unlink()
 

@@ -21,5 +21,5 @@ def load_task(settings: Settings, known: Vocabulary | None = None) -> Task:
 
 
 def least_parameters(settings: Settings, vocab_size: int) -> int:
-    """The number of weights in the model's matrices and tables: a close lower bound."""
+    """How many parameters the model will have, found without the memory for them."""
     return TASKS[settings.task].least_parameters(settings, vocab_size)

@@ -14,15 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from chargpt.corpus.baselines import ngram_losses
-from chargpt.corpus.batches import IGNORE, Batch, Item, spread
+from chargpt.corpus.batches import IGNORE, Batch, Item, one_place_on, spread
 from chargpt.corpus.copying import MOST_CORPUS_TOKENS
 from chargpt.corpus.legacy.files import LegacyMaterial
 from chargpt.corpus.material import Material
-from chargpt.corpus.tokenizers import TOKENIZERS, Tokenizer
+from chargpt.corpus.tokenizers import TOKENIZERS, MissingTokenizer, Tokenizer
 from chargpt.errors import UserError
 from chargpt.inference.scoring import Tally
 from chargpt.model import GPT, GPTConfig
+from chargpt.released.aliases import retired_names
 from chargpt.settings import Settings
+from chargpt.tasks.counting import count_parameters
 from chargpt.training.evaluation import token_loss
 from chargpt.training.trainer import count_targets
 
@@ -57,9 +59,13 @@ class Task(ABC):
     def steps_per_pass(self) -> float:
         return self.examples / self.settings.examples_per_step
 
-    @abstractmethod
+    def rows(self, step: int, progress: float) -> Tensor:
+        """[B, T + 1]: a whole step's texts, for a GPT. Short ones are padded with IGNORE."""
+        raise UserError(f"Task {self.settings.task} has no windows of text.")
+
     def batch(self, step: int, progress: float) -> Batch:
         """A whole step's examples."""
+        return one_place_on(self.rows(step, progress))
 
     @abstractmethod
     def validation(self, most: int = 0) -> Iterator[Batch]:
@@ -91,12 +97,12 @@ class Task(ABC):
     def build_model(settings: Settings, vocabulary: Vocabulary) -> nn.Module:
         return GPT(settings.model_config(GPTConfig, vocab_size=vocabulary["target"].vocab_size))
 
-    @staticmethod
-    def least_parameters(settings: Settings, vocab_size: int) -> int:
-        attention, feed_forward = layer_weights(settings)
-        attending = math.ceil(settings.n_layer / settings.attention_every)
-        blocks = attending * attention + settings.n_layer * feed_forward
-        return blocks + table_weights(settings, vocab_size) + settings.ngram_rows * settings.n_embd
+    @classmethod
+    def least_parameters(cls, settings: Settings, vocab_size: int) -> int:
+        """Asked of the real model. A pair's source vocabulary is left out."""
+        sizes = {"source": 1, "target": max(1, vocab_size)}
+        blank: Vocabulary = {side: MissingTokenizer([""] * size) for side, size in sizes.items()}
+        return count_parameters(lambda: cls.build_model(settings, blank))
 
     @staticmethod
     def trial_inputs(settings: Settings, vocabulary: Vocabulary) -> tuple[Tensor, ...]:
@@ -207,19 +213,6 @@ def vocab_size(vocabulary: Vocabulary) -> int:
     return vocabulary["target"].vocab_size if vocabulary else 0
 
 
-def layer_weights(settings: Settings) -> tuple[int, int]:
-    """The size of the matrices of one attention, and of one feed-forward."""
-    width, matrices = settings.n_embd, 3 if settings.gated else 2
-    return 4 * width * width, matrices * width * settings.hidden_dim
-
-
-def table_weights(settings: Settings, vocab_size: int) -> int:
-    """The size of an embedding with its head."""
-    tokens = vocab_size if settings.tie_head else 2 * vocab_size
-    positions = settings.block_size if settings.position == "learned" else 0
-    return (tokens + positions) * settings.n_embd
-
-
 def trial_ids(settings: Settings, tokenizer: Tokenizer) -> Tensor:
     shape = (1, min(TRIAL_TOKENS, settings.block_size))
     return torch.from_numpy(np.random.default_rng(0).integers(tokenizer.vocab_size, size=shape))
@@ -231,3 +224,6 @@ def grow(known: Tokenizer | None, kind: str, tokens: Iterable[str]) -> Tokenizer
 
 def fingerprint_of(items: Sequence[Any]) -> str:
     return hashlib.sha256(json.dumps(items).encode()).hexdigest()
+
+
+__getattr__ = retired_names(__name__)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chargpt.corpus.batches import Batch, Epochs, in_groups, next_token_batch
+from chargpt.corpus.batches import IGNORE, Batch, Epochs, in_groups, one_place_on, pad
 from chargpt.corpus.documents import split_at
 from chargpt.corpus.material import Material
 from chargpt.corpus.tokenizers import Tokenizer
@@ -76,13 +76,14 @@ class LinesTask(Task):
             f"({len(self.train_items):,} to train on, {len(self.val_items):,} to validate)"
         )
 
-    def batch(self, step: int, progress: float) -> Batch:
+    def rows(self, step: int, progress: float) -> Tensor:
         size = self.settings.examples_per_step
-        return self._batch_of([self.train_items[i] for i in self.epochs.take(step * size, size)])
+        return self._padded([self.train_items[i] for i in self.epochs.take(step * size, size)])
 
     def validation(self, most: int = 0) -> Iterator[Batch]:
         items = sorted(self._subset(self.val_items, most), key=len)
-        return map(self._batch_of, in_groups(items, max(1, SCORING_TOKENS // self.longest)))
+        groups = in_groups(items, max(1, SCORING_TOKENS // self.longest))
+        return map(one_place_on, map(self._padded, groups))
 
     def sample(self, model: GPT) -> str:
         count = max(1, min(8, self.settings.sample_tokens // self.longest))
@@ -138,7 +139,6 @@ class LinesTask(Task):
             log.warning(f"{message} They are left out.")
         return fitting
 
-    def _batch_of(self, items: list[str]) -> Batch:
-        return next_token_batch(
-            [self.tokenizer.encode(f"{self.mark}{item}{self.mark}") for item in items]
-        )
+    def _padded(self, items: list[str]) -> Tensor:
+        marked = (f"{self.mark}{item}{self.mark}" for item in items)
+        return pad(list(map(self.tokenizer.encode, marked)), IGNORE)

@@ -25,8 +25,6 @@ from chargpt.tasks.base import (
     Vocabulary,
     fingerprint_of,
     grow,
-    layer_weights,
-    table_weights,
     trial_ids,
 )
 
@@ -168,12 +166,6 @@ class PairsTask(Task):
             "vocab_size": vocabulary["target"].vocab_size,
         }
         return EncoderDecoder(settings.model_config(EncoderDecoderConfig, **sizes))
-
-    @staticmethod
-    def least_parameters(settings: Settings, vocab_size: int) -> int:
-        attention, feed_forward = layer_weights(settings)
-        encoder, decoder = attention + feed_forward, 2 * attention + feed_forward
-        return settings.n_layer * (encoder + decoder) + table_weights(settings, vocab_size)
 
     @staticmethod
     def trial_inputs(settings: Settings, vocabulary: Vocabulary) -> tuple[Tensor, ...]:

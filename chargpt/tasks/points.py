@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import fields
 
 import numpy as np
 import torch
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from chargpt.architectures.pointwise import TokenTransformer
 from chargpt.corpus.batches import Batch
+from chargpt.model import LayerConfig
 from chargpt.settings import Settings
-from chargpt.tasks.base import TRIAL_TOKENS, Task, Vocabulary, layer_weights
+from chargpt.tasks.base import TRIAL_TOKENS, Task, Vocabulary
 
 DIMENSIONS = 3
 VALIDATION_BATCHES, VALIDATION_SETS = 4, 256
+NOT_SHARED = {"n_embd", "n_head", "n_layer", "token_shift"}  # which TokenTransformer sets itself
 
 
 class PointsTask(Task):
@@ -39,20 +42,15 @@ class PointsTask(Task):
 
     @staticmethod
     def build_model(settings: Settings, vocabulary: Vocabulary) -> TokenTransformer:
-        shared = ("activation", "norm", "bias", "attention_bias", "dropout", "qk_norm")
+        shared = {field.name for field in fields(LayerConfig)} - NOT_SHARED
         return TokenTransformer(
             DIMENSIONS,
             settings.n_embd,
             DIMENSIONS,
             settings.n_head,
             settings.n_layer,
-            ffn_dim=settings.hidden_dim,
             **{name: getattr(settings, name) for name in shared},
         )
-
-    @staticmethod
-    def least_parameters(settings: Settings, vocab_size: int) -> int:
-        return settings.n_layer * sum(layer_weights(settings))
 
     @staticmethod
     def trial_inputs(settings: Settings, vocabulary: Vocabulary) -> tuple[Tensor, ...]:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from chargpt.corpus.batches import Batch, Ids, Windows, in_groups, next_token_batch, scoring_windows
 from chargpt.corpus.encoded import CodedText
@@ -47,13 +49,13 @@ class TextTask(Task):
             f"({len(self.train_ids):,} to train on, {len(self.val_ids):,} to validate)"
         )
 
-    def batch(self, step: int, progress: float) -> Batch:
+    def rows(self, step: int, progress: float) -> Tensor:
         size, block_size = self.settings.examples_per_step, self.settings.block_size
-        inputs, targets = next_token_batch(list(self.windows.take(step * size, size)))
+        rows = torch.from_numpy(self.windows.take(step * size, size).astype(np.int64))
         if progress < self.settings.short_context_fraction and block_size % 4 == 0:
             # Early on the model uses little context, and attention over less costs less.
-            return inputs.reshape(4 * size, -1), targets.reshape(4 * size, -1)
-        return inputs, targets
+            return rows.unfold(1, block_size // 4 + 1, block_size // 4).flatten(0, 1)
+        return rows
 
     def validation(self, most: int = 0) -> Iterator[Batch]:
         block_size = self.settings.block_size

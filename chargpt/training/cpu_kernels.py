@@ -16,11 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from chargpt.model import RMS_EPSILON
 from chargpt.released.aliases import retired_names
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 LARGE_VOCABULARY = 512
+NEGLIGIBLE = 1e-5  # an epsilon that is under this share of a mean square is lost in rounding
+TINY_EPSILON = 1e-8  # a larger one is seldom negligible
 
 
 def onednn_may_use(*extensions: str) -> bool:
@@ -63,12 +64,17 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor 
 def rms_norm(
     input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor | None:
-    """Weight normalisation is the same arithmetic, and has a fused kernel where this has none."""
-    if eps != RMS_EPSILON or len(normalized_shape) != 1:
+    """Weight normalisation is the same but for epsilon, and has a fused kernel. This has none."""
+    fusable = input.dtype in (torch.float32, torch.bfloat16) and input.numel()
+    if eps is None or eps > TINY_EPSILON or len(normalized_shape) != 1 or not fusable:
         return None
-    rows = (input + 1e-12).reshape(-1, input.size(-1))  # the kernel has no epsilon for zero rows
-    lengths = rows.new_full((len(rows), 1), math.sqrt(input.size(-1)))
-    normalised = torch._weight_norm(rows, lengths, 0).view(input.shape)
+    width = input.size(-1)
+    rows = input.reshape(-1, width).contiguous()
+    wanted = rows.new_full((len(rows), 1), math.sqrt(width))
+    normalised, lengths = torch._weight_norm_interface(rows, wanted, 0)
+    if not lengths.detach().min().item() ** 2 / width > eps / NEGLIGIBLE:
+        return None  # some row is so small that epsilon counts
+    normalised = normalised.view(input.shape)
     return normalised if weight is None else normalised * weight.type_as(input)
 
 

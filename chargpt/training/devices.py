@@ -11,7 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chargpt.errors import UserError
+from chargpt.inference.soundness import fuse_only_if_equal
 from chargpt.model import GPT, GPTConfig, KVCache
+from chargpt.parity import COARSE_ROUNDING, ROUNDING, mismatch, randomised
+from chargpt.released.aliases import retired_names
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +25,6 @@ TRIAL_FORMS: list[dict[str, Any]] = [
     {"activation": "gelu", "norm": "layer", "position": "learned", "bias": True, "qk_norm": False},
 ]
 TRIAL_LENGTH = 64
-TOLERANCE = {torch.float16: 0.05, torch.bfloat16: 0.1}  # otherwise 0.02: float32 may be TF32
 
 
 def choose_device(name: str = "auto", dtype: torch.dtype | None = None) -> torch.device:
@@ -55,23 +57,22 @@ def fastest_gpu_dtype(device: torch.device) -> torch.dtype:
 def trial_fault(device: torch.device, dtype: torch.dtype | None = None) -> str | None:
     """What is wrong, if logits or gradients come out otherwise on this device than on the CPU."""
     dtype = dtype or fastest_gpu_dtype(device)
-    allowed = TOLERANCE.get(dtype, 0.02)
+    tolerance = COARSE_ROUNDING.get(dtype, ROUNDING)
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         for form in TRIAL_FORMS:
-            model = GPT(GPTConfig(**TRIAL, **form, block_size=TRIAL_LENGTH)).eval()
-            for weight in model.parameters():  # zeros would hide every fault
-                weight.data += torch.randn_like(weight) * weight.size(-1) ** -0.5
+            model = randomised(GPT(GPTConfig(**TRIAL, **form, block_size=TRIAL_LENGTH)))
+            fuse_only_if_equal(model)  # or an edit to attention would be held against the device
             ids = torch.randint(model.config.vocab_size, (2, TRIAL_LENGTH + 1))
             try:
                 results = _results(copy.deepcopy(model).to(device), ids.to(device), dtype)
             except (RuntimeError, TypeError) as error:
                 return f"A trial on {device} failed: {str(error).splitlines()[0].rstrip('.')}"
             for result, right in zip(results, _results(model, ids, torch.float32), strict=True):
-                if not (result - right).abs().max() <= allowed * right.abs().max():
+                if mismatch(result, right, tolerance):
                     return (
                         f"A trial on {device} gave other results than the CPU, through a fault in "
-                        f"torch {torch.__version__} or an edit to attention in model.py"
+                        f"torch {torch.__version__} or an edit to model.py"
                     )
     return None
 
@@ -109,3 +110,6 @@ def _too_old(device: torch.device) -> str | None:
         f"{torch.cuda.get_device_name(device)} has compute capability {major}.{minor}, and this "
         f"build of torch needs {oldest / 10:.1f}"
     )
+
+
+__getattr__ = retired_names(__name__)

@@ -1,25 +1,29 @@
-"""AdamW and Muon behind one small class.
+"""AdamW and Muon behind one small class, and torch's optimizers behind the same.
 
 torch.optim's classes import the compiler on first use, which takes as long as a quick run's
 first hundred steps. Its functional AdamW does not.
 """
 
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from chargpt.errors import UserError
-from chargpt.settings import OptimizerSettings, choices
+from chargpt.settings import OptimizerSettings
 
 # The quintic iteration from Keller Jordan's Muon: it drives every singular value to about 1.
 NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 5
 SHIFT_LR_SCALE = 12.0  # token shift's shares start at 0 and have to travel to about 1
 NGRAM_LR_SCALE = 6.0
 NGRAM_WEIGHT_DECAY = 0.3  # a row must fade within a pass over the text, or it memorises rare words
+NUMBER = "/number"  # ends the name of a plain number that is saved as a tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,9 +36,9 @@ class OptimizerConfig(OptimizerSettings):
 
     def __post_init__(self) -> None:
         name = self.optimizer.lower() if isinstance(self.optimizer, str) else None
-        if name not in (known := choices("optimizer")):
+        if name not in BUILT_IN:
             raise UserError(
-                f"There is no optimizer {self.optimizer!r}. Name {' or '.join(known)}, or pass "
+                f"There is no optimizer {self.optimizer!r}. Name {' or '.join(BUILT_IN)}, or pass "
                 "one of torch's, such as torch.optim.SGD(model.parameters(), lr=0.1)."
             )
         object.__setattr__(self, "optimizer", name)
@@ -86,7 +90,10 @@ class Optimizer:
             {"params": parameters, "rule": rule, "lr_scale": lr_scale, "weight_decay": decay}
             for (rule, lr_scale, decay), parameters in groups.items()
         ]
-        self.state: dict[Tensor, dict[str, Tensor]] = {}
+        self.state: dict[Tensor, dict[str, Any]] = {}
+        self._begin()
+
+    def _begin(self) -> None:
         for group in self.param_groups:
             for parameter in group["params"]:
                 state = self.state[parameter] = {"momentum": torch.zeros_like(parameter)}
@@ -158,6 +165,89 @@ class Optimizer:
             for parameter, state in self.state.items()
             for key, tensor in state.items()
         }
+
+    def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
+        """A weight that was not being trained when that was saved starts afresh."""
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(saved.get(name, tensor))
+
+
+MakeOptimizer = Callable[[nn.Module, OptimizerSettings, torch.dtype], Optimizer]
+BUILT_IN: Mapping[str, MakeOptimizer] = {"muon": Optimizer, "adamw": Optimizer}
+
+
+def choose_optimizer(name: str, table: Mapping[str, MakeOptimizer]) -> MakeOptimizer:
+    if name not in table:
+        raise UserError(
+            f"optimizer must be one of {', '.join(table)}, not {name!r}. Another is one more line "
+            "of OPTIMIZERS in train.py."
+        )
+    return table[name]
+
+
+def from_torch(kind: Callable[..., torch.optim.Optimizer], **options: Any) -> MakeOptimizer:
+    """A line of OPTIMIZERS, for a class of torch.optim or one of your own."""
+    return lambda model, config, _: TorchOptimizer(model, config, partial(kind, **options))
+
+
+class TorchOptimizer(Optimizer):
+    """Torch's rule in the place of AdamW's. The rates and the weight decay stay the run's."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: OptimizerSettings,
+        make: Callable[..., torch.optim.Optimizer],
+    ) -> None:
+        self._make = make
+        super().__init__(model, config)
+
+    def _begin(self) -> None:
+        groups = [{"params": group["params"], "weight_decay": 0.0} for group in self.param_groups]
+        try:
+            self.theirs = self._make(groups, lr=self.config.learning_rate)
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"The line for {self.config.optimizer} in train.py's OPTIMIZERS fails: {error}"
+            ) from None
+
+    def step(self, lr_factor: float = 1.0) -> None:
+        self.lr_factor = lr_factor
+        if self.found_inf:
+            return
+        for ours, theirs in zip(self.param_groups, self.theirs.param_groups, strict=True):
+            theirs["lr"] = rate = self.config.learning_rate * ours["lr_scale"] * lr_factor
+            for parameter in ours["params"]:
+                if parameter.grad is not None:
+                    parameter.detach().mul_(1 - rate * ours["weight_decay"])
+        self.theirs.step()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        saved = {"begun": torch.ones(())}  # some have no state, and their runs resume too
+        for parameter, state in self.theirs.state.items():
+            for key, value in state.items():
+                name = f"{self.names[parameter]}/{key}"
+                if isinstance(value, Tensor):
+                    saved[name] = value
+                elif isinstance(value, int | float):
+                    saved[name + NUMBER] = torch.from_numpy(np.array(value))
+                elif value is not None:
+                    raise UserError(
+                        f"{self.config.optimizer} keeps {key} as a {type(value).__name__}, and a "
+                        "checkpoint holds only tensors and numbers. Make it one of those."
+                    )
+        return saved
+
+    def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
+        in_order = (parameter for group in self.param_groups for parameter in group["params"])
+        places = {self.names[parameter]: place for place, parameter in enumerate(in_order)}
+        state: dict[int, dict[str, Any]] = defaultdict(dict)
+        for name, tensor in saved.items():
+            owner, _, key = name.partition("/")
+            if owner in places:
+                value = tensor.item() if key.endswith(NUMBER) else tensor
+                state[places[owner]][key.removesuffix(NUMBER)] = value
+        self.theirs.load_state_dict(self.theirs.state_dict() | {"state": state})
 
 
 class BorrowedOptimizer:

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from chargpt.architectures.encoder_decoder import EncoderDecoder
 from chargpt.architectures.pointwise import TokenTransformer
 from chargpt.corpus.batches import IGNORE
-from chargpt.model import GPT
+from chargpt.model import GPT, own_losses
 from chargpt.settings import OptimizerSettings
 from chargpt.training.hardware import Hardware, map_tensors
 from chargpt.training.optimizers import BorrowedOptimizer, Optimizer, OptimizerConfig
@@ -51,7 +51,7 @@ class BaseTrainer:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: OptimizerSettings | torch.optim.Optimizer,
+        optimizer: OptimizerSettings | Optimizer | torch.optim.Optimizer,
         grad_clip: float,
         accumulation: int,
         hardware: Hardware,
@@ -59,11 +59,11 @@ class BaseTrainer:
     ) -> None:
         self.model, self.hardware, self.group = model.to(hardware.device), hardware, group
         self.grad_clip, self.accumulation = grad_clip, accumulation
-        self.optimizer: Any = (
-            Optimizer(model, optimizer, hardware.dtype)
-            if isinstance(optimizer, OptimizerSettings)
-            else BorrowedOptimizer(model, optimizer)
-        )
+        self.optimizer: Any = optimizer
+        if isinstance(optimizer, OptimizerSettings):
+            self.optimizer = Optimizer(model, optimizer, hardware.dtype)
+        elif not isinstance(optimizer, Optimizer):
+            self.optimizer = BorrowedOptimizer(model, optimizer)
         self.scaler = torch.GradScaler(
             hardware.device.type, enabled=hardware.dtype == torch.float16
         )
@@ -185,10 +185,10 @@ class Trainer(BaseTrainer):
         """Take one step. Returns the loss before it; with several processes, this one's share."""
         self.optimizer.zero_grad()
         for inputs, targets, share in self.pieces(self.batch_fn(self.steps_taken)):
-            with self.precision():
+            with self.precision(), own_losses() as extras:
                 loss = self.loss(call(self.forward, inputs), targets)
-            (loss * share).backward()
             self.note_loss(loss)
+            ((loss + sum(extras)) * share).backward()
         self.clip_gradients()
         self.optimizer.step(lr_factor)
         self.steps_taken += 1
@@ -196,9 +196,9 @@ class Trainer(BaseTrainer):
         return self.step_loss
 
 
-def _choose_optimizer(options: dict[str, Any]) -> OptimizerConfig | torch.optim.Optimizer:
+def _choose_optimizer(options: dict[str, Any]) -> Any:
     given = options.get("optimizer")
-    if not isinstance(given, torch.optim.Optimizer):
+    if not isinstance(given, Optimizer | torch.optim.Optimizer):
         return OptimizerConfig(**options)
     if unused := sorted(options.keys() - {"optimizer"}):
         log.warning(

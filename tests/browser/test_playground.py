@@ -12,6 +12,7 @@ import chargpt
 from chargpt import model as model_py
 from chargpt.corpus.tokenizers import ByteTokenizer
 from chargpt.page.document import script
+from chargpt.storage.formats import stock
 
 pytestmark = pytest.mark.browser
 
@@ -63,17 +64,17 @@ def test_logits_and_greedy_text_are_pytorchs(cli, visit, shape):
         assert write(page, prompt, 50) == [prompt + lm.generate(prompt, 50, temperature=0)]
 
 
-EDITS = {
-    "rotary": lambda patch: patch.setattr(model_py, "ROTARY_BASE", 10.0),
-    "activation": lambda patch: patch.setitem(model_py.ACTIVATIONS, "relu2", torch.sin),
-}
+def test_the_page_follows_an_edit_to_a_constant(cli, visit, monkeypatch):
+    monkeypatch.setattr(model_py, "ROTARY_BASE", 10.0)
+    monkeypatch.setattr(model_py, "RMS_EPSILON", 0.5)
+    model = random_checkpoint(ffn_dim=5)
+    page = visit(exported(cli))
+    assert distance(page, model) < 1e-3 and write(page, "the", 5)
 
 
-@pytest.mark.parametrize("edit", EDITS)
-def test_after_an_edit_to_the_model_the_page_says_so_and_does_not_generate(
-    cli, visit, monkeypatch, edit
-):
-    EDITS[edit](monkeypatch)
+def test_a_page_whose_engine_goes_wrong_says_so_and_does_not_generate(cli, visit, monkeypatch):
+    monkeypatch.setitem(model_py.ACTIVATIONS, "relu2", torch.sin)
+    monkeypatch.setitem(stock.ACTIVATIONS, "relu2", torch.sin)  # so that the export lets it pass
     model = random_checkpoint()
     page = visit(exported(cli))
     assert distance(page, model) > 1e-2

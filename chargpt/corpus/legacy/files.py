@@ -76,7 +76,8 @@ def _files_in(folder: Path, encoding: str) -> list[TextFile]:
     files: list[TextFile] = []
     for path in sorted(folder.rglob("*"), key=lambda p: unicodedata.normalize("NFC", p.as_posix())):
         hidden = any(part[0] == "." for part in path.relative_to(folder).parts)
-        own = path.parent == folder and is_ours(path)  # a run saved here began without these
+        # A run that is saved here began without its own files, and without the code that it keeps.
+        own = path.parents[path.suffix == ".py"] == folder and is_ours(path)
         if path.is_file() and not hidden and not own and outputs.isdisjoint(path.parents):
             with suppress(NotTextError):
                 files.append(LegacyFile(path, encoding))

@@ -61,11 +61,11 @@
  * @property {Config} config
  * @property {Record<string, string>} weights By state-dict name: little-endian float32, in base64.
  * @property {Vocabulary} vocabulary
- * @property {{ ids: number[], logits: [position: number, id: number, logit: number][] }} check
+ * @property {{ ids: number[], logits: [position: number, id: number, logit: number][], allowance: number }} check
  */
 
 /**
- * The fields of GPTConfig that the names of the weights don't give away.
+ * The fields of GPTConfig that the names of the weights don't give away, and two constants.
  * @typedef {object} Config
  * @property {number} n_layer
  * @property {number} n_head
@@ -77,6 +77,8 @@
  * @property {"rms" | "layer"} norm
  * @property {boolean} qk_norm
  * @property {boolean} causal
+ * @property {number} rotary_base
+ * @property {number} rms_epsilon
  */
 
 /**

@@ -139,7 +139,7 @@ export class Playground {
 
   /** @param {string} fault */
   refuse(fault) {
-    const warning = `This page can't run the model as PyTorch does: ${fault}. That happens after an edit to model.py. It will not generate; sample.py still does.`;
+    const warning = `This page can't run the model as PyTorch does: ${fault}. It will not generate; sample.py still does.`;
     this.element.replaceChildren(
       html("h2", {}, "Playground"),
       html("p", { class: "warning", role: "alert" }, warning),

@@ -18,6 +18,7 @@ from chargpt.settings import Settings
 from chargpt.tasks import load_task
 from chargpt.tasks.base import Task, Vocabulary
 from chargpt.training.hardware import Hardware
+from chargpt.training.optimizers import MakeOptimizer, Optimizer
 from chargpt.training.processes import Group
 from chargpt.training.schedule import Schedule
 from chargpt.training.trainer import Trainer
@@ -40,6 +41,7 @@ def plan_run(
     group: Group,
     started: float,
     display: Display,
+    make_optimizer: MakeOptimizer = Optimizer,
 ) -> tuple[Task, RunState]:
     """The task, with settings that leave nothing to choose."""
     budget = 60 * settings.max_minutes
@@ -50,7 +52,8 @@ def plan_run(
     def plan() -> tuple[Settings, int, str]:
         # However little is left of the budget, train for a quarter of it.
         left = max(budget / 4, budget - (time.monotonic() - started) - CLOSING_SECONDS)
-        return _plan(task, hardware, group.size, left * (1 - EVALUATING) if budget else math.inf)
+        seconds = left * (1 - EVALUATING) if budget else math.inf
+        return _plan(task, hardware, make_optimizer, group.size, seconds)
 
     planned, most_steps, description = group.on_leader(plan)
     task.adopt(planned)
@@ -78,7 +81,7 @@ def _may_be_list(settings: Settings) -> bool:
 
 
 def _plan(
-    task: Task, hardware: Hardware, processes: int, seconds: float
+    task: Task, hardware: Hardware, make_optimizer: MakeOptimizer, processes: int, seconds: float
 ) -> tuple[Settings, int, str]:
     """The settings, the most steps that are worth taking, and the plan in words."""
     given, began = task.settings, time.monotonic()
@@ -93,7 +96,7 @@ def _plan(
         task.adopt(rule.with_size(given, size, text, processes))
         decided = replace(task.settings, choose=())  # which checks what the user gave against it
         check_memory(decided, task.vocab_size, task.longest, hardware, processes)
-        timings[size] = _step_seconds(task, hardware) / processes
+        timings[size] = _step_seconds(task, hardware, make_optimizer) / processes
         step_tokens = task.training_size / task.steps_per_pass
         work = seconds / timings[size] * step_tokens * rule.cost(size, text)
         size = rule.largest_size(text, work, step_limit)
@@ -118,15 +121,16 @@ def _plan(
     return settings, most, _describe(settings, given, text, steps / task.steps_per_pass, took)
 
 
-def _step_seconds(task: Task, hardware: Hardware) -> float:
+def _step_seconds(task: Task, hardware: Hardware, make_optimizer: MakeOptimizer) -> float:
     settings = task.settings
+    model = task.build_model(settings, task.vocabulary).to(hardware.device)
     trainer = Trainer(
-        task.build_model(settings, task.vocabulary),
+        model,
         task.loss,
         lambda step: task.batch(step, progress=1),
         accumulation=settings.gradient_accumulation_steps,
         hardware=hardware,
-        optimizer=settings.optimizer,
+        optimizer=make_optimizer(model, settings, hardware.dtype),
     )
     seconds: list[float] = []  # the first is slow, while memory and kernels are set up
     while sum(seconds) < 2 and (len(seconds) <= TIMED_STEPS or sum(seconds[1:]) < TIMED_SECONDS):

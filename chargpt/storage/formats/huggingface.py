@@ -1,6 +1,7 @@
 """Writing a folder for transformers' AutoModelForCausalLM and AutoTokenizer."""
 
 import json
+import logging
 import re
 from dataclasses import asdict
 from pathlib import Path
@@ -9,23 +10,31 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
+from chargpt import parity
+from chargpt.cli import quiet
 from chargpt.corpus.bpe import END_OF_TEXT, BpeTokenizer
 from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
-from chargpt.errors import UserError
+from chargpt.errors import EditedModelError, UserError
 from chargpt.files import BUNDLE, write_atomically
 from chargpt.inference.generation import start_ids
-from chargpt.model import RMS_EPSILON, ROTARY_BASE, GPTConfig
+from chargpt.inference.soundness import cache_agrees
+from chargpt.model import GPTConfig
 from chargpt.ownership import MODEL_CARD, refuse_to_replace_others
 from chargpt.settings import ARCHITECTURE
 from chargpt.storage.checkpoint import Checkpoint
-from chargpt.storage.formats.llama import LLAMA, llama_weights
+from chargpt.storage.code import RUNNING, read_code
+from chargpt.storage.formats.llama import LLAMA, llama_hidden_dim, llama_weights
+from chargpt.storage.formats.stock import constants
 from chargpt.storage.formats.textbook import (
     GPT2_ACTIVATIONS,
     explicit_weights,
     gpt2_names,
+    hidden_dim,
     obstacles,
 )
 from chargpt.tasks.lines import boundary_of
+
+log = logging.getLogger(__name__)
 
 GPT2 = {
     "norm": ("layer",),
@@ -41,13 +50,9 @@ def export_huggingface(checkpoint: Checkpoint, folder: Path) -> None:
     if tokenizer.kind == "missing":
         raise UserError("This model has no vocabulary to export. Import it again with --meta.")
     files: dict[str, bytes | str] = {}
-    if not obstacles(settings, GPT2):
-        config, weights = _as_gpt2(checkpoint)
-    elif not obstacles(settings, LLAMA):
-        config, weights = _as_llama(checkpoint)
-    else:
-        config, weights = _as_remote_code(checkpoint)
-        files["model.py"] = (BUNDLE / "model.py").read_bytes()
+    config, weights = _converted(checkpoint)
+    if "auto_map" in config:
+        files["model.py"] = RUNNING["model.py"]
         files["modeling_chargpt.py"] = Path(__file__).with_name("modeling_chargpt.py").read_bytes()
 
     end = tokenizer.ids[boundary_of(tokenizer)] if settings.task == "lines" else tokenizer.stop_id
@@ -83,6 +88,19 @@ def export_huggingface(checkpoint: Checkpoint, folder: Path) -> None:
         write_atomically(folder / name, content)
 
 
+def _converted(checkpoint: Checkpoint) -> Converted:
+    """As one of transformers' own models where that is the same model, and otherwise as ours."""
+    for shape, convert in ((GPT2, _as_gpt2), (LLAMA, _as_llama)):
+        if not obstacles(checkpoint.settings, shape):
+            try:
+                return convert(checkpoint)
+            except EditedModelError as error:
+                log.warning(f"{error} So the export carries model.py, and needs trust_remote_code.")
+                with quiet():  # whatever there is to say of the checkpoint has been said
+                    return _as_remote_code(checkpoint)
+    return _as_remote_code(checkpoint)
+
+
 def _as_gpt2(checkpoint: Checkpoint) -> Converted:
     settings, ours = checkpoint.settings, explicit_weights(checkpoint)
     names, weights = gpt2_names(settings.n_layer), {"lm_head.weight": ours.pop("head.weight")}
@@ -97,7 +115,7 @@ def _as_gpt2(checkpoint: Checkpoint) -> Converted:
         "n_embd": settings.n_embd,
         "n_layer": settings.n_layer,
         "n_head": settings.n_head,
-        "n_inner": settings.hidden_dim,
+        "n_inner": hidden_dim(ours),
         "activation_function": GPT2_ACTIVATIONS[settings.activation],
         "resid_pdrop": settings.dropout,
         "embd_pdrop": 0.0,
@@ -113,17 +131,23 @@ def _as_llama(checkpoint: Checkpoint) -> Converted:
         "architectures": ["LlamaForCausalLM"],
         "max_position_embeddings": settings.block_size,
         "hidden_size": settings.n_embd,
-        "intermediate_size": settings.hidden_dim,
+        "intermediate_size": llama_hidden_dim(weights),
         "num_hidden_layers": settings.n_layer,
         "num_attention_heads": settings.n_head,
-        "rms_norm_eps": RMS_EPSILON,
-        "rope_theta": ROTARY_BASE,
+        "rms_norm_eps": constants()["rms_epsilon"],
+        "rope_theta": constants()["rotary_base"],
     }
     return config, weights
 
 
 def _as_remote_code(checkpoint: Checkpoint) -> Converted:
-    vocab_size = checkpoint.vocabulary["target"].vocab_size
+    beside = [name for name in read_code(BUNDLE, ("model.py",)) if name != "model.py"]
+    if beside or re.search(rb"(?m)^\s*(from|import) chargpt\b", RUNNING["model.py"]):
+        raise UserError(
+            f"model.py imports {beside[0] if beside else 'chargpt'}, and the export carries "
+            "model.py alone. Move what it needs into model.py."
+        )
+    model, vocab_size = checkpoint.build_model(), checkpoint.vocabulary["target"].vocab_size
     config = {
         "model_type": "chargpt",
         "architectures": ["CharGPTForCausalLM"],
@@ -132,8 +156,10 @@ def _as_remote_code(checkpoint: Checkpoint) -> Converted:
             "AutoModelForCausalLM": "modeling_chargpt.CharGPTForCausalLM",
         },
         "gpt": asdict(checkpoint.settings.model_config(GPTConfig, vocab_size=vocab_size)),
+        "may_cache": cache_agrees(model, model, parity.trial_ids(model, thorough=True)),
+        "may_fuse": all(getattr(layer, "fuse", None) is None for layer in model.modules()),
     }
-    weights = checkpoint.build_model().state_dict()  # checked against the model.py that goes along
+    weights = dict(model.named_buffers(remove_duplicate=False)) | model.state_dict()
     return config, {f"gpt.{name}": weight for name, weight in weights.items()}
 
 

@@ -11,8 +11,7 @@ from chargpt.storage.checkpoint import Checkpoint, check_sizes, save_checkpoint
 from chargpt.storage.formats.gpt2 import HUB, import_gpt2
 from chargpt.storage.formats.mllm import import_mllm, vocabulary_path
 from chargpt.storage.formats.nanogpt import import_nanogpt
-from chargpt.storage.witness import take_witness
-from chargpt.tasks.base import Task
+from chargpt.storage.formats.textbook import stock_witness
 
 
 def main(argv: Sequence[str]) -> None:
@@ -37,8 +36,9 @@ def main(argv: Sequence[str]) -> None:
     check_sizes(checkpoint, source)
     refuse_to_replace_input(out, given, "--out")
     refuse_to_replace(out, arguments.overwrite)
-    inputs = Task.trial_inputs(checkpoint.settings, checkpoint.vocabulary)
-    checkpoint.witness = take_witness(checkpoint.build_model(), inputs)
+    model = checkpoint.build_model()  # first, since it checks the weights' shapes
+    checkpoint.witness = stock_witness(checkpoint)
+    checkpoint.warn_of_other_code(model)
     try:
         save_checkpoint(checkpoint, out)
     except DivergedError as error:

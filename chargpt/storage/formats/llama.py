@@ -30,3 +30,7 @@ def llama_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
             for name, part in zip(names, parts, strict=True):
                 weights[f"model.layers.{index}.{name}.weight"] = part
     return weights
+
+
+def llama_hidden_dim(weights: dict[str, Tensor]) -> int:
+    return len(weights["model.layers.0.mlp.up_proj.weight"])

@@ -19,9 +19,9 @@ from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
 from chargpt.errors import UserError, needs_extra
 from chargpt.files import atomic_path
 from chargpt.inference.generation import start_ids
-from chargpt.model import RMS_EPSILON, ROTARY_BASE
 from chargpt.storage.checkpoint import Checkpoint
-from chargpt.storage.formats.llama import LLAMA, llama_weights
+from chargpt.storage.formats.llama import LLAMA, llama_hidden_dim, llama_weights
+from chargpt.storage.formats.stock import constants
 from chargpt.storage.formats.textbook import obstacles
 from chargpt.tasks.lines import BOUNDARY, boundary_of
 
@@ -41,6 +41,7 @@ def export_gguf(checkpoint: Checkpoint, path: Path) -> None:
     with needs_extra("gguf", "--format gguf"):
         import gguf
 
+    weights = llama_weights(checkpoint)
     spare, head_size = math.lcm(SPARE_CHANNELS, settings.n_head), settings.n_embd // settings.n_head
     writer = gguf.GGUFWriter(None, "llama")
     writer.add_name(settings.name)
@@ -48,20 +49,21 @@ def export_gguf(checkpoint: Checkpoint, path: Path) -> None:
     writer.add_context_length(settings.block_size)
     writer.add_embedding_length(settings.n_embd + spare)
     writer.add_block_count(settings.n_layer)
-    writer.add_feed_forward_length(settings.hidden_dim)
+    writer.add_feed_forward_length(llama_hidden_dim(weights))
     writer.add_head_count(settings.n_head)
     writer.add_head_count_kv(settings.n_head)
     writer.add_key_length(head_size)
     writer.add_value_length(head_size)
     writer.add_rope_dimension_count(head_size)
-    writer.add_rope_freq_base(ROTARY_BASE)
-    writer.add_layer_norm_rms_eps(RMS_EPSILON)
+    writer.add_rope_freq_base(constants()["rotary_base"])
+    diluted = settings.n_embd / (settings.n_embd + spare)  # as each mean square is
+    writer.add_layer_norm_rms_eps(constants()["rms_epsilon"] * diluted)
     mark = boundary_of(tokenizer) if settings.task == "lines" else None
     added = _add_vocabulary(writer, gguf.TokenType, tokenizer, mark)
     start = tokenizer.ids[mark] if mark else start_ids(tokenizer)[0]
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, settings.n_layer)
-    for name, weight in _widened(llama_weights(checkpoint), spare, added, start).items():
+    for name, weight in _widened(weights, spare, added, start).items():
         if "q_proj" in name or "k_proj" in name:  # we turn channels i and i + D/2; it, neighbours
             weight = weight.unflatten(0, (settings.n_head, 2, -1)).transpose(1, 2).flatten(0, 2)
         writer.add_tensor(names.get_name(name, [".weight"]) or name, weight.contiguous().numpy())

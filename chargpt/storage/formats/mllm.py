@@ -17,7 +17,12 @@ from chargpt.errors import UserError
 from chargpt.files import write_atomically
 from chargpt.ownership import VOCABULARY, refuse_to_replace_others
 from chargpt.storage.checkpoint import Checkpoint
-from chargpt.storage.formats.textbook import explicit_weights, imported_settings, obstacles
+from chargpt.storage.formats.textbook import (
+    explicit_weights,
+    hidden_dim,
+    imported_settings,
+    obstacles,
+)
 from chargpt.storage.formats.vocabularies import read_vocabulary
 
 log = logging.getLogger(__name__)
@@ -86,6 +91,7 @@ def export_mllm(checkpoint: Checkpoint, path: Path) -> None:
         )
     if tokenizer.kind == "bpe":
         raise UserError("The MLLM format has no place for subwords. Train with --config minillm.")
+    weights = explicit_weights(checkpoint)
     if settings.n_layer % 2:
         log.warning(
             f"Warning: the C program's loader crashes on an odd number of layers, and this model "
@@ -97,10 +103,10 @@ def export_mllm(checkpoint: Checkpoint, path: Path) -> None:
         settings.n_embd,
         settings.n_head,
         settings.n_layer,
-        settings.hidden_dim,
+        hidden_dim(weights),
         settings.block_size,
     )
-    weights, parts = explicit_weights(checkpoint), [HEADER.pack(MAGIC, VERSION, *sizes)]
+    parts = [HEADER.pack(MAGIC, VERSION, *sizes)]
     for name, shape, transposed in slots(sizes):
         rows = shape[-1] if transposed else shape[0]
         tensor, weights[name] = weights[name][:rows], weights[name][rows:]

@@ -16,8 +16,16 @@ CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "
 class CharGPTConfig(PretrainedConfig):
     model_type = "chargpt"
 
-    def __init__(self, gpt: dict[str, Any] | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        gpt: dict[str, Any] | None = None,
+        may_cache: bool = True,
+        may_fuse: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        """The two switches are off where an edit to model.py makes that shortcut wrong."""
         self.gpt = gpt or {"vocab_size": 1}
+        self.may_cache, self.may_fuse = may_cache, may_fuse
         self.num_hidden_layers = GPTConfig(**self.gpt).n_layer
         super().__init__(**kwargs)
 
@@ -40,6 +48,12 @@ class CharGPTForCausalLM(PreTrainedModel, GenerationMixin):
         super().__init__(config)
         with torch.device("cpu"):  # not on "meta": the GPT draws its own initial weights
             self.gpt = GPT(GPTConfig(**config.gpt))
+        for module in self.gpt.modules():
+            if hasattr(module, "fuse") and not config.may_fuse:
+                module.fuse = False
+            # transformers would leave an unsaved buffer empty, so the export has them all.
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                module.register_buffer(name, buffer, persistent=True)
         self.post_init()
 
     def _init_weights(self, module: torch.nn.Module) -> None:
@@ -66,7 +80,7 @@ class CharGPTForCausalLM(PreTrainedModel, GenerationMixin):
         is_pad = input_ids == self.gpt.config.vocab_size  # the tokenizer's, with no embedding
         input_ids = input_ids.masked_fill(is_pad, 0)
         if attention_mask is None or attention_mask.all():
-            if use_cache and cache is None and labels is None and self.gpt.config.causal:
+            if use_cache and cache is None and labels is None and self.config.may_cache:
                 cache = CharGPTCache(self.gpt.config.block_size)
             logits = self.gpt(input_ids, cache)
         elif cache is not None:

@@ -1,14 +1,19 @@
 """What the foreign formats have in common: each holds some form of the textbook GPT."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from chargpt.model import sinusoids
+from chargpt import model as model_py
+from chargpt.errors import EditedModelError
 from chargpt.settings import Settings
 from chargpt.storage.checkpoint import Checkpoint
+from chargpt.storage.formats.stock import StockGPT
+from chargpt.storage.witness import witness_of
+from chargpt.tasks.base import Task
 
 # The mask, and none of the fast form's additions. No foreign format has a place for others.
 PLAIN = {
@@ -38,23 +43,71 @@ def obstacles(settings: Settings, allowed: Mapping[str, tuple[Any, ...]]) -> lis
 
 
 def explicit_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """The weights with what is implied spelled out: a tied head, sinusoids, gains and biases."""
-    settings, weights = checkpoint.settings, dict(checkpoint.build_model().state_dict())
-    weights.setdefault("head.weight", weights["embedding.tokens.weight"].clone())
+    """The weights with what is implied spelled out: a tied head, sinusoids, gains and biases.
+
+    Raises EditedModelError unless the textbook's arithmetic makes the model's logits of them.
+    """
+    settings, model = checkpoint.settings, checkpoint.build_model()
+    ours = {name: weight.float() for name, weight in model.state_dict().items()}
+    if settings.tie_head and "embedding.tokens.weight" in ours:
+        ours.setdefault("head.weight", ours["embedding.tokens.weight"].clone())
     if settings.position == "sinusoidal":
-        table = sinusoids(0, settings.block_size, settings.n_embd, torch.device("cpu"))
-        weights["embedding.positions.weight"] = table
-    sublayers = [
-        f"blocks.{index}.{kind}."
-        for index in range(settings.n_layer)
-        for kind in ("attention", "feed_forward")
-    ]
-    for prefix in ["", *sublayers]:
-        weights.setdefault(f"{prefix}norm.weight", torch.ones(settings.n_embd))
-    for name, weight in list(weights.items()):
-        if name.startswith(("blocks", "norm")) and name.endswith(".weight"):
-            weights.setdefault(name.replace(".weight", ".bias"), torch.zeros(len(weight)))
+        table = model_py.sinusoids(0, settings.block_size, settings.n_embd, torch.device("cpu"))
+        ours["embedding.positions.weight"] = table
+        settings = replace(settings, position="learned")
+
+    weights = {}
+    for module, shape, biased in _modules(
+        settings, checkpoint.vocabulary["target"].vocab_size, ours
+    ):
+        weight = ours.get(f"{module}.weight", torch.ones(shape) if len(shape) == 1 else None)
+        if weight is None or weight.shape != shape:
+            raise _edited(f"it has no {module}.weight of shape {list(shape)}")
+        weights[f"{module}.weight"] = weight
+        if module.startswith(("blocks", "norm")):
+            bias = ours.get(f"{module}.bias") if biased else None
+            weights[f"{module}.bias"] = torch.zeros(shape[0]) if bias is None else bias
+    if difference := StockGPT(settings, weights).difference(model):
+        extra = [name for name in ours if name not in weights]
+        raise _edited(difference + (f"; there is no place for {extra[0]}" if extra else ""))
     return weights
+
+
+def hidden_dim(weights: Mapping[str, Tensor]) -> int:
+    """The feed-forward's real width, which an edit may have made other than the settings'."""
+    return len(weights.get("blocks.0.feed_forward.layer.up.weight", ()))
+
+
+def _modules(
+    settings: Settings, vocab_size: int, ours: Mapping[str, Tensor]
+) -> Iterator[tuple[str, tuple[int, ...], bool]]:
+    """Each module that a format holds, the shape of its weight, and whether it holds a bias."""
+    width, hidden = settings.n_embd, hidden_dim(ours) or settings.hidden_dim
+    in_norms, in_attention = settings.norm == "layer", settings.bias and settings.attention_bias
+    yield "embedding.tokens", (vocab_size, width), False
+    if settings.position == "learned":
+        yield "embedding.positions", (settings.block_size, width), False
+    for block in (f"blocks.{index}" for index in range(settings.n_layer)):
+        yield f"{block}.attention.norm", (width,), in_norms
+        yield f"{block}.attention.layer.qkv", (3 * width, width), in_attention
+        yield f"{block}.attention.layer.out", (width, width), in_attention
+        yield f"{block}.feed_forward.norm", (width,), in_norms
+        for name in ("up", "gated") if settings.activation == "swiglu" else ("up",):
+            yield f"{block}.feed_forward.layer.{name}", (hidden, width), settings.bias
+        yield f"{block}.feed_forward.layer.out", (width, hidden), settings.bias
+    yield "norm", (width,), in_norms
+    yield "head", (vocab_size, width), False
+
+
+def _edited(how: str) -> EditedModelError:
+    return EditedModelError(f"model.py has been edited, and this format can't follow: {how}.")
+
+
+def stock_witness(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """For imported weights: what their own program makes of them, whatever model.py does."""
+    (ids,) = Task.trial_inputs(checkpoint.settings, checkpoint.vocabulary)
+    logits = StockGPT(checkpoint.settings, checkpoint.model).logits(ids)
+    return witness_of(checkpoint.model, [ids], logits)
 
 
 def gpt2_names(n_layer: int) -> dict[str, str]:

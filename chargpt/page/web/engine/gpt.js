@@ -1,4 +1,5 @@
-// model.py's GPT, for one text at a time. A text is an array of vectors, one for each position.
+// The unedited GPT of model.py, for one text at a time, as stock.py has it in Python.
+// A text is an array of vectors, one for each position.
 
 import { ACTIVATIONS, addTo, dot, linear, normalised, softmax } from "./vectors.js";
 
@@ -6,7 +7,6 @@ import { ACTIVATIONS, addTo, dot, linear, normalised, softmax } from "./vectors.
 /** @import { Head } from "./messages.js" */
 /** @import { Vector } from "./vectors.js" */
 
-const ROTARY_BASE = 1000;
 const NGRAM_MULTIPLIERS = [850186241, 612483799, 982451653, 715225739, 533000401];
 
 /** What each layer remembers of earlier positions. */
@@ -161,8 +161,8 @@ export class Gpt {
     const qkv = this.layer(`${name}.qkv`, x);
     for (let from = 0; from < 2 * width; from += size) {
       const head = qkv.subarray(from, from + size);
-      if (withNorm) head.set(normalised(head, "rms"));
-      if (this.config.position === "rotary") applyRotary(head, position);
+      if (withNorm) head.set(normalised(head, "rms", this.config.rms_epsilon));
+      if (this.config.position === "rotary") applyRotary(head, position, this.config.rotary_base);
     }
     return qkv;
   }
@@ -187,6 +187,7 @@ export class Gpt {
     return normalised(
       x,
       this.config.norm,
+      this.config.norm === "layer" ? 1e-5 : this.config.rms_epsilon,
       this.weights[`${name}.weight`],
       this.weights[`${name}.bias`],
     );
@@ -198,11 +199,11 @@ export class Gpt {
   }
 }
 
-/** @type {(head: Vector, position: number) => void} */
-function applyRotary(head, position) {
+/** @type {(head: Vector, position: number, base: number) => void} */
+function applyRotary(head, position, base) {
   const half = head.length / 2;
   for (let i = 0; i < half; i++) {
-    const angle = position * ROTARY_BASE ** (-i / half);
+    const angle = position * base ** (-i / half);
     const [cos, sin, a, b] = [Math.cos(angle), Math.sin(angle), head[i], head[i + half]];
     head[i] = a * cos - b * sin;
     head[i + half] = b * cos + a * sin;

@@ -49,11 +49,11 @@ export function addTo(sum, x) {
   return sum;
 }
 
-/** @type {(x: Vector, kind: "rms" | "layer", gain?: Vector, bias?: Vector) => Vector} */
-export function normalised(x, kind, gain, bias) {
+/** @type {(x: Vector, kind: "rms" | "layer", epsilon: number, gain?: Vector, bias?: Vector) => Vector} */
+export function normalised(x, kind, epsilon, gain, bias) {
   const mean = kind === "layer" ? x.reduce((sum, value) => sum + value, 0) / x.length : 0;
   const y = x.map((value) => value - mean);
-  const size = Math.sqrt(dot(y, 0, y, 0, y.length) / y.length + (kind === "layer" ? 1e-5 : 1e-10));
+  const size = Math.sqrt(dot(y, 0, y, 0, y.length) / y.length + epsilon);
   for (let i = 0; i < y.length; i++) {
     y[i] = (y[i] / size) * (gain ? gain[i] : 1) + (bias ? bias[i] : 0);
   }

@@ -7,7 +7,6 @@ import { softmax } from "./vectors.js";
 /** @import { Model } from "../contract.js" */
 /** @import { Answer, Drawn, Head, Insight, Order, Request } from "./messages.js" */
 
-const TOLERANCE = 1e-3; // as a share of the largest logit
 const MILLISECONDS_BETWEEN_ANSWERS = 50;
 
 /** @type {Gpt} */
@@ -29,8 +28,7 @@ function load(model) {
     const distance = Math.max(
       ...expected.map(([at, id, logit]) => Math.abs(logits[at][id] - logit)),
     );
-    const largest = Math.max(1, ...expected.map(([, , logit]) => Math.abs(logit)));
-    if (distance <= TOLERANCE * largest) return null;
+    if (distance <= model.check.allowance) return null;
     return `its logits differ from PyTorch's by up to ${distance.toPrecision(2)}`;
   } catch (error) {
     return error instanceof Error ? error.message : `${error}`;

@@ -1,0 +1,175 @@
+"""The arithmetic that other programs, and the page's engine, do with a GPT's weights.
+
+It is that of the unedited model.py, and is written out here on purpose, so that no edit changes
+it. Before weights leave for such a program, its logits are compared with the real model's.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from chargpt import model as model_py
+from chargpt import parity
+from chargpt.settings import Settings
+
+TOLERANCE = 1e-4  # the two do nearly the same operations, on one machine
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu2": lambda x: F.relu(x).square(),
+    "swiglu": F.silu,
+}
+NGRAM_MULTIPLIERS = (850_186_241, 612_483_799, 982_451_653, 715_225_739, 533_000_401)
+Stages = Iterator[tuple[str, Tensor]]  # each module's name in model.py, and its output
+
+
+def constants() -> dict[str, float]:
+    """Those of model.py that a format has a place for. An edit may have done away with them."""
+    found = {name: getattr(model_py, name.upper(), None) for name in ("rotary_base", "rms_epsilon")}
+    usual = {"rotary_base": 1000.0, "rms_epsilon": torch.finfo(torch.float32).eps}
+    return usual | {name: float(v) for name, v in found.items() if isinstance(v, int | float)}
+
+
+@dataclass(frozen=True)
+class StockGPT:
+    """A gain, bias, gate, token shift or attention is used wherever its weights are."""
+
+    settings: Settings
+    weights: Mapping[str, Tensor]
+
+    @torch.no_grad()
+    def difference(self, model: nn.Module) -> str | None:
+        """Where the real model computes something else, in words; or None."""
+        if self.settings.activation not in ACTIVATIONS:
+            return f"its activation, {self.settings.activation}, is a new one"
+        ids = parity.trial_ids(model, thorough=True)
+        logits = model(ids)
+        try:
+            if not (distance := parity.mismatch(self.logits(ids), logits, TOLERANCE)):
+                return None
+        except KeyError as error:
+            return f"it has no {error.args[0]}"
+        except (RuntimeError, ValueError, IndexError):
+            return "its weights have other shapes"
+        where = self._parting(model, ids)
+        return f"it computes something else {where}, and logits differ by up to {distance:.2g}"
+
+    def logits(self, ids: Tensor) -> Tensor:
+        for _, output in self._stages(ids):
+            last = output
+        return last
+
+    def _parting(self, model: nn.Module, ids: Tensor) -> str:
+        """The first module whose output differs."""
+        modules, outputs = dict(model.named_modules()), {}
+
+        def keep(name: str, _module: Any, _inputs: Any, output: Any) -> None:
+            outputs[name] = output.clone() if isinstance(output, Tensor) else None
+
+        with ExitStack() as hooks:
+            for name, _ in self._stages(ids[:, :1]):
+                if name in modules:
+                    hooks.enter_context(modules[name].register_forward_hook(partial(keep, name)))
+            model(ids)
+        for name, ours in self._stages(ids):
+            theirs = outputs.get(name)
+            if theirs is not None and (
+                theirs.shape != ours.shape or parity.mismatch(ours, theirs, TOLERANCE)
+            ):
+                return f"in or just before {name} ({type(modules[name]).__name__})"
+        return "in its last steps"
+
+    def _stages(self, ids: Tensor) -> Stages:
+        yield "embedding", (x := self._embedding(ids))
+        if self.settings.ngram_rows:
+            yield "ngrams", (ngrams := self._ngrams(ids))
+            x = x + ngrams
+        for index in range(self.settings.n_layer):
+            for kind, layer in (
+                ("attention", self._attention),
+                ("feed_forward", self._feed_forward),
+            ):
+                name = f"blocks.{index}.{kind}"
+                if kind == "feed_forward" or f"{name}.layer.qkv.weight" in self.weights:
+                    yield f"{name}.norm", (inputs := self._norm(f"{name}.norm", x))
+                    yield (
+                        f"{name}.layer",
+                        (added := layer(f"{name}.layer", self._shifted(name, inputs))),
+                    )
+                    yield name, (x := x + added)
+        yield "norm", (x := self._norm("norm", x))
+        head = self.weights.get("head.weight", self.weights["embedding.tokens.weight"])
+        yield "head", F.linear(x, head)
+
+    def _embedding(self, ids: Tensor) -> Tensor:
+        x = self.weights["embedding.tokens.weight"][ids]
+        _, length, width = x.shape
+        if self.settings.position == "learned":
+            return x + self.weights["embedding.positions.weight"][:length]
+        if self.settings.position == "sinusoidal":
+            channel = torch.arange(width)
+            angle = torch.arange(length)[:, None] * 10000.0 ** (-(channel // 2 * 2) / width)
+            return x + torch.where(channel % 2 == 1, angle.cos(), angle.sin())
+        return x
+
+    def _ngrams(self, ids: Tensor) -> Tensor:
+        rows, total, parts = self.settings.ngram_rows, torch.zeros_like(ids), []
+        tables = self.weights["ngrams.tables.weight"].view(
+            4, rows, math.ceil(self.settings.n_embd / 4)
+        )
+        for back, multiplier in enumerate(NGRAM_MULTIPLIERS):
+            total = total + F.pad(ids + 1, (back, 0))[:, : ids.size(1)] * multiplier
+            parts += [tables[back - 1, total % (2**31 - 1) % rows]] if back else []
+        return torch.cat(parts, -1)[..., : self.settings.n_embd]
+
+    def _shifted(self, name: str, x: Tensor) -> Tensor:
+        if (shares := self.weights.get(f"{name}.shift")) is None:
+            return x
+        taps = shares.view(-1, 1, 1, x.size(-1))
+        windows = F.pad(x, (0, 0, len(taps) - 1, 0)).unfold(1, len(taps), 1).movedim(-1, 0)
+        return (windows * taps).sum(0)
+
+    def _attention(self, name: str, x: Tensor) -> Tensor:
+        heads = self.settings.n_head
+        projected = self._linear(f"{name}.qkv", x).unflatten(-1, (3, heads, x.size(-1) // heads))
+        query, key, value = projected.permute(2, 0, 3, 1, 4)  # each [B, H, T, D]
+        query, key = self._placed(query), self._placed(key)
+        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=self.settings.causal)
+        return self._linear(f"{name}.out", mixed.transpose(1, 2).flatten(2))
+
+    def _placed(self, x: Tensor) -> Tensor:
+        """Queries or keys, after their norm and their rotation."""
+        if self.settings.qk_norm:
+            x = F.rms_norm(x, x.shape[-1:], eps=constants()["rms_epsilon"])
+        if self.settings.position != "rotary":
+            return x
+        first, second = x.chunk(2, -1)
+        half = first.size(-1)
+        speed = constants()["rotary_base"] ** torch.linspace(0, 1 / half - 1, half)
+        angle = torch.arange(x.size(2))[:, None] * speed
+        cos, sin = angle.cos(), angle.sin()
+        return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
+
+    def _feed_forward(self, name: str, x: Tensor) -> Tensor:
+        hidden = ACTIVATIONS[self.settings.activation](self._linear(f"{name}.up", x))
+        if f"{name}.gated.weight" in self.weights:
+            hidden = hidden * self._linear(f"{name}.gated", x).view(hidden.shape)
+        return self._linear(f"{name}.out", hidden)
+
+    def _norm(self, name: str, x: Tensor) -> Tensor:
+        gain, bias = self.weights.get(f"{name}.weight"), self.weights.get(f"{name}.bias")
+        if self.settings.norm == "layer":
+            return F.layer_norm(x, x.shape[-1:], gain, bias, 1e-5)
+        x = F.rms_norm(x, x.shape[-1:], gain, constants()["rms_epsilon"])
+        return x if bias is None else x + bias.view(x.size(-1))
+
+    def _linear(self, name: str, x: Tensor) -> Tensor:
+        return F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))

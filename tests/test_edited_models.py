@@ -1,0 +1,263 @@
+"""Usual edits to model.py, through every command: each is followed, or refused by name."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+from checkouts import LEARNS, page_data, training
+from conftest import TEXTBOOK, records, train
+from test_exports import in_llama_cpp
+
+import chargpt
+
+os.environ.setdefault("HF_MODULES_CACHE", tempfile.mkdtemp())  # read on import
+
+PLAIN = {"qk_norm": False, "token_shift": False}
+FORMS = {
+    "fast": {"ngram_rows": 50},
+    "llama": PLAIN | {"activation": "swiglu"},
+    "textbook": TEXTBOOK | {"activation": "gelu_tanh", "bias": True, "attention_bias": False},
+}
+EXPERTS = '''class Experts(nn.Module):
+    """Each position goes to one of three feed-forwards."""
+
+    def __init__(self, config, dropout):
+        super().__init__()
+        self.router = nn.Linear(config.n_embd, 3, bias=False)
+        self.experts = nn.ModuleList(FeedForward(config, dropout) for _ in range(3))
+
+    def forward(self, x, context):
+        chances = self.router(x).softmax(-1)
+        add_loss(0.03 * chances.mean((0, 1)).square().sum())
+        gates, chosen = chances.max(-1)
+        mixed = torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            if (chosen == index).any():
+                mixed[chosen == index] = expert(x[chosen == index], context)
+        return mixed * gates[..., None]
+
+
+class FeedForward('''
+SQUASH = '''class Squash(nn.Module):
+    """Dynamic tanh."""
+
+    def __init__(self):
+        super().__init__()
+        self.slope = nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, x):
+        return (self.slope * x).tanh()
+
+
+def make_norm(config, gains=False):
+    return Squash()
+
+
+def old_norm('''
+
+
+class Edit(NamedTuple):
+    changes: tuple[str, ...]  # old and new texts, in turn
+    named: str | None  # by the formats that can't hold it
+    flags: dict = {}  # noqa: RUF012
+    cached: bool = True
+    traceable: bool = True
+
+
+EDITS = {
+    "a new setting": Edit(
+        (
+            *("    vocab_size: int\n", "    vocab_size: int\n    cap: float = 0.0\n"),
+            *("return self.head(x)", "return self.config.cap * self.head(x).tanh()"),
+        ),
+        "its last steps",
+        {"cap": 3},
+    ),
+    "a new layer": Edit(
+        (
+            "        self.feed_forward = Residual(",
+            "        self.conv = nn.Conv1d(config.n_embd, config.n_embd, 3)\n"
+            "        self.feed_forward = Residual(",
+            "        return self.feed_forward(x, context)",
+            "        return self.feed_forward(x + self.conv(F.pad(x.mT, (2, 0))).mT, context)",
+        ),
+        "blocks.0.feed_forward.norm",
+        cached=False,
+    ),
+    "fewer weights": Edit(("config.n_embd, config.hidden_dim", "config.n_embd, 8"), None),
+    "constants": Edit(("EPSILON = 1e-10", "EPSILON = 0.5", "BASE = 1000.0", "BASE = 10.0"), None),
+    "another norm": Edit(("def make_norm(", SQUASH), "blocks.0.attention.norm (Squash)"),
+    "ALiBi": Edit(
+        (
+            "        self.observed = ",
+            "        slopes = 0.5 ** torch.arange(1.0, 1 + config.n_head)[:, None, None]\n"
+            "        self.register_buffer('slopes', slopes, persistent=False)\n"
+            "        self.observed = ",
+            "            mixed = self.observed(",
+            "            near = weights * (self.slopes * torch.arange(key.size(2))).softmax(-1)\n"
+            "            weights = near / near.sum(-1, keepdim=True)\n"
+            "            mixed = self.observed(",
+        ),
+        "blocks.0.attention.layer (Attention)",
+    ),
+    "a mixture of experts": Edit(
+        ("class FeedForward(", EXPERTS, "FeedForward(config, ffn_dropout)", "Experts(config, 0)"),
+        "blocks.0.feed_forward.layer.up.weight",
+        traceable=False,
+    ),
+}
+every_edit = pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+IDS = torch.arange(3, 19)[None]
+TRUTH = """
+import chargpt, torch
+lm = chargpt.load({form!r})
+ids = torch.tensor([lm.tokenizer.encode("the")])
+for _ in range(12):
+    ids = torch.cat((ids, lm.model(ids)[:, -1:].argmax(-1)), 1)
+logits = lm.model(torch.arange(3, 19)[None]).tolist()
+print(json.dumps([logits, ids[0].tolist(), lm.tokenizer.decode(ids[0].tolist())]))
+"""
+
+
+def export(form, kind):
+    return ["export", f"--checkpoint={form}", f"--format={kind}", f"--out={form}.{kind}"]
+
+
+@every_edit
+def test_an_edit_goes_through_every_command(checkout, cli, edit):
+    checkout.edit("model.py", *edit.changes)
+    commands = {}
+    for form, values in FORMS.items():
+        commands[form, "train"] = training(form, **values, **edit.flags)
+        commands[form, "truth"] = TRUTH.format(form=form)
+        commands[form, "hf"] = export(form, "hf")
+    for form, kind in (("fast", "html"), ("llama", "gguf"), ("textbook", "mllm")):
+        commands[kind] = export(form, kind)
+    greedy = ["--prompt=the", "--temperature=0", "--max-new-tokens=12"]
+    commands |= {
+        "sample": ["sample", "--checkpoint=fast", *greedy],
+        "eval": ["eval", "--checkpoint=fast", "--json"],
+        "report": ["report", "fast"],
+        "copy": "import shutil; shutil.copytree('fast', 'more')",
+        "resume": ["train", "--resume", "--out-dir=more", "--max-iters=40"],
+    }
+    done = dict(zip(commands, checkout.run(*commands.values()), strict=True))
+
+    for name in (("fast", "train"), "sample", "eval", "report", "resume"):
+        assert done[name].status == 0 and "Warning" not in done[name].err, done[name].err
+    assert (
+        records("fast")[-1]["val_loss"] != records(train(**LEARNS, **FORMS["fast"]))[-1]["val_loss"]
+    )
+    assert done["eval"].json["loss"] == pytest.approx(
+        records("fast")[-1]["best_val_loss"], abs=1e-4
+    )
+    assert records("more")[-1]["val_loss"] < records("fast")[0]["val_loss"] - 0.5
+    assert done["sample"].out == done["fast", "truth"].json[2] + "\n"
+    assert ("--cache false" not in done["sample"].err) == edit.cached
+    report = page_data("fast/report.html")
+    assert report["runs"][0]["attention"] and (report["model"] is None) == bool(edit.named)
+
+    for form, kind in (("fast", "html"), ("llama", "gguf"), ("textbook", "mllm")):
+        assert Path(f"{form}.{kind}").exists() == (not edit.named)
+        if edit.named:
+            done[kind].refused("model.py has been edited", edit.named, "--format hf")
+            assert not done[kind].out
+    if not edit.named:  # the unedited code can then read the file
+        assert cli("import", "textbook.mllm", "--out=back").status == 0
+        logits = torch.tensor(done["textbook", "truth"].json[0])
+        assert chargpt.defect(chargpt.load("back").model(IDS), logits) < 1e-4
+
+    transformers = pytest.importorskip("transformers")
+    for form, native in (("fast", "chargpt"), ("llama", "llama"), ("textbook", "gpt2")):
+        assert done[form, "hf"].status == 0
+        kind = json.loads(Path(f"{form}.hf/config.json").read_text())["model_type"]
+        assert kind == ("chargpt" if edit.named else native)
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(
+            f"{form}.hf", trust_remote_code=True
+        )
+        logits, ids, _ = done[form, "truth"].json
+        assert chargpt.defect(theirs(IDS).logits, torch.tensor(logits)) < 1e-4
+        start = torch.tensor([ids[:3]])
+        written = theirs.generate(start, attention_mask=torch.ones_like(start), max_new_tokens=12)
+        assert written[0].tolist() == ids
+
+    undone = cli("sample", "--checkpoint=fast")
+    assert "model.py has changed" in undone.err and "corrupt" not in undone.err
+
+
+@pytest.mark.external
+@every_edit
+def test_onnx_follows_an_edit_or_names_its_line(checkout, edit):
+    import onnxruntime
+
+    checkout.edit("model.py", *edit.changes)
+    _, truth, exported = checkout.run(
+        training("fast", **FORMS["fast"], **edit.flags),
+        TRUTH.format(form="fast"),
+        export("fast", "onnx"),
+    )
+    if not edit.traceable:
+        exported.refused("ONNX can't follow model.py", "(chosen == index).any()")
+        assert len(exported.err) < 600 and not Path("fast.onnx").exists()
+        return
+    (logits,) = onnxruntime.InferenceSession("fast.onnx").run(None, {"input_ids": IDS.numpy()})
+    assert chargpt.defect(torch.tensor(logits), torch.tensor(truth.json[0])) < 1e-4
+
+
+@pytest.mark.external
+def test_a_trace_that_is_right_only_at_its_own_length_is_refused(checkout):
+    checkout.edit("model.py", "return self.head(x)", "return self.head(x) * (1 + (len(x) == 1))")
+    _, exported = checkout.run(training("fast"), export("fast", "onnx"))
+    exported.refused("ONNX can't follow model.py", "logits differ")
+
+
+@pytest.mark.external
+@pytest.mark.parametrize("name", ["fewer weights", "constants"])
+def test_llama_cpp_has_the_chances_of_an_edited_model(checkout, name):
+    checkout.edit("model.py", *EDITS[name].changes)
+    _, truth, exported = checkout.run(
+        training("llama", **FORMS["llama"]), TRUTH.format(form="llama"), export("llama", "gguf")
+    )
+    shutil.move("llama.gguf", "model.gguf")
+    with in_llama_cpp(lambda *_: exported) as ask:
+        (step,) = ask(IDS[0, :12].tolist(), 1, n_probs=1000)["completion_probabilities"]
+    ours = torch.tensor(truth.json[0])[0, 11].log_softmax(0).tolist()
+    theirs = {token["id"]: token["logprob"] for token in step["top_logprobs"]}
+    assert [theirs[index] for index in range(len(ours))] == pytest.approx(ours, abs=1e-3)
+
+
+def test_an_edit_that_shows_only_far_into_a_text_is_seen(checkout):
+    window = "    scores -= 9 * torch.ones_like(scores).tril(-150)\n    return scores.softmax("
+    checkout.edit("model.py", "    return scores.softmax(", window)
+    long = FORMS["llama"] | {"block_size": 200, "max_iters": 8}
+    _, exported, sampled = checkout.run(
+        training("llama", **long), export("llama", "gguf"), ["sample", "--checkpoint=llama"]
+    )
+    exported.refused("blocks.0.attention.layer")
+    assert "--cache false" in sampled.err
+
+
+def test_a_module_beside_model_py_is_kept_with_the_run_and_stops_an_export(checkout):
+    (checkout.folder / "bends.py").write_text("def bend(x):\n    return x.sin()\n")
+    checkout.edit("model.py", "import zlib\n", "import zlib\nfrom bends import bend\n")
+    checkout.edit("model.py", '"relu2": lambda x: F.relu(x).square()', '"relu2": bend')
+    _, exported = checkout.run(training("fast"), export("fast", "hf"))
+    exported.refused("imports bends.py")
+    assert Path("fast/code/bends.py").exists() and not Path("fast.hf").exists()
+
+
+def test_weights_from_another_program_are_not_run_by_an_edited_model_in_silence(checkout, cli):
+    train(out_dir="textbook", max_iters=30, **FORMS["textbook"])
+    assert cli(*export("textbook", "mllm")).status == 0
+    assert cli("import", "textbook.mllm", "--out=control").err == ""
+    checkout.edit("model.py", "math.sqrt(query.size(-1))", "0.1")
+    imported, sampled = checkout.run(
+        ["import", "textbook.mllm", "--out=back"], ["sample", "--checkpoint=back"]
+    )
+    assert "other code" in imported.err and "other code" in sampled.err
+    assert "Warning" not in cli("sample", "--checkpoint=back").err

@@ -1,0 +1,252 @@
+"""A run keeps its code, and `compare` tells whether an edit helped."""
+
+import json
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from checkouts import training
+from conftest import ROOT, flags, posix_only, records, train
+from safetensors.torch import load_file
+
+from chargpt.experiments.statistics import paired_difference
+from chargpt.experiments.summary import judge_edit
+from chargpt.storage import code
+
+COMPARE = ["compare", "--config=quick", "--out-dir=out", *flags(max_iters=40)]
+NO_LEARNING = ("train.py", "training.lr_factor(step)", "training.lr_factor(step) / 20")
+
+
+def arms():
+    return json.loads(Path("out/summary.json").read_text())["arms"]
+
+
+def last_line(outcome):
+    assert outcome.status == 0, outcome.err
+    return outcome.out.splitlines()[-1]
+
+
+@pytest.fixture
+def edited(monkeypatch):
+    """As if this process had been started after an edit to train.py."""
+    return lambda: monkeypatch.setitem(code.RUNNING, "train.py", b"# edited\n")
+
+
+@posix_only
+def test_every_command_tells_of_other_code_and_its_way_back_works(checkout, cli):
+    folder = train(out_dir="a run")
+    for name in ("model.py", "train.py", "sample.py"):
+        assert (folder / "code" / name).read_bytes() == (ROOT / name).read_bytes()
+    checkout.edit("train.py", "Repeat.", "Again.")
+    *outcomes, listed = checkout.run(
+        *([name, "--checkpoint=a run"] for name in ("sample", "eval", "check")),
+        ["report", "a run"],
+        ["export", "--checkpoint=a run", "--format=html", "--out=page.html"],
+        ["export", "--checkpoint=a run", "--format=hf", "--out=hf"],
+        ["train", "--init-from=a run", "--max-iters=1"],
+        ["runs", "a run"],
+    )
+    for outcome in outcomes:
+        assert outcome.status == 0 and outcome.err.count("train.py has changed since a run") == 1
+    assert "other train.py" in listed.out
+    see, back = (
+        shlex.split(re.search(f"{how}: +(.*)", outcomes[0].err)[1]) for how in ("how", "back")
+    )
+    assert "Again." in subprocess.run(see, capture_output=True, text=True).stdout
+    subprocess.run(back, check=True)
+    assert checkout.run(["eval", "--checkpoint=a run"])[0].err == ""
+
+
+def test_loading_never_runs_kept_code(cli, monkeypatch):
+    folder = train(out_dir="run")
+    for path in (folder / "code").iterdir():
+        path.write_text("import os; os.mkdir('ran')")
+    for command in ("sample", "eval", "check"):
+        assert cli(command, "--checkpoint=run").status == 0
+    assert cli("report", "run").status == cli("train", "--resume", "--out-dir=run").status == 0
+    cli(*COMPARE, "--baseline=run").refused("changed the code that it kept")
+    assert not Path("ran").exists()
+
+
+def test_resuming_with_other_code_keeps_both_and_overwriting_spares_the_users(cli, edited):
+    Path("run/code").mkdir(parents=True)
+    shutil.copy(ROOT / "model.py", "run/code")
+    train(out_dir="run")
+    edited()
+    assert "train.py has changed" in cli("train", "--resume", "--out-dir=run", "--max-iters=9").err
+    assert Path("run/code-2/train.py").read_bytes() == (ROOT / "train.py").read_bytes()
+    assert Path("run/code-3/train.py").read_text() == "# edited\n"
+    assert [code.kept_code(Path("run"), step).folder.name for step in (0, 6, 7)] == [
+        "code-2", "code-2", "code-3",
+    ]  # fmt: skip
+    Path("run/code-2/sample.py").write_text("# my notes")
+    assert cli("train", *flags(out_dir="run"), "--overwrite").status == 0
+    assert sorted(path.as_posix() for path in Path("run").glob("code*/*")) == [
+        "run/code-2/sample.py",
+        *(f"run/code-3/{name}.py" for name in ("model", "sample", "train")),
+        "run/code/model.py",
+    ]
+
+
+def test_kept_code_is_no_part_of_a_corpus_that_holds_its_run(cli):
+    Path("books").mkdir()
+    shutil.copy("text.txt", "books")
+    before = cli("data", "books", "--text").out
+    assert cli("train", *flags(data="books", out_dir="books/run")).status == 0
+    assert cli("data", "books", "--text").out == before != ""
+
+
+def test_an_edit_that_this_process_has_not_imported_is_pointed_out(cli, edited):
+    assert "restart" not in cli("train", *flags()).err
+    edited()
+    assert "train.py changed after chargpt was imported" in cli("train", *flags()).err
+
+
+@pytest.mark.parametrize(
+    "edit", [NO_LEARNING, ("chargpt/training/optimizers.py", "= 12.0", "= 1.0")], ids=lambda e: e[0]
+)
+def test_runs_from_before_an_edit_are_not_used_again(checkout, cli, edit):
+    command = ["compare", "--config=empty.toml", "--vary=dropout=0", "--seeds=1", *flags()]
+    assert "1 runs to train" in cli(*command).out and "0 runs to train" in cli(*command).out
+    checkout.edit(*edit)
+    folder = "checkpoints/compare-empty-dropout"
+    fresh, named = checkout.run(command, [*command, f"--out-dir={folder}"])
+    assert f"{folder}-2: 1 runs to train" in fresh.out.replace("\\", "/")
+    before, after = (records(f"{f}/dropout=0-seed1337")[-1] for f in (folder, f"{folder}-2"))
+    assert before["val_loss"] != after["val_loss"]
+    named.refused("code")
+
+
+def test_an_earlier_releases_comparison_goes_on_unless_the_model_has_changed(checkout, cli):
+    command = [*COMPARE, "--vary=dropout=0", "--seeds=1"]
+    cli(*command)
+    plan = json.loads(Path("out/plan.json").read_text())
+    del plan["dropout=0-seed1337"]["code"]
+    Path("out/plan.json").write_text(json.dumps(plan))
+    checkout.edit("model.py", "BASE = 1000.0", "BASE = 2.0")
+    checkout.run(command)[0].refused("different comparison")
+    result = cli(*command, "--seeds=2")
+    assert "1 runs to train" in result.out and "earlier release" in result.err
+
+
+@pytest.mark.slow
+def test_an_edit_is_judged_against_the_last_commit_whose_runs_are_kept(checkout, cli):
+    command = [*COMPARE, "--seeds=3"]
+    checkout.commit()
+    checkout.edit(
+        "model.py", "    vocab_size: int\n", "    vocab_size: int\n    cap: float = 0.0\n"
+    )
+    checkout.edit(
+        "model.py",
+        "return self.head(x)",
+        "x = self.head(x)\n        return x.clamp(max=self.config.cap) if self.config.cap else x",
+    )
+    checkout.edit(
+        "model.py", "config.vocab_size, False)", "config.vocab_size, self.config.cap > 0)"
+    )
+    (worse,) = checkout.run([*command, "--cap=0.01"])
+    assert "Yours differs in model.py." in worse.out and "baseline has no cap" in worse.err
+    assert last_line(worse).startswith("The edit is worse than the last commit")
+    assert re.search(r"\d\.\d\d times the training time and 57 more parameters", last_line(worse))
+    baseline, edit = arms()
+    assert "cap" not in baseline["settings"] and edit["settings"]["cap"] == 0.01
+    cli("train", "--config=quick", *flags(max_iters=40, seed=1338, out_dir="plain"))
+    assert baseline["val_losses"][1] == records("plain")[-1]["best_val_loss"]
+
+    (same,) = checkout.run([*COMPARE, "--seeds=1"])
+    assert "1 runs to train" in same.out and "identical" in last_line(same)
+    assert "never reaches" in last_line(same)
+
+
+def test_a_baseline_has_its_own_defaults_presets_and_package(checkout):
+    checkout.commit()
+    checkout.edit("model.py", "qk_norm: bool = setting(True", "qk_norm: bool = setting(False")
+    checkout.edit("configs/quick.toml", "beta1 = 0.8", "beta1 = 0.5")
+    checkout.edit("chargpt/training/optimizers.py", "= 12.0", "= 0.0")
+    (result,) = checkout.run(["compare", "--out-dir=out", "--seeds=1", *flags()])
+    assert [(arm["settings"]["qk_norm"], arm["settings"]["beta1"]) for arm in arms()] == [
+        (True, 0.8), (False, 0.5),
+    ]  # fmt: skip
+    assert "within noise" in last_line(result)
+    shares = [
+        load_file(f"out/{arm['runs'][0]}/last.safetensors")["model/blocks.1.attention.shift"]
+        for arm in arms()
+    ]
+    assert [bool(each[0].any()) for each in shares] == [True, False]
+
+
+@pytest.mark.slow
+def test_a_runs_code_is_a_baseline_only_when_named_and_that_is_said(checkout, cli):
+    checkout.edit(*NO_LEARNING)
+    _, without_git = checkout.run(training("earlier", max_iters=1), COMPARE)
+    without_git.refused("--baseline RUN_FOLDER", "--baseline FOLDER")
+    result = cli(*COMPARE, "--baseline=earlier", "--seeds=3")
+    assert f"Running the code kept in {Path('earlier/code')}" in result.out
+    assert last_line(result).startswith("The edit is better than the code kept in")
+
+
+def test_a_baseline_that_is_missing_broken_or_the_same_is_refused(cli):
+    cli(*COMPARE, "--baseline=--no-such").refused("is no folder, and no commit")
+    cli(*COMPARE, "--baseline=text.txt").refused("not one of the three files")
+    shutil.copytree(ROOT / "tests/fixtures/format-2", "old")
+    cli(*COMPARE, "--baseline=old").refused("kept no code")
+    Path("copy").mkdir()
+    shutil.copy(ROOT / "model.py", "copy")
+    cli(*COMPARE, "--baseline=copy").refused("no edit to judge")
+    Path("copy/model.py").write_text("def broken(:\n")
+    result = cli(*COMPARE, "--baseline=copy/model.py")
+    assert result.status == 1 and "SyntaxError" in result.err and not Path("out").exists()
+
+
+@pytest.mark.slow
+def test_an_edit_that_reads_the_answer_is_not_called_better(checkout):
+    shutil.copy(ROOT / "model.py", ".")
+    checkout.edit("model.py", "attention_mask(query, key, context))", "None)")
+    (result,) = checkout.run([*COMPARE, "--baseline=model.py", "--seeds=1"])
+    assert "see the future" in last_line(result) and "better" not in last_line(result)
+
+
+@posix_only
+def test_a_signal_saves_the_arm_that_is_training(checkout):
+    shutil.copy(ROOT / "train.py", ".")
+    checkout.edit(*NO_LEARNING)
+    process = checkout.start(
+        "-P", "-m", "chargpt", *COMPARE, "--baseline=train.py", "--max-iters=999999"
+    )
+    while process.poll() is None and not list(Path("out").glob("*/last.safetensors")):
+        time.sleep(0.1)
+    process.send_signal(signal.SIGTERM)
+    assert "same command continues" in process.communicate()[1] and process.returncode == 143
+    (run,) = Path("out").glob("code-*")
+    assert records(run)[-1]["ended"] == "interrupted"
+
+
+@pytest.mark.parametrize(
+    ("losses", "words"),
+    [
+        ([1.9, 2.09, 2.2], "is better than HEAD: best validation loss 2.0633 against 2.1667"),
+        ([2.1, 2.31, 2.4], "is worse than"),
+        ([2.1, 2.1, 2.3], "is within noise of"),
+        ([2.0, None, 2.3], "is worse than HEAD: it diverged on 1 of 3 seeds"),
+    ],
+)
+def test_the_sentence_on_an_edit(losses, words):
+    def arm(losses, seconds, parameters):
+        mean = sum(filter(None, losses)) / 3
+        return {"best_val_loss": {"mean": mean}, "parameters": parameters, "cheats": False} | {
+            "diverged": [loss is None for loss in losses],
+            "train_seconds": [seconds, seconds, 99],
+            "runs": "abc",
+        }
+
+    old, new = arm([2.0, 2.2, 2.3], 4, 1000), arm(losses, 5, 900)
+    new["difference"] = paired_difference(losses, [2.0, 2.2, 2.3])
+    sentence = judge_edit({"arms": [old, new], "measure": "best_val_loss"}, "HEAD", True)
+    assert words in sentence
+    cost = "1.25 times the training time and 100 fewer parameters (-10.0%)"
+    assert cost in sentence or None in losses
