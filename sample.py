@@ -3,7 +3,7 @@
 The flags, and turning text into ids and back, are in chargpt/commands/sample.py.
 """
 
-from chargpt.released.aliases import retired_names  # isort: skip (first, for a quiet early Ctrl-C)
+from chargpt.compat.aliases import retired_names  # isort: skip (first, for a quiet early Ctrl-C)
 
 import sys
 from collections.abc import Callable, Iterator
@@ -13,13 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+TEMPERATURE = 0.8  # unless --temperature says otherwise
+
 
 @torch.inference_mode()  # nothing is learnt here, so no gradients are needed
 def generate(
     model: Any,
     ids: Tensor,
     max_new_tokens: int,
-    temperature: float = 0.8,
+    temperature: float = TEMPERATURE,
     adjust: Callable[[Tensor, Tensor], Tensor] | None = None,
     generator: torch.Generator | None = None,
 ) -> Iterator[Tensor]:

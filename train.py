@@ -1,6 +1,6 @@
 """Train a model: python train.py --config shakespeare"""
 
-from chargpt.released.aliases import retired_names  # isort: skip (first, for a quiet early Ctrl-C)
+from chargpt.compat.aliases import retired_names  # isort: skip (first, for a quiet early Ctrl-C)
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chargpt.cli import launch
+from chargpt.commands.train import read_command
 from chargpt.corpus.batches import Batch
 from chargpt.model import own_losses
 from chargpt.monitor.progress import Display
-from chargpt.run.command import read_command
 from chargpt.run.start import open_training
 from chargpt.run.training import Training
 from chargpt.settings import Settings
@@ -35,7 +35,7 @@ def train(training: Training) -> None:
         batch = get_batch(training, step)
         for inputs, targets, share in training.pieces(batch):  # one, unless gradients accumulate
             with training.precision(), own_losses() as extras:  # from add_loss in model.py, if any
-                logits = model(*inputs)  # [B, T, V]: a score for each token that may come next
+                logits = model(*inputs)  # a GPT has one input, [B, T]; [B, T, V] comes out
                 loss = get_loss(training, logits, targets)
             training.note_loss(loss)
             loss = loss + sum(extras)
@@ -72,7 +72,7 @@ def run(
     startup_seconds: float = 0.0,
 ) -> Path:
     """Train to the end, and return the run's folder."""
-    opened = open_training(settings, resume, overwrite, display, startup_seconds, OPTIMIZERS)
+    opened = open_training(settings, resume, overwrite, display, startup_seconds, OPTIMIZERS, train)
     with opened as training:
         train(training)
     return training.folder

@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.baselines import stepper
 from benchmarks.speed import take_turns
 from benchmarks.timing import train
-from chargpt.corpus.sources import SHAKESPEARE, locate
+from chargpt.corpus.locations import SHAKESPEARE, locate
 from chargpt.training.cpu_kernels import SUBSTITUTES
 
 WITHOUT: dict[str, dict[str, Any]] = {

@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import material
+from benchmarks import subsets
 from benchmarks.timing import train
 
 TEXT_RIVALS, LIST_RIVALS = ["quick", "speedrun", "shakespeare", "thorough"], ["names", "quick"]
@@ -14,7 +14,7 @@ PATIENCE = 8
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    material.add_flags(parser)
+    subsets.add_flags(parser)
     parser.add_argument("--seconds", type=float, nargs="+", default=[20, 120])
     parser.add_argument("--rivals", nargs="*", metavar="PRESET")
     parser.add_argument("--seed", type=int, default=1)
@@ -24,7 +24,7 @@ def main() -> None:
     rival_flags = [f"--task={'lines' if arguments.list else 'text'}", f"--patience={PATIENCE}"]
 
     with tempfile.TemporaryDirectory() as folder:
-        corpus, validation = material.cut(arguments, Path(folder))
+        corpus, validation = subsets.cut(arguments, Path(folder))
         for seconds in arguments.seconds:
             flags = [f"--val-data={validation}", f"--max-minutes={seconds / 60}"]
             flags += [f"--seed={arguments.seed}", "--device=cpu"]

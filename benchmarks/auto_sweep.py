@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import material
+from benchmarks import subsets
 from chargpt.monitor.metrics import read_records
 from chargpt.monitor.progress import Display
 from chargpt.options import load_settings, parse_value
@@ -49,7 +49,7 @@ def changes_in(text: str) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    material.add_flags(parser)
+    subsets.add_flags(parser)
     add = parser.add_argument
     add("--seconds", type=float, required=True, help="The budget.")
     add("--base", type=changes_in, default={}, metavar="KEY=VALUE,...", help="For every trial.")
@@ -58,7 +58,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        corpus, _ = material.cut(arguments, folder)
+        corpus, _ = subsets.cut(arguments, folder)
         given = {"data": str(corpus), "max_minutes": arguments.seconds / 60} | arguments.base
         plan, loss, seconds = trial("auto", folder / "plan", **given)
         chosen = " ".join(f"{name}={getattr(plan, name)}" for name in SHOWN)

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from benchmarks.timing import Training, run_python, train
+from chargpt.formats.nanogpt import import_nanogpt
 from chargpt.model import GPT
 from chargpt.options import load_settings
-from chargpt.storage.formats.nanogpt import import_nanogpt
 from chargpt.tasks import load_task
 from chargpt.tasks.text import TextTask
 from chargpt.training.evaluation import mean_loss

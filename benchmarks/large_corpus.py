@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.timing import run_python
-from chargpt.corpus.sources import SHAKESPEARE, locate
+from chargpt.corpus.locations import SHAKESPEARE, locate
 
 LOAD = """
 import sys, time, torch

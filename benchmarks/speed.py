@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.baselines import Classic, NanoGPT, stepper, text_task
 from benchmarks.timing import Training, train
-from chargpt.corpus.sources import TINY_SHAKESPEARE, locate
+from chargpt.corpus.locations import TINY_SHAKESPEARE, locate
 from chargpt.errors import UserError
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text

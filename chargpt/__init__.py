@@ -4,10 +4,10 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from chargpt.released.aliases import MovedModules
+from chargpt.compat.aliases import MovedModules
 from chargpt.startup import guard_scripts
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that `import chargpt` does not wait for torch.
 _HOMES = {
@@ -58,5 +58,5 @@ else:
         raise AttributeError(f"module 'chargpt' has no attribute {name!r}")
 
 
-sys.meta_path.append(MovedModules())
+sys.meta_path.insert(0, MovedModules())
 guard_scripts()

@@ -15,14 +15,14 @@ from chargpt.errors import UserError
 COMMANDS = {
     "train": ("train", "train a model"),
     "sample": ("commands.sample", "write or translate text with one"),
-    "eval": ("evaluate", "score its validation split, or any file"),
-    "data": ("preview", "show what training would read"),
-    "runs": ("listing", "list your runs"),
-    "compare": ("experiments.compare", "judge an edit, or compare settings, over several seeds"),
-    "report": ("page.report", "show runs in one HTML file"),
-    "check": ("experiments.check", "check the architectures' symmetries"),
-    "export": ("export", "write a model as a web page, or for another program"),
-    "import": ("storage.formats.importing", "read a GPT-2, nanoGPT or miniLLM model"),
+    "eval": ("commands.evaluate", "score its validation split, or any file"),
+    "data": ("commands.data", "show what training would read"),
+    "runs": ("commands.runs", "list your runs"),
+    "compare": ("commands.compare", "judge an edit, or compare settings, over several seeds"),
+    "report": ("commands.report", "show runs in one HTML file"),
+    "check": ("commands.check", "check the architectures' symmetries"),
+    "export": ("commands.export", "write a model as a web page, or for another program"),
+    "import": ("commands.importing", "read a GPT-2, nanoGPT or miniLLM model"),
 }
 
 

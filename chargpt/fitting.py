@@ -17,7 +17,7 @@ from chargpt.page.document import render
 from chargpt.page.report import report_data
 from chargpt.run.continuation import resolve_settings
 from chargpt.settings import Settings
-from chargpt.storage.runs import run_status
+from chargpt.storage.status import run_status
 
 
 class Run:

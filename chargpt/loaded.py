@@ -13,11 +13,9 @@ import torch
 
 from chargpt import limits
 from chargpt.corpus.batches import Batch, in_groups, next_token_batch, scoring_windows
-from chargpt.corpus.copying import MOST_CORPUS_TOKENS, copied_share
-from chargpt.corpus.documents import split_at
-from chargpt.corpus.material import Material
-from chargpt.corpus.pairs import Pair
-from chargpt.corpus.reading import normalise
+from chargpt.corpus.dataset import Dataset
+from chargpt.corpus.readers.source import Pair
+from chargpt.corpus.reading import normalise, split_at
 from chargpt.corpus.tokenizers import Tokenizer, name_tokens
 from chargpt.errors import UserError
 from chargpt.inference.attention import attention_of
@@ -27,8 +25,8 @@ from chargpt.inference.generation import stream_text
 from chargpt.inference.scoring import Score, Tally
 from chargpt.monitor.progress import with_progress
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint
-from chargpt.storage.runs import find_checkpoint
-from chargpt.storage.witness import disagreement
+from chargpt.storage.folders import find_checkpoint
+from chargpt.storage.reference_outputs import disagreement
 from chargpt.tasks import TASKS, load_task
 from chargpt.tasks.base import SCORING_TOKENS, Task
 from chargpt.tasks.lines import boundary_of, item_hashes
@@ -78,17 +76,17 @@ class LoadedModel:
     def score_files(self, paths: Sequence[str], encoding: str = "auto") -> Score:
         raise UserError("This model reads no files. Leave out --data.")
 
-    def _material(self, paths: Sequence[str], encoding: str, given: dict[str, Any]) -> Material:
+    def _dataset(self, paths: Sequence[str], encoding: str, given: dict[str, Any]) -> Dataset:
         """Files are read as the model's own were, unless `given` says otherwise."""
-        usual: dict[str, Any] = {"encoding": encoding, "header": "auto", "legacy_reading": False}
+        usual: dict[str, Any] = {"encoding": encoding, "header": "auto"}
         if given.get("raw") or given.get("column"):  # each rules the other out
             usual |= {"raw": False, "column": ()}
         reading = replace(self.settings, **usual | given).reading
-        material = Material(list(map(str, paths)), replace(reading, strict="column" in given))
-        what, cure = f"{material.name} has {{}} bytes to score", "Score a part of it."
-        limits.require_at_most(limits.SCORED_BYTES, material.size, what, cure)
-        material.announce()
-        return material
+        dataset = Dataset(list(map(str, paths)), replace(reading, strict="column" in given))
+        what, cure = f"{dataset.name} has {{}} bytes to score", "Score a part of it."
+        limits.require_at_most(limits.SCORED_BYTES, dataset.size, what, cure)
+        dataset.announce()
+        return dataset
 
     def _score(self, batches: Iterable[Batch], unknown: Iterable[str] = ()) -> Score:
         tally = Tally(self.tokenizer)
@@ -173,17 +171,15 @@ class LanguageModel(LoadedModel):
 
     def score_files(self, paths: Sequence[str], encoding: str = "auto", **reading: Any) -> Score:
         """`reading` is any of `column`, `header`, `separator` and `raw`."""
-        material = self._material(paths, encoding, reading)
+        dataset = self._dataset(paths, encoding, reading)
         cure = "Score a part of it."
         return self.score(
-            "".join(limits.bounded(material.chunks(), limits.SCORED_BYTES, material.name, cure))
+            "".join(limits.bounded(dataset.chunks(), limits.SCORED_BYTES, dataset.name, cure))
         )
 
     def copied_share(self, texts: Sequence[str]) -> float:
         """How much of these samples lies in long stretches that the training text has too."""
-        train, _ = self.training_task().target_ids(MOST_CORPUS_TOKENS)
-        samples = [self.tokenizer.encode(text, skip_unknown=True) for text in texts]
-        return copied_share(samples, train)
+        return self.training_task().copy_finder().share(texts)
 
     def _score_passages(self, passages: list[str]) -> Score:
         tokenizer, block_size = self.tokenizer, self.settings.block_size
@@ -208,7 +204,7 @@ class ListModel(LanguageModel):
         return self._score_items(split_at(normalise(text), separator))
 
     def score_files(self, paths: Sequence[str], encoding: str = "auto", **reading: Any) -> Score:
-        return self._score_items(self._material(paths, encoding, reading).items())
+        return self._score_items(self._dataset(paths, encoding, reading).items())
 
     def _score_items(self, items: Iterable[str]) -> Score:
         mark = boundary_of(self.tokenizer)
@@ -262,7 +258,7 @@ class Translator(LoadedModel):
     def score_files(
         self, paths: Sequence[str], encoding: str = "auto", beam_size: int = 1, **reading: Any
     ) -> Score:
-        pairs = self._material(paths, encoding, reading).pairs()
+        pairs = self._dataset(paths, encoding, reading).pairs()
         return self.score(without_stress(pairs) if self.settings.strip_stress else pairs, beam_size)
 
     def _encode_source(self, text: str, line: int) -> list[int]:

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from chargpt.cli import Parser, verbatim_text
-from chargpt.corpus.reading import TextFile, normalise
-from chargpt.corpus.sources import BUILTIN, WINDOWS_PATHS
+from chargpt.corpus.locations import BUILTIN, WINDOWS_PATHS
+from chargpt.corpus.reading import normalise
+from chargpt.corpus.textfile import TextFile
 from chargpt.errors import UserError
 from chargpt.files import BUNDLE
 from chargpt.settings import (

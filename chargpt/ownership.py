@@ -68,11 +68,8 @@ def is_ours(path: Path) -> bool:
     if name in (PLOT, CURVES):  # a picture has no mark, so it goes by the company that it keeps
         beside_ours = holds_run(folder) if name == PLOT else _marked(folder / PLAN)
         return beside_ours and b"Matplotlib" in _head(path)
-    if folder.name.startswith(CODE) and path.suffix == ".py" and not folder.is_symlink():
-        noted = [
-            kept.digests.get(name) for kept in all_kept(folder.parent) if kept.folder == folder
-        ]
-        return any(noted) and path.is_file() and digest(path.read_bytes()) in noted
+    if path.suffix == ".py" and _is_kept_code(path):
+        return True
     if name.startswith("events.out.tfevents."):
         return _marked(folder / CONFIG) and b"\ntensorboard = true" in _head(folder / CONFIG)
     if name.endswith(VOCABULARY) and name != VOCABULARY:
@@ -125,6 +122,17 @@ def refuse_to_replace_input(output: Path, inputs: Iterable[Path | None], flag: s
     for path in inputs:
         if path and output.is_file() and path.is_file() and output.samefile(path):
             raise UserError(f"This would overwrite its own input, {path}. Pass another {flag}.")
+
+
+def _is_kept_code(path: Path) -> bool:
+    noted = [
+        kept.digests.get(path.relative_to(folder).as_posix())
+        for folder in path.parents
+        if folder.name.startswith(CODE) and not folder.is_symlink()
+        for kept in all_kept(folder.parent)
+        if kept.folder == folder
+    ]
+    return any(noted) and path.is_file() and digest(path.read_bytes()) in noted
 
 
 def _is_empty(path: Path) -> bool:

@@ -11,8 +11,8 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from chargpt.architectures.encoder_decoder import StackConfig
-from chargpt.corpus.documents import Reading
 from chargpt.corpus.encodings import parse_encoding
+from chargpt.corpus.reading import Reading
 from chargpt.errors import UserError
 from chargpt.model import GPTConfig, LayerConfig, setting
 
@@ -288,8 +288,6 @@ def _conflicts(values: dict[str, Any]) -> Iterator[str]:
         yield "raw takes a file as it stands, so it has no column and no pairs."
     if get("separator") and task == "pairs":
         yield "separator cuts text into items. For a table's delimiter, begin it with sep=;"
-    if get("legacy_reading") and any(map(get, ("val_data", "column", "separator"))):
-        yield "val_data, column and separator can't be used in a run from before they existed."
     if get("choose") and task in ("pairs", "points"):
         yield f"auto is for running text and lists. Task {task} has presets of its own: see --help."
     if task == "points" and get("causal") is False:

@@ -17,9 +17,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import chargpt
-from chargpt.corpus import encodings, reading, sources, stream
+from chargpt.corpus import encodings, stream, textfile
+from chargpt.corpus import locations as sources
 from chargpt.corpus.batches import Windows
-from chargpt.corpus.reading import TextFile, normalise
+from chargpt.corpus.reading import normalise
+from chargpt.corpus.textfile import TextFile
 from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer, WhitespaceTokenizer
 from chargpt.errors import UserError
 from chargpt.tasks import load_task
@@ -50,7 +52,7 @@ def saved(content, name="file.txt"):
 )
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_the_same_text_however_it_was_saved(encoding, newline, monkeypatch):
-    monkeypatch.setattr(reading, "CHUNK_BYTES", 7)
+    monkeypatch.setattr(textfile, "CHUNK_BYTES", 7)
     for form in ("NFC", "NFD"):
         content = unicodedata.normalize(form, MIXED).replace("\n", newline).encode(encoding)
         assert TextFile(saved(content, "mön texte.txt")).read() == MIXED
@@ -65,7 +67,7 @@ def test_the_same_run_however_the_text_was_saved():
 
 @given(st.text("ae\u0301\u0323\u1100\u1161\u11a8\r\n😀", max_size=30), st.integers(1, 5))
 def test_chunk_boundaries_change_nothing(monkeypatch, text, size):
-    monkeypatch.setattr(reading, "CHUNK_BYTES", size)
+    monkeypatch.setattr(textfile, "CHUNK_BYTES", size)
     assert TextFile(saved(text.encode())).read() == normalise(text)
 
 

@@ -10,10 +10,12 @@ from typing import NamedTuple
 import pytest
 import torch
 from checkouts import LEARNS, page_data, training
-from conftest import TEXTBOOK, records, train
+from conftest import TEXTBOOK, records, tiny, train
 from test_exports import in_llama_cpp
 
 import chargpt
+from chargpt.storage.code import THREE_FILES, change_notice
+from chargpt.train import run
 
 os.environ.setdefault("HF_MODULES_CACHE", tempfile.mkdtemp())  # read on import
 
@@ -242,13 +244,19 @@ def test_an_edit_that_shows_only_far_into_a_text_is_seen(checkout):
     assert "--cache false" in sampled.err
 
 
-def test_a_module_beside_model_py_is_kept_with_the_run_and_stops_an_export(checkout):
-    (checkout.folder / "bends.py").write_text("def bend(x):\n    return x.sin()\n")
-    checkout.edit("model.py", "import zlib\n", "import zlib\nfrom bends import bend\n")
+@pytest.mark.parametrize("name", ["bends.py", "layers/bends.py"])
+def test_a_module_beside_model_py_is_kept_with_the_run_and_stops_an_export(checkout, name):
+    (checkout.folder / name).parent.mkdir(exist_ok=True)
+    (checkout.folder / name).write_text("def bend(x):\n    return x.sin()\n")
+    module = name.removesuffix(".py").replace("/", ".")
+    checkout.edit("model.py", "import zlib\n", f"import zlib\nfrom {module} import bend\n")
     checkout.edit("model.py", '"relu2": lambda x: F.relu(x).square()', '"relu2": bend')
     _, exported = checkout.run(training("fast"), export("fast", "hf"))
-    exported.refused("imports bends.py")
-    assert Path("fast/code/bends.py").exists() and not Path("fast.hf").exists()
+    exported.refused(f"imports {name}")
+    assert Path("fast/code", name).exists() and not Path("fast.hf").exists()
+    assert f"{name} has changed" in change_notice(Path("fast")).replace(" have ", " has ")
+    run(tiny(out_dir="fast"), overwrite=True)
+    assert sorted(path.name for path in Path("fast").glob("code*/*")) == sorted(THREE_FILES)
 
 
 def test_weights_from_another_program_are_not_run_by_an_edited_model_in_silence(checkout, cli):

@@ -15,6 +15,7 @@ from conftest import flags, records, same_weights, train, weights
 from safetensors.torch import load_file
 
 import chargpt
+from chargpt.training.optimizers import Optimizer, from_torch
 
 
 def report_data(folder):
@@ -292,3 +293,42 @@ def test_other_usual_edits_train_and_save(checkout):
     assert [outcome.status for outcome in outcomes] == [0, 0]
     assert load_file("run/last.safetensors")["model/head.bias"].any()
     assert "slope = 3.0" in Path("run/config.toml").read_text()
+
+
+def test_a_model_that_is_random_outside_training_is_told_so_and_not_accused(checkout):
+    checkout.edit("model.py", "dropout(hidden, self.dropout, self.training)", "F.dropout(hidden)")
+    trained, sampled = checkout.run(training("run"), ["sample", "--checkpoint=run"])
+    for said in (trained.out, sampled.err):
+        assert "other logits each time" in said
+        assert "the future" not in said and "other code" not in said
+
+
+def test_the_temperature_of_sample_py_is_the_default_and_a_late_edit_is_seen(checkout, cli):
+    train(out_dir="run", **LEARNS)
+    checkout.edit("sample.py", "TEMPERATURE = 0.8", "TEMPERATURE = 5.0")
+    late = "        logits = logits * (1 + 9 * (_ == 2))\n        if adjust:"
+    words = ["sample", "--checkpoint=run", "--seed=1", "--max-new-tokens=2", "--num-samples=20"]
+    checkout.edit("sample.py", "        if adjust:", late)
+    sampled, exported = checkout.run(
+        words, ["export", "--checkpoint=run", "--format=html", "--out=a.html"]
+    )
+    assert sampled.out == cli(*words, "--temperature=5").out != cli(*words).out
+    assert "sample.py has been edited" in exported.err
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (from_torch(torch.optim.AdamW, weight_decay=5.0), "--weight-decay"),
+        (from_torch(torch.optim.AdamW, lr=0.1), "--learning-rate"),
+        (Optimizer, "from_torch"),
+        (torch.optim.RMSprop, None),
+    ],
+)
+def test_a_line_of_the_optimizers_does_what_it_says_or_is_refused(cli, monkeypatch, line, words):
+    monkeypatch.setitem(chargpt.train.OPTIMIZERS, "mine", line)
+    result = cli("train", *flags(optimizer="mine", out_dir="run"))
+    if words:
+        result.refused(words)
+    else:
+        assert "optimizer/head.weight/square_avg" in load_file("run/last.safetensors")

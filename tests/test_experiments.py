@@ -8,7 +8,7 @@ import torch
 from conftest import flags, records, same_weights, tiny, weights
 
 from chargpt.corpus.batches import next_token_batch
-from chargpt.experiments import compare
+from chargpt.experiments import comparison as compare
 from chargpt.experiments.arms import make_arms
 from chargpt.experiments.statistics import paired_difference, t_critical, verdict
 from chargpt.experiments.summary import first_reaching

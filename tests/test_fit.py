@@ -16,7 +16,7 @@ import chargpt
 from chargpt.errors import Interrupted
 from chargpt.monitor.progress import Terminal
 from chargpt.run.validation import Validator
-from chargpt.storage.runs import locked
+from chargpt.storage.folders import locked
 
 SMALL = TINY | {"data": "text.txt"}
 

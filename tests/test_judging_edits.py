@@ -209,6 +209,10 @@ def test_an_edit_that_reads_the_answer_is_not_called_better(checkout):
     checkout.edit("model.py", "attention_mask(query, key, context))", "None)")
     (result,) = checkout.run([*COMPARE, "--baseline=model.py", "--seeds=1"])
     assert "see the future" in last_line(result) and "better" not in last_line(result)
+    shutil.copy(checkout.folder / "model.py", ".")
+    shutil.copy(ROOT / "model.py", checkout.folder)
+    (mended,) = checkout.run([*COMPARE, "--baseline=model.py", "--seeds=1"])
+    assert "from seeing the future" in last_line(mended) and "worse" not in last_line(mended)
 
 
 @posix_only

@@ -1,29 +1,43 @@
 import ast
+import graphlib
 import re
 import sys
+from collections import Counter
 
 import pytest
 from conftest import ROOT, python
 
-# A module may import from its own row and from those below it.
+import chargpt
+
+# A module may import from its own row and from those below it. The longest name that fits counts.
 LAYERS = [
-    ["__main__"],
-    ["experiments", "fitting", "listing", "quickstart"],
-    ["train", "commands", "evaluate", "preview", "export", "released"],
-    ["prompts"],
+    ["__main__", "compat.adapters", "compat.old_readers"],
+    ["commands", "fitting", "quickstart"],
+    ["experiments", "compat.comparisons"],
+    ["train"],
+    ["commands.train"],
     ["loaded", "run", "page"],
+    ["formats"],
     ["storage"],
     ["tasks"],
     ["training", "inference", "monitor"],
-    ["options"],
+    ["options", "compat.migrations", "compat.format1_tasks"],
     ["settings"],
+    ["compat.format1_files", "compat.format1_pairs"],
     ["architectures", "corpus"],
     ["parity"],
     ["model", "sample", "cli", "files", "ownership", "limits"],
-    ["errors", "checkout", "startup", "__init__"],
+    ["errors", "checkout", "startup", "compat", "__version__"],
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row}
-FROM_ANYWHERE = ("chargpt.__version__", "chargpt.released.aliases")
+AS_A_SCRIPT = ("sample", "commands.sample")  # under `if __name__ == "__main__"`
+SOURCES = {
+    ".".join(path.relative_to(ROOT / "chargpt").with_suffix("").parts).removesuffix(
+        ".__init__"
+    ): path
+    for path in ROOT.glob("chargpt/**/*.py")
+    if path != ROOT / "chargpt/__init__.py"  # it imports on first use
+} | {path.stem: path for path in ROOT.glob("*.py")}
 
 
 def imports(path):
@@ -34,21 +48,65 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_run_one_way():
-    owners = {
-        path: path.relative_to(ROOT / "chargpt").parts[0] for path in ROOT.glob("chargpt/**/*.py")
+def longest_start(name, known):
+    return max((start for start in known if f"{name}.".startswith(f"{start}.")), key=len)
+
+
+def import_graph():
+    known = [*SOURCES, "__version__"]
+    return {
+        module: {
+            found
+            for name in imports(path)
+            if name.startswith("chargpt.")
+            if (module, found := longest_start(name.removeprefix("chargpt."), known)) != AS_A_SCRIPT
+        }
+        for module, path in SOURCES.items()
     }
-    owners |= {path: path.name for path in ROOT.glob("*.py")}
+
+
+def test_imports_run_one_way():
+    graph = import_graph()
     upward = [
-        f"{path} imports {name}"
-        for path, owner in owners.items()
-        if owner != "__init__.py"  # it imports on first use
-        for name in imports(path)
-        if name.startswith("chargpt.") and not name.startswith(FROM_ANYWHERE)
-        if (path.name, name) != ("sample.py", "chargpt.commands.sample.main")  # run as a script
-        if DEPTH[name.split(".")[1]] < DEPTH[owner.removesuffix(".py")]
+        f"{module} imports {name}"
+        for module, imported in graph.items()
+        for name in imported
+        if DEPTH[longest_start(name, DEPTH)] < DEPTH[longest_start(module, DEPTH)]
     ]
-    assert len(owners) > 40 and not upward
+    assert len(graph) > 100 and not upward
+    graphlib.TopologicalSorter(graph).prepare()  # which refuses a circle
+
+
+def test_no_two_files_have_one_name():
+    paths = [path for module, path in SOURCES.items() if not module.startswith("commands.")]
+    names = Counter(path.name for path in paths if path.name != "__init__.py")
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_nobody_assigns_to_another_objects_settings():
+    assigned = {
+        ast.unparse(node)
+        for path in SOURCES.values()
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if node.attr.endswith("settings")
+    }
+    assert assigned == {"self.settings", "self._settings"}
+
+
+def test_earlier_releases_are_only_known_to_compat():
+    knowing = [
+        name for name, path in SOURCES.items() if "legacy" in path.read_text("utf-8").lower()
+    ]
+    assert [name for name in knowing if not name.startswith("compat")] == ["settings"]
+
+
+def test_the_help_of_train_opens_with_flags_that_exist(capsys):
+    with pytest.raises(SystemExit):
+        chargpt.train.main(["--help"])
+    opening, rest = capsys.readouterr().out.split("\noptions:")
+    first = re.findall(r"(?m)^  (--[a-z-]+)", opening)
+    assert len(first) == 12 and all(f"\n  {flag} " in rest for flag in first)
 
 
 def test_the_model_imports_only_torch():

@@ -23,8 +23,8 @@ from chargpt.model import (
 from chargpt.parity import randomised, through_cache
 from chargpt.tasks import least_parameters
 from chargpt.training import cpu_kernels
-from chargpt.training.evaluation import token_loss
 from chargpt.training.hardware import Hardware
+from chargpt.training.losses import token_loss
 
 FORMS = [
     {},

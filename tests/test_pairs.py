@@ -8,11 +8,11 @@ from torch import nn
 
 import chargpt
 from chargpt import EncoderDecoder, EncoderDecoderConfig, defect
+from chargpt.compat.format1_pairs import parse_pairs
 from chargpt.corpus.batches import END, pair_batch, source_batch
-from chargpt.corpus.documents import Reading
-from chargpt.corpus.legacy.pairs import parse_pairs
-from chargpt.corpus.material import Material
-from chargpt.corpus.reading import TextFile
+from chargpt.corpus.dataset import Dataset
+from chargpt.corpus.reading import Reading
+from chargpt.corpus.textfile import TextFile
 from chargpt.errors import UserError
 from chargpt.inference.beam import beam_search, translate_ids
 from chargpt.inference.scoring import error_rates
@@ -20,7 +20,7 @@ from chargpt.model import Context, FeedForward, KVCache
 from chargpt.options import load_settings
 from chargpt.parity import randomised
 from chargpt.tasks import load_task
-from chargpt.training.evaluation import token_loss
+from chargpt.training.losses import token_loss
 
 ORIGINAL = TEXTBOOK | {"position": "sinusoidal", "bias": True, "activation": "relu"}
 
@@ -106,7 +106,7 @@ def test_a_wide_beam_finds_the_likeliest_target_and_a_narrow_one_is_greedy():
 
 def read(text, header="auto"):
     Path("file").write_text(text, "utf-8")
-    pairs = Material(["file"], Reading(header=header, pairs=True)).pairs()
+    pairs = Dataset(["file"], Reading(header=header, pairs=True)).pairs()
     assert pairs == parse_pairs("file", text, header)  # as older runs read it
     return pairs
 

@@ -23,7 +23,7 @@ from chargpt import files
 from chargpt.__main__ import dispatch
 from chargpt.cli import run_command
 from chargpt.commands import sample
-from chargpt.corpus import sources
+from chargpt.corpus import locations as sources
 from chargpt.errors import Interrupted, RunError, UserError
 from chargpt.inference.generation import Decoder
 from chargpt.run import interrupts, memory

@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 
 import chargpt
 from chargpt import limits
-from chargpt.corpus import ebooks, reading
-from chargpt.corpus.documents import Reading
-from chargpt.corpus.material import Material
-from chargpt.corpus.reading import normalise
+from chargpt.corpus import textfile
+from chargpt.corpus.dataset import Dataset
+from chargpt.corpus.readers import READERS, paragraphs
+from chargpt.corpus.reading import Reading, normalise
 from chargpt.errors import UserError
 from chargpt.tasks import load_task
 
@@ -32,8 +32,8 @@ def saved(name, content):
     return name
 
 
-def material(name, content, **options):
-    return Material([saved(name, content)], Reading(**options))
+def dataset(name, content, **options):
+    return Dataset([saved(name, content)], Reading(**options))
 
 
 def table(rows, **dialect):
@@ -68,7 +68,7 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_records_give_their_text_and_none_of_their_markup(cli, name):
-    assert material(name, SPELLINGS[name]).items() == POEMS
+    assert dataset(name, SPELLINGS[name]).items() == POEMS
     result = cli("data", name, "--text")
     assert result.out == "".join(f"{poem}\n" for poem in POEMS)
     assert "reading column" in result.err
@@ -79,17 +79,17 @@ CELLS = st.text(st.sampled_from('ab é红,;|"\n\t\\'), min_size=1, max_size=8).f
 
 @given(st.lists(CELLS, min_size=1, max_size=6), st.sampled_from(",;"), st.integers(1, 9))
 def test_any_cells_come_back_whatever_the_chunks(monkeypatch, cells, delimiter, chunk):
-    monkeypatch.setattr(reading, "CHUNK_BYTES", chunk)
+    monkeypatch.setattr(textfile, "CHUNK_BYTES", chunk)
     expected = [normalise(cell).strip() for cell in cells]
     rows = table([("id", "text"), *enumerate(cells)], delimiter=delimiter, quoting=csv.QUOTE_ALL)
-    assert material("a.csv", rows).items() == expected
+    assert dataset("a.csv", rows).items() == expected
     lines = "".join(json.dumps({"text": cell}) + "\n" for cell in cells)
-    assert material("a.jsonl", lines).items() == expected
+    assert dataset("a.jsonl", lines).items() == expected
 
 
 def test_one_record_is_not_taken_for_the_list_that_it_holds():
     story = {"title": "x", "text": "A long story. " * 9, "authors": [{"name": "Bob"}]}
-    assert material("a.json", json.dumps(story)).items() == [story["text"].strip()]
+    assert dataset("a.json", json.dumps(story)).items() == [story["text"].strip()]
 
 
 def test_rows_without_names_and_notes_beside_names_are_asked_about(cli):
@@ -107,8 +107,8 @@ def test_records_that_lack_the_field_are_counted(cli):
 
 def test_no_item_is_taken_for_a_header():
     songs = ["Yesterday", "Help", "From Me", "Michelle"]
-    assert material("a.csv", "Yesterday\nHelp\n\nFrom Me\nMichelle").items() == songs
-    numbers = material("b", "1\tone\n2\ttwo\n", pairs=True, column=("2", "1"))
+    assert dataset("a.csv", "Yesterday\nHelp\n\nFrom Me\nMichelle").items() == songs
+    numbers = dataset("b", "1\tone\n2\ttwo\n", pairs=True, column=("2", "1"))
     assert numbers.pairs() == [("one", "1"), ("two", "2")]
 
 
@@ -137,7 +137,7 @@ def test_an_unclear_column_is_asked_for(cli):
 )
 def test_a_list_from_a_spreadsheet(top):
     content = f'{top}elm,\nash,\n,\n"Oak, red",\n'
-    assert material("a.csv", content).items() == ["elm", "ash", "Oak, red"]
+    assert dataset("a.csv", content).items() == ["elm", "ash", "Oak, red"]
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_a_list_from_a_spreadsheet(top):
 )
 def test_a_broken_record_is_named_by_its_line(name, content, words):
     with pytest.raises(UserError, match=words):
-        material(name, content).items()
+        dataset(name, content).items()
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_a_broken_record_is_named_by_its_line(name, content, words):
     ],
 )
 def test_pairs_as_people_save_them(name, content):
-    assert material(name, content, pairs=True).pairs() == [("a, b", "x"), ('say "c"', "y")]
+    assert dataset(name, content, pairs=True).pairs() == [("a, b", "x"), ('say "c"', "y")]
 
 
 @pytest.mark.parametrize(
@@ -200,7 +200,7 @@ def test_pairs_as_people_save_them(name, content):
 )
 def test_doubtful_pairs_are_refused_with_the_cause(content, words):
     with pytest.raises(UserError, match=words):
-        material("a", content, pairs=True).pairs()
+        dataset("a", content, pairs=True).pairs()
 
 
 def test_eval_reads_files_as_training_does(cli):
@@ -219,7 +219,7 @@ def test_eval_reads_files_as_training_does(cli):
 
 @pytest.mark.parametrize("chunk", [5000, 1 << 20])
 def test_gutenbergs_header_and_licence_are_cut(cli, monkeypatch, chunk):
-    monkeypatch.setattr(reading, "CHUNK_BYTES", chunk)
+    monkeypatch.setattr(textfile, "CHUNK_BYTES", chunk)
     book = "The eBook of A\n*** START OF THE PROJECT GUTENBERG EBOOK A,\nVOLUME 1 ***\n{}\n"
     book += "*** END OF THE PROJECT GUTENBERG EBOOK A ***\n" + "Licence.\n" * 900
     saved("a.txt", book.format(TEXT) + book.format("More."))
@@ -265,12 +265,12 @@ def pdf(lines=("Café one.", "Second line.")):
 @pytest.mark.parametrize("make", [epub, docx, pdf])
 def test_documents_give_their_text(cli, monkeypatch, make):
     name = f"books/a.{make.__name__}"
-    pytest.importorskip(ebooks.READERS[Path(name).suffix][1])
+    pytest.importorskip(READERS[Path(name).suffix].read.module)
     assert cli("data", saved(name, make()), "--text").out == "Café one.\nSecond line.\n"
     with monkeypatch.context() as patch:
         patch.setattr(limits, "DOCUMENT_BYTES", 99)
         cli("data", name).refused("the limit is 99")
-        patch.setattr(ebooks, "find_spec", lambda _: None)
+        patch.setattr(paragraphs, "find_spec", lambda _: None)
         cli("data", name).refused('pip install ".[documents]"')
         cli("data", "books").refused('pip install ".[documents]"')
     cli("data", saved(name, make()[:200])).refused("damaged")

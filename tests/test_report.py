@@ -17,7 +17,7 @@ from chargpt.corpus.copying import copied_positions
 from chargpt.errors import Interrupted
 from chargpt.page import live
 from chargpt.page.document import page_data
-from chargpt.page.runs import describe_run
+from chargpt.page.run_data import describe_run
 from chargpt.page.server import PageServer
 
 

@@ -24,7 +24,7 @@ import chargpt
 from chargpt import files
 from chargpt.errors import Interrupted, RunError
 from chargpt.storage.checkpoint import load_checkpoint
-from chargpt.storage.runs import locked
+from chargpt.storage.folders import locked
 
 EXACT = {"max_iters": 20, "dropout": 0.2, "log_interval": 1, "eval_interval": 7}
 

@@ -16,8 +16,8 @@ from chargpt.corpus.batches import next_token_batch
 from chargpt.model import GPT, GPTConfig
 from chargpt.parity import randomised
 from chargpt.tasks import load_task
-from chargpt.training.evaluation import token_loss
 from chargpt.training.hardware import Hardware
+from chargpt.training.losses import token_loss
 from chargpt.training.optimizers import Optimizer, OptimizerConfig, from_torch, orthogonalise
 from chargpt.training.schedule import Schedule
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from chargpt.model import Block, Context, LayerConfig
-from chargpt.released.aliases import retired_names
 
 POOLINGS = ("sum", "mean", "max")
 ORIGINAL: dict[str, Any] = {"activation": "relu", "norm": "layer", "bias": True, "qk_norm": False}
@@ -132,6 +131,3 @@ def _check_masks(valid: Tensor | None, forbidden: Tensor | None) -> None:
     if forbidden is not None and (stranded := forbidden.all(3).nonzero().tolist()):
         example, _, point = stranded[0]
         raise ValueError(f"valid query {point} of example {example} has no permitted key")
-
-
-__getattr__ = retired_names(__name__)

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from chargpt.cli import Parser, say, verbatim_text
-from chargpt.corpus.reading import TextFile
+from chargpt.commands.prompts import item_start, remark_on_copying, typed
+from chargpt.corpus.textfile import TextFile
 from chargpt.errors import UserError
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined
-from chargpt.inference.soundness import sampling_flaw
+from chargpt.inference.sanity_checks import sampling_flaw
 from chargpt.loaded import LanguageModel, ListModel, Translator, load
 from chargpt.options import boolean
-from chargpt.prompts import item_start, remark_on_copying, typed
 
 SEPARATOR = "\n---------------\n"
 LIST_ITEMS, USUAL_LENGTH = 20, 500

@@ -1,24 +1,64 @@
 """Finding the stretches of a sample that its training text has too."""
 
 import math
+import re
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 COPY_NATS = 64  # a match counts as a copy from this much unigram information: ~20 English letters
 MOST_CORPUS_TOKENS = 20_000_000  # searched for copies, and counted for the baselines
 _BASE = 0x9E3779B97F4A7C15
+_NO_CHARACTER = 0x110000
+
+
+class CopyFinder:
+    """A character is copied if it lies in a long stretch of the corpus, or in a line of an item.
+
+    It goes by characters, so that the answer is the same whatever the model's tokens are.
+    """
+
+    def __init__(self, corpus: str, items: Iterable[str] = ()) -> None:
+        self._corpus = code_points(corpus)
+        self._lines = {line.strip() for item in items for line in item.split("\n")} - {""}
+        shares = np.bincount(self._corpus) / max(1, len(corpus))
+        self.span = copy_span(-(shares * np.log(shares.clip(1e-12))).sum())
+        self.rule = f"runs of {self.span} or more that occur in {len(corpus):,} training characters"
+        self.rule += ", and whole lines of the list" if self._lines else ""
+
+    def copied(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """For each text, True at each character that is copied."""
+        apart = np.concatenate(
+            [[], *(np.append(code_points(text), _NO_CHARACTER) for text in texts)]
+        )
+        found = copied_positions(apart, self._corpus, self.span)
+        masks = np.split(found, np.cumsum([len(text) + 1 for text in texts], dtype=int))
+        for text, mask in zip(texts, masks, strict=False):
+            for line in re.finditer(".+", text):
+                mask[line.start() : line.end()] |= line[0].strip() in self._lines
+        return [mask[:-1] for mask in masks[:-1]]
+
+    def share(self, texts: Sequence[str]) -> float:
+        """Of their characters, leaving out line breaks."""
+        counted = [
+            mask[code_points(text) != ord("\n")]
+            for text, mask in zip(texts, self.copied(texts), strict=True)
+        ]
+        return float(sum(map(np.sum, counted)) / max(1, sum(map(len, counted))))
+
+    def wholly_copied(self, texts: Sequence[str]) -> list[bool]:
+        return [
+            bool(text.strip()) and bool(mask[code_points(text) != ord("\n")].all())
+            for text, mask in zip(texts, self.copied(texts), strict=True)
+        ]
+
+
+def code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le", "replace"), "<u4")
 
 
 def copy_span(unigram_loss: float) -> int:
     return min(64, math.ceil(COPY_NATS / max(unigram_loss, 1)))
-
-
-def copied_share(samples: list[list[int]], train: np.ndarray) -> float:
-    """How much of these samples lies in long stretches that the training ids have too."""
-    shares = np.bincount(train) / len(train)
-    span = copy_span(-(shares * np.log(shares.clip(1e-12))).sum())
-    apart = np.array([i for ids in samples for i in (*ids, len(shares))])  # no id of the text
-    return copied_positions(apart, train, span).sum() / max(1, len(apart) - len(samples))
 
 
 def copied_positions(sample: np.ndarray, train: np.ndarray, span: int) -> np.ndarray:

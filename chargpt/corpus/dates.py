@@ -3,7 +3,7 @@
 import datetime
 import random
 
-from chargpt.corpus.pairs import Pair
+from chargpt.corpus.readers.source import Pair
 
 DATES = "builtin:dates"
 FIRST_DAY, LAST_DAY = datetime.date(1900, 1, 1), datetime.date(2099, 12, 31)

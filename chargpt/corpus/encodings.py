@@ -6,7 +6,6 @@ import re
 from typing import BinaryIO
 
 from chargpt.errors import UserError
-from chargpt.released.aliases import retired_names
 
 log = logging.getLogger(__name__)
 
@@ -120,6 +119,3 @@ def _announce(name: str, encoding: str, evidence: bytes) -> None:
             f"{name} looks like {encoding}. If this line is garbled, pass --encoding with another, "
             f"or with utf-8:replace for UTF-8 that has broken bytes:\n    {line[0].strip()}"
         )
-
-
-__getattr__ = retired_names(__name__)

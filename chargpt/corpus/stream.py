@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from chargpt.corpus.sources import Chunked, joined_chunks
+from chargpt.corpus.locations import Chunked, joined_chunks
 from chargpt.errors import RunError, UserError
 from chargpt.files import atomic_writer, cache_folder, write_atomically
 

@@ -73,7 +73,7 @@ class Tokenizer:
         return Renumbered(text.ids, np.array([self.ids[token] for token in text.alphabet]))
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self.separator.join(self.tokens[index] for index in ids)
+        return self.separator.join(map(self.tokens.__getitem__, ids))
 
     def stream_decoder(self) -> Callable[[int], str]:
         """A function that gives each id's text in turn: none while a character is incomplete."""
@@ -161,21 +161,6 @@ class MissingTokenizer(Tokenizer):
         )
 
     split = decode = stream_decoder = extended = _refuse
-
-
-TOKENIZERS: dict[str, type[Tokenizer]] = {
-    kind.kind: kind for kind in (Tokenizer, WhitespaceTokenizer, ByteTokenizer, MissingTokenizer)
-}
-
-
-def tokenizer_class(kind: str) -> type[Tokenizer]:
-    from chargpt.corpus.bpe import BpeTokenizer  # here, because it builds on this module
-
-    return (TOKENIZERS | {BpeTokenizer.kind: BpeTokenizer})[kind]
-
-
-def tokenizer_from_json(stored: dict[str, Any]) -> Tokenizer:
-    return tokenizer_class(stored["kind"]).from_json(stored)
 
 
 def name_tokens(tokens: Iterable[str], most: int = 8) -> str:

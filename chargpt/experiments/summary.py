@@ -8,17 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from chargpt.cli import quiet
-from chargpt.errors import UserError
 from chargpt.experiments.arms import Arm
 from chargpt.experiments.statistics import in_figures, mean_and_spread, paired_difference, verdict
 from chargpt.inference.scoring import bits, perplexity
-from chargpt.inference.soundness import sampling_flaw
 from chargpt.loaded import load
 from chargpt.monitor.metrics import Record, read_records, series, without_glimpses
 from chargpt.monitor.plots import figure, optional
-from chargpt.ownership import DIVERGED, METRICS
+from chargpt.ownership import METRICS
 from chargpt.storage.provenance import parameters_of
+from chargpt.storage.status import saved_status
 
 TERMINAL_WIDTH = 100
 MEASURES = {  # each one's heading and number format
@@ -64,7 +62,7 @@ def _bits_per_char(folder: Path, last: Record) -> float:
 
 def measure_run(folder: Path, arm: Arm, target: float | None) -> dict[str, Any]:
     """Empty for a run that diverged."""
-    if (folder / DIVERGED).exists():
+    if saved_status(folder) == "diverged":
         return {}
     logged = read_records(folder / METRICS)
     last, speeds = logged[-1], series(logged, "chars_per_second")
@@ -98,7 +96,7 @@ def summarise(arms: Sequence[Arm], runs: Sequence[list[Path]], target: float | N
                 "varied": arm.varied,
                 "settings": arm.values,
                 "parameters": parameters_of(folders[0]) or 0,
-                "cheats": arm.is_todays_code and _cheats(folders[0]),
+                "cheats": _cheats(arm, folders[0]),
                 "train_seconds": [run.get("train_seconds") for run in measured],
                 "val_losses": [run.get("best_val_loss") for run in measured],
                 "scores": [run.get(measure) for run in measured],
@@ -129,12 +127,9 @@ def summarise(arms: Sequence[Arm], runs: Sequence[list[Path]], target: float | N
     }
 
 
-def _cheats(folder: Path) -> bool:
-    try:
-        with quiet():
-            return sampling_flaw(load(folder).model, cache=False) is not None
-    except UserError:  # it diverged before it saved
-        return False
+def _cheats(arm: Arm, folder: Path) -> bool:
+    noted = any(record.get("sees_the_future") for record in read_records(folder / METRICS))
+    return noted or not arm.values.get("causal", True)
 
 
 def _identical(arm: Record, other: Record) -> bool:
@@ -181,13 +176,16 @@ def judge_edit(summary: Record, baseline: str, timed_together: bool) -> str:
     if difference.get("identical"):
         return (
             f"The edit and {baseline} are identical on every seed, so training never reaches it: "
-            "is it behind a setting that is off, or only in sampling?"
+            "is it behind a setting that is off, a default that the config overrides, or only in "
+            "sampling?"
         )
     losses = (
         f"{MEASURE_NAMES[measure]} {new[measure]['mean']:.4f} against {old[measure]['mean']:.4f}"
     )
     if new["cheats"]:
         return f"The edit lets the model see the future, so its {losses} means nothing."
+    if old["cheats"]:
+        return f"The edit stops {baseline} from seeing the future, so its {losses} means nothing."
     low, high = difference["interval"] or (0, 0)
     kind = "better than" if high < 0 else "worse than" if low > 0 else "within noise of"
     needed = 3 if not difference["interval"] else difference["seeds_to_settle"]
@@ -268,7 +266,7 @@ def plot_curves(path: Path, arms: Sequence[Arm], runs: Sequence[list[Path]]) -> 
         panels = canvas.subplots(1, 2, sharey=True)
         for arm, folders in zip(arms, runs, strict=True):
             name = arm.name.encode("ascii", "backslashreplace").decode()  # any font has that
-            finished = [f for f in folders if not (f / DIVERGED).exists()]
+            finished = [f for f in folders if saved_status(f) != "diverged"]
             for axes, against in zip(panels, ("step", "train_seconds"), strict=True):
                 # Step 0 is the same for all, and would squeeze the part where they differ.
                 curves = [judged_curve(folder, arm, against) for folder in finished]

@@ -9,7 +9,7 @@ from torch import Tensor
 from chargpt.architectures.encoder_decoder import EncoderDecoder
 from chargpt.corpus.batches import END, in_groups, source_batch
 from chargpt.errors import UserError
-from chargpt.inference.soundness import cache_agrees
+from chargpt.inference.sanity_checks import cache_agrees
 from chargpt.model import KVCache
 from chargpt.parity import trial_ids
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from chargpt.errors import UserError
-from chargpt.released.aliases import retired_names
+from chargpt.sample import TEMPERATURE
 
 COLDEST, HOTTEST = 1e-6, 1e30  # temperatures: under one is greedy, and over the other overflows
 
 
 @dataclass(frozen=True)
 class Sampling:
-    temperature: float = 0.8  # 0 is greedy
+    temperature: float = TEMPERATURE  # 0 is greedy
     top_k: int = 0  # 0 is off
     top_p: float = 1.0  # 1 is off
     min_p: float = 0.0  # 0 is off
@@ -48,6 +48,3 @@ class Sampling:
 
 def _only(logits: Tensor, tokens: Tensor) -> Tensor:
     return torch.full_like(logits, -math.inf).scatter(-1, tokens, logits.gather(-1, tokens))
-
-
-__getattr__ = retired_names(__name__)

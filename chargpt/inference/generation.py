@@ -10,9 +10,9 @@ from chargpt import limits, parity, sample
 from chargpt.corpus.reading import normalise
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import DivergedError, UserError
+from chargpt.inference.fast_path import fast_twin
 from chargpt.inference.filters import HOTTEST, Sampling
-from chargpt.inference.lean import lean
-from chargpt.inference.soundness import cache_agrees
+from chargpt.inference.sanity_checks import cache_agrees
 from chargpt.inference.stops import StopFilter
 from chargpt.model import GPT, KVCache
 
@@ -33,7 +33,7 @@ class Decoder:
         self.device = next(model.parameters()).device
         self.cache = KVCache(min(self.block_size, most_tokens or self.block_size))
         self.context: list[Tensor] = []
-        twin, trial = lean(model), parity.trial_ids(model, self.cache.capacity)
+        twin, trial = fast_twin(model), parity.trial_ids(model, self.cache.capacity)
         self.cached = cache and cache_agrees(model, twin, trial)
         self.model = twin if self.cached else model
         self._seen = torch.empty(0, 0, dtype=torch.long)

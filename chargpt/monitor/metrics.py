@@ -11,7 +11,6 @@ from chargpt.files import reporting_write_errors, write_atomically
 
 Record = dict[str, Any]
 GLIMPSE = "glimpse"  # the `val_scope` of an early, rough evaluation
-EXPLODED = 2  # a loss this many times the untrained one is a divergence, finite or not
 
 
 def read_records(path: Path) -> list[Record]:
@@ -52,14 +51,6 @@ def best_loss(records: list[Record]) -> float | None:
     """On the whole split, once the run has finished; until then, the lowest evaluation."""
     losses = [loss for _, loss in series(without_glimpses(records), "val_loss")]
     return records[-1].get("best_val_loss", min(losses, default=None)) if records else None
-
-
-def status_of(records: list[Record]) -> str:
-    """finished, interrupted, diverged, or unfinished: cut off, or still running."""
-    losses = [record["val_loss"] for record in without_glimpses(records) if record.get("val_loss")]
-    if losses and max(losses) > EXPLODED * losses[0] and losses[-1] > losses[0]:
-        return "diverged"  # it blew up, and has not come back
-    return "finished" if "best_val_loss" in records[-1] else records[-1].get("ended", "unfinished")
 
 
 class MetricsLog:

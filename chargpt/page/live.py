@@ -11,15 +11,16 @@ from typing import Any, Self
 
 from chargpt.cli import quiet, say
 from chargpt.corpus.batches import Batch
-from chargpt.errors import ChargptError, DivergedError, Interrupted, UserError
+from chargpt.errors import ChargptError, UserError
 from chargpt.files import write_atomically
 from chargpt.monitor.metrics import Record
 from chargpt.monitor.progress import Display, TimeLeft
 from chargpt.ownership import REPORT, is_ours
 from chargpt.page.document import page_data, render
 from chargpt.page.report import report_data
-from chargpt.page.runs import numbered_alike, outline_run
+from chargpt.page.run_data import numbered_alike, outline_run
 from chargpt.page.server import PageServer
+from chargpt.storage.status import status_after
 
 FAREWELL_SECONDS = 5  # the longest that a finished run waits for a browser
 
@@ -43,7 +44,7 @@ class LivePage:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
             data = self.last_data or self.snapshot() | {"live": None}
-            data |= {"status": _status_after(kind)} if kind else {}
+            data |= {"status": status_after(kind)} if kind else {}
             self._server.end(data, self._awaited and not kind, FAREWELL_SECONDS)
         finally:
             self._server.close()
@@ -102,12 +103,6 @@ class Watched(Display):
                     self.say(f"\nThe page is saved as {path}")
         finally:
             page.__exit__(*error)
-
-
-def _status_after(error: type[BaseException]) -> str:
-    if issubclass(error, Interrupted | KeyboardInterrupt):
-        return "interrupted"
-    return "diverged" if issubclass(error, DivergedError) else "failed"
 
 
 def _open_browser(address: str) -> bool:

@@ -7,10 +7,10 @@ import torch
 
 from chargpt import limits, parity, sample
 from chargpt.errors import EditedModelError, UserError
+from chargpt.formats.stock import StockGPT, constants
 from chargpt.inference.generation import start_ids
 from chargpt.loaded import LanguageModel, ListModel
 from chargpt.monitor.metrics import Record
-from chargpt.storage.formats.stock import StockGPT, constants
 from chargpt.tasks.lines import boundary_of
 
 CONFIG = ("n_layer", "n_head", "n_embd", "block_size", "ngram_rows")
@@ -18,7 +18,8 @@ CONFIG_SWITCHES = ("activation", "position", "norm", "qk_norm", "causal")
 NO_SUBWORDS = "The page can't cut text into subwords (--tokenizer bpe). sample.py runs this model."
 OWN_LOOP = "sample.py has been edited. The playground draws by the plain rule, without that edit."
 CHECK_TOKENS, CHECK_LOGITS = 48, 200
-CHECK_DRAWS, CHECK_TEMPERATURE = 64, 3.0  # hot, so that unlikely tokens are drawn too
+CHECK_DRAWS, CHECK_PROMPT, CHECK_STEPS = 24, 8, 6
+CHECK_TEMPERATURE = 3.0  # hot, so that unlikely tokens are drawn too
 
 
 def describe_model(lm: LanguageModel, name: str) -> Record:
@@ -60,12 +61,16 @@ def describe_model(lm: LanguageModel, name: str) -> Record:
 
 def sampling_notices(lm: LanguageModel) -> list[str]:
     """The page draws tokens by a loop of its own, which no edit to sample.py reaches."""
-    ids = parity.trial_ids(lm.model, most=1).expand(CHECK_DRAWS, -1)
-    with torch.no_grad():
-        chances = (lm.model(ids)[:, -1] / CHECK_TEMPERATURE).softmax(-1)
+    ids = parity.trial_ids(lm.model, most=CHECK_PROMPT).expand(CHECK_DRAWS, -1)
     theirs, ours = (torch.Generator().manual_seed(0) for _ in range(2))
-    drawn = next(sample.generate(lm.model, ids, 1, CHECK_TEMPERATURE, generator=ours))
-    return [] if torch.equal(drawn, torch.multinomial(chances, 1, generator=theirs)) else [OWN_LOOP]
+    for drawn in sample.generate(lm.model, ids, CHECK_STEPS, CHECK_TEMPERATURE, generator=ours):
+        with torch.inference_mode():
+            logits = lm.model(ids[:, -lm.settings.block_size :])[:, -1]
+            plain = torch.multinomial((logits / CHECK_TEMPERATURE).softmax(-1), 1, generator=theirs)
+        if not torch.equal(drawn, plain):
+            return [OWN_LOOP]
+        ids = torch.cat((ids, plain), dim=1)
+    return []
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Looking into a trained model for the report: baselines, surprise, attention and copying."""
 
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,11 @@ from torch import Tensor
 
 from chargpt.architectures.encoder_decoder import CrossAttention
 from chargpt.corpus.batches import IGNORE, Batch
-from chargpt.corpus.copying import copied_positions, copy_span
+from chargpt.corpus.copying import CopyFinder
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.inference.generation import joined
 from chargpt.loaded import LanguageModel, ListModel, LoadedModel, Translator
 from chargpt.model import Attention
-from chargpt.released.aliases import retired_names
 from chargpt.tasks.lines import BOUNDARY
 from chargpt.training.hardware import map_tensors
 from chargpt.training.trainer import call
@@ -82,21 +82,13 @@ def attention_maps(loaded: LoadedModel, batch: Batch) -> list[dict[str, Any]]:
     return maps
 
 
-def copying(lm: LanguageModel, train: np.ndarray, unigram_loss: float) -> dict[str, Any]:
+def copies_in_sample(lm: LanguageModel, finder: CopyFinder) -> dict[str, Any]:
     if isinstance(lm, ListModel):
         items = joined(lm.stream_batch("", SAMPLE_ITEMS, lm.settings.block_size, seed=0))
-        pieces, copied = [f"{item}\n" for item in items], ~np.array(lm.is_new(items))
-        rule = "items that are in the training file"
+        texts = [f"{item}\n" for item in items]
     else:
-        ids = lm.tokenizer.encode(lm.generate("", SAMPLE_TOKENS, seed=0), skip_unknown=True)
-        span = copy_span(unigram_loss)
-        pieces, copied = _pieces(lm.tokenizer, ids), copied_positions(np.array(ids), train, span)
-        rule = f"runs of {span} or more that occur in {len(train):,} training {lm.tokenizer.unit}s"
-    return {
-        "share": float(copied.mean()) if len(copied) else 0.0,
-        "rule": rule,
-        "pieces": list(zip(pieces, copied.tolist(), strict=True)),
-    }
-
-
-__getattr__ = retired_names(__name__)
+        texts = [lm.generate("", SAMPLE_TOKENS, seed=0)]
+    marked = zip("".join(texts), np.concatenate(finder.copied(texts)).tolist(), strict=True)
+    runs = groupby(marked, key=lambda character: character[1])
+    pieces = [("".join(character for character, _ in run), copied) for copied, run in runs]
+    return {"share": finder.share(texts), "rule": finder.rule, "pieces": pieces}

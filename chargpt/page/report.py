@@ -1,21 +1,17 @@
-"""Show one run, or several overlaid, in one HTML file that needs no network."""
+"""The data of a report: one run, several overlaid, or a comparison."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from chargpt.cli import Parser, quiet, say
+from chargpt.cli import quiet
 from chargpt.errors import UserError
-from chargpt.files import refuse_to_replace, write_atomically
+from chargpt.files import write_atomically
 from chargpt.loaded import LanguageModel, load
 from chargpt.monitor.metrics import Record
-from chargpt.options import load_settings
-from chargpt.ownership import CONFIG, REPORT, holds_run, is_ours, refuse_to_replace_input
 from chargpt.page.document import page_data, render
 from chargpt.page.playground import describe_model, sampling_notices
-from chargpt.page.runs import corpus_of, describe_run, numbered_alike, outline_run
-from chargpt.released.aliases import retired_names
-from chargpt.storage.runs import newest_run
+from chargpt.page.run_data import corpus_of, describe_run, numbered_alike, outline_run
 
 log = logging.getLogger(__name__)
 
@@ -72,32 +68,3 @@ def _playground(folder: Path, name: str) -> Record:
         return {"model": describe_model(loaded, name), "notices": sampling_notices(loaded)}
     except UserError as error:
         return {"notices": [f"There is no playground. {error}"]}
-
-
-def _corpus_files(folders: Sequence[Path]) -> Iterator[Path]:
-    for folder in filter(holds_run, folders):
-        settings = load_settings(folder.resolve() / CONFIG)
-        yield from map(Path, (*settings.data, *settings.val_data))
-
-
-def main(argv: Sequence[str]) -> None:
-    parser = Parser(__doc__, usage="%(prog)s [RUN ...] [options]")
-    add = parser.add_argument
-    add("runs", nargs="*", type=Path, metavar="RUN", help="Run folders. (default: the newest run)")
-    add(
-        "--out", type=Path, help=f"The file to write. (default: {REPORT} in the first run's folder)"
-    )
-    add("--overwrite", action="store_true", help="Replace --out even if it is no report.")
-    arguments = parser.parse_args(argv)
-    folders = arguments.runs or [newest_run()]
-    path = arguments.out or folders[0] / REPORT
-    if path.suffix not in (".html", ".htm"):
-        raise UserError(f"--out must end in .html, not {path.name!r}.")
-    if not is_ours(path):
-        refuse_to_replace(path, arguments.overwrite)
-        refuse_to_replace_input(path, _corpus_files(folders), "--out")
-    write_report(folders, path)
-    say(f"Wrote {path}")
-
-
-__getattr__ = retired_names(__name__)

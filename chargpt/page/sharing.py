@@ -6,18 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from chargpt.corpus.copying import MOST_CORPUS_TOKENS, copied_positions, copy_span
+from chargpt.corpus.copying import MOST_CORPUS_TOKENS, CopyFinder
 from chargpt.errors import UserError
 from chargpt.files import write_atomically
-from chargpt.loaded import LanguageModel, ListModel
+from chargpt.loaded import LanguageModel
 from chargpt.monitor.metrics import Record
 from chargpt.ownership import BEST, LAST, holds_run
 from chargpt.page.document import page_data, render
 from chargpt.page.playground import NO_SUBWORDS, describe_model, sampling_notices
-from chargpt.page.runs import outline_run
+from chargpt.page.run_data import outline_run
 from chargpt.settings import FIELDS
-from chargpt.tasks.base import Task
-from chargpt.tasks.lines import LinesTask
 
 log = logging.getLogger(__name__)
 
@@ -52,32 +50,14 @@ def _story(lm: LanguageModel) -> Record:
         run["baselines"] = task.baselines
         searchable = task.training_size + task.validation_size <= MOST_CORPUS_TOKENS
         if searchable and not lm.settings.init_from:  # which may quote its first corpus too
-            texts = _without_copies([text for _, text in samples], lm, task)
+            texts = _without_copies([text for _, text in samples], task.copy_finder(held_out=True))
             run["samples"] = [(step, text) for (step, _), text in zip(samples, texts, strict=True)]
     return run
 
 
-def _without_copies(texts: list[str], lm: LanguageModel, task: Task) -> list[str]:
+def _without_copies(texts: list[str], finder: CopyFinder) -> list[str]:
     """A model of a small text learns stretches of it by heart, and its samples quote them."""
-    if isinstance(lm, ListModel) and isinstance(task, LinesTask):
-        items = [*task.train_items, *task.val_items]
-        known = {line for item in items for line in item.split("\n")}
-        lines = (text.split("\n") for text in texts)
-        texts = [
-            "\n".join(HIDDEN * len(x) if x.strip() in known else x for x in own) for own in lines
-        ]
-
-    # In code points, so that a byte model's characters are hidden whole.
-    ids = np.concatenate(task.target_ids(MOST_CORPUS_TOKENS))
-    corpus, joined = lm.tokenizer.decode(ids.tolist()), "\0".join(texts)
-    span = copy_span(task.baselines["unigram"] * len(ids) / len(corpus))
-    copied = copied_positions(_code_points(joined), _code_points(corpus), span)
-    shown = "".join(
-        HIDDEN if hide and c != "\n" else c for c, hide in zip(joined, copied, strict=True)
-    )
-    ends = np.cumsum([len(text) + 1 for text in texts])
-    return [shown[end - 1 - len(text) : end - 1] for text, end in zip(texts, ends, strict=True)]
-
-
-def _code_points(text: str) -> np.ndarray:
-    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+    return [
+        "".join(HIDDEN if hide and c != "\n" else c for c, hide in zip(text, mask, strict=True))
+        for text, mask in zip(texts, finder.copied(texts), strict=True)
+    ]

@@ -1,15 +1,22 @@
 """Ending a run: scoring the whole validation split, and settling which checkpoint is best."""
 
+from chargpt.inference.sanity_checks import sees_the_future
 from chargpt.inference.scoring import bits
 from chargpt.monitor.metrics import Record
 from chargpt.monitor.progress import Display
 from chargpt.run.recorder import Recorder
 from chargpt.run.state import RunState
 from chargpt.run.validation import Validator
+from chargpt.settings import Settings
+from chargpt.training.evaluation import evaluating
 
 
 def settle_best(
-    recorder: Recorder, validator: Validator, state: RunState, display: Display
+    recorder: Recorder,
+    validator: Validator,
+    state: RunState,
+    display: Display,
+    settings: Settings | None = None,
 ) -> None:
     """Everything is saved by now, so this can be interrupted, and done again on resuming."""
     model = validator.model
@@ -21,7 +28,7 @@ def settle_best(
     if validator.on_subset:
         results["subset_val_loss"] = state.val_loss
 
-    best, best_loss = recorder.snapshot(state), last_loss
+    best, best_loss = recorder.snapshot(state, settings), last_loss
     if state.best_step != state.step and (earlier := recorder.load_best()):
         # A subset can mislead, so both are scored on the whole.
         best.model = {name: weight.clone() for name, weight in best.model.items()}
@@ -34,4 +41,6 @@ def settle_best(
     results |= {"best_val_loss": best_loss, "best_step": best.state["step"]}
     if validator.task.vocabulary:
         results["best_bits_per_char"] = bits(best_loss) / validator.task.characters_per_token
+    with evaluating(model):
+        results |= {"sees_the_future": True} if sees_the_future(model) else {}
     recorder.save_results(best, results | validator.final_metrics())

@@ -10,7 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from chargpt.compat import migrations
 from chargpt.errors import UserError
+from chargpt.formats.gpt2 import HUB, gpt2_settings, import_gpt2, is_pretrained
+from chargpt.formats.textbook import stock_witness
 from chargpt.options import (
     DEFAULT_PRESET,
     absolute_paths,
@@ -19,13 +22,10 @@ from chargpt.options import (
     without_given_choices,
 )
 from chargpt.ownership import BEST, CONFIG, LAST, is_ours
-from chargpt.released.aliases import retired_names
 from chargpt.run.state import RunState
 from chargpt.settings import ARCHITECTURE, FIELDS, Settings
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, read_settings
-from chargpt.storage.formats.gpt2 import HUB, gpt2_settings, import_gpt2, is_pretrained
-from chargpt.storage.formats.textbook import stock_witness
-from chargpt.storage.runs import find_checkpoint, newest_run
+from chargpt.storage.folders import find_checkpoint, newest_run
 from chargpt.tasks.base import Task
 from chargpt.training.trainer import BaseTrainer
 
@@ -68,7 +68,7 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
     elif not config:
         values = read_config(DEFAULT_PRESET)
     if not resume and flags.keys() & {"data", *ABOUT_THE_FILES}:
-        values["legacy_reading"] = False  # that was for an older run's own files
+        values = migrations.for_other_files(values)
     if resume and flags.get("max_minutes") and flags["max_minutes"] == _planned_minutes(folder):
         flags = flags | {"max_minutes": 0.0}  # the command that began it, with --resume added
     if "max_iters" in flags:
@@ -112,8 +112,8 @@ def checkpoint_to_resume(settings: Settings, folder: Path) -> Checkpoint | None:
     if not checkpoint.optimizer:
         raise UserError(f"{folder / LAST} holds no optimizer state. Use --init-from {folder}.")
     _refuse_changes(checkpoint.settings, settings, FIXED_ON_RESUME, "resume")
-    others = [name for name in FIELDS if name not in ("out_dir", "legacy_reading")]
-    if changes := _changes(checkpoint.settings, settings, others):
+    settings = migrations.on_resuming(settings, checkpoint.settings)
+    if changes := _changes(checkpoint.settings, settings, [n for n in FIELDS if n != "out_dir"]):
         log.warning(f"Resuming with other settings: {changes}.")
     return checkpoint
 
@@ -200,6 +200,3 @@ def resumed_state(saved: Checkpoint, task: Task) -> RunState:
     elif state.finished:
         log.warning("This run has finished. A larger --max-iters or --max-minutes extends it.")
     return state
-
-
-__getattr__ = retired_names(__name__)

@@ -1,32 +1,31 @@
 """Saying, in a run's first seconds, how long it will take on this machine."""
 
-import statistics
-
 from chargpt.run.state import RunState
+from chargpt.run.timing import StepTimer
 from chargpt.run.validation import Validator
 from chargpt.settings import Settings
 
-TIMED_SECONDS, TIMED_STEPS = 1.5, 3  # at least this much training is timed first
+TIMED_SECONDS, TIMED_STEPS = 1.5, 2  # at least this much training is timed first
 LONG_SECONDS = 120
 
 
 class Forecast:
     def __init__(self, settings: Settings, validator: Validator, state: RunState) -> None:
         self.settings, self.validator = settings, validator
-        self.step_seconds: list[float] = []
+        self.timer = StepTimer()
         self.given = bool(settings.max_minutes or state.budget_seconds)  # a time budget needs none
 
     def after_step(self, step: int, seconds: float) -> str | None:
         """The forecast, once enough steps have been timed; and then never again."""
         if self.given:
             return None
-        self.step_seconds.append(seconds)
-        if len(self.step_seconds) < TIMED_STEPS or sum(self.step_seconds) < TIMED_SECONDS:
+        self.timer.add(seconds)
+        if not self.timer.has_timed(TIMED_STEPS, TIMED_SECONDS):
             return None
         self.given = True
         steps_left, interval = self.settings.max_iters - step, self.settings.eval_interval
         evaluations = steps_left // interval if interval else 0
-        left = steps_left * statistics.median(self.step_seconds)
+        left = steps_left * self.timer.take()
         left += evaluations * self.validator.seconds_each + self.validator.seconds_to_finish
         advice = ""
         if left > LONG_SECONDS:

@@ -16,15 +16,15 @@ class Meter:
         self.trainer, self.state = trainer, state
         self.losses: list[Tensor] = []  # left on the device until they are needed
         self._targets, self._seconds = 0, state.train_seconds  # at the line before
-        self._step_began = 0.0
+        self._step_began, self._counted = 0.0, state.train_seconds
 
     def begin_step(self) -> None:
         self._step_began = time.monotonic()
 
     def end_step(self) -> float:
-        """Returns the seconds that it took."""
-        seconds = time.monotonic() - self._step_began
-        self.state.train_seconds += seconds
+        """Returns the seconds that it took, with any wait for the device since the last one."""
+        self.state.train_seconds += time.monotonic() - self._step_began
+        seconds, self._counted = self.state.train_seconds - self._counted, self.state.train_seconds
         self.losses.append(self.trainer.step_loss)
         return seconds
 

@@ -12,10 +12,11 @@ from chargpt.monitor.plots import plot_losses
 from chargpt.options import to_toml
 from chargpt.ownership import BEST, CONFIG, LAST, METRICS, PLOT, SAMPLES
 from chargpt.run.state import RunState
+from chargpt.settings import Settings
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from chargpt.storage.folders import clear_run
 from chargpt.storage.provenance import note_start
-from chargpt.storage.runs import clear_run
-from chargpt.storage.witness import take_witness
+from chargpt.storage.reference_outputs import take_witness
 from chargpt.tasks.base import Task
 from chargpt.training.trainer import BaseTrainer
 
@@ -23,7 +24,10 @@ log = logging.getLogger(__name__)
 
 
 class Recorder:
-    """In any process but the leader, it writes nothing."""
+    """In any process but the leader, it writes nothing.
+
+    `settings` are the run's at that moment: by default, those that it began with.
+    """
 
     def __init__(
         self, folder: Path, task: Task, trainer: BaseTrainer, resumed_at: int | None
@@ -46,20 +50,20 @@ class Recorder:
     def records(self) -> list[Record]:
         return self.metrics.records if self.metrics else []
 
-    def write_config(self) -> None:
+    def write_config(self, settings: Settings | None = None) -> None:
         if self.trainer.group.leads:
-            write_atomically(self.folder / CONFIG, to_toml(self.task.settings))
+            write_atomically(self.folder / CONFIG, to_toml(settings or self.task.settings))
 
     def log(self, record: Record) -> None:
         if self.metrics:
             self.metrics.append(record)
 
-    def save_best(self, state: RunState) -> None:
-        self._write(lambda: save_checkpoint(self.snapshot(state), self.folder / BEST))
+    def save_best(self, state: RunState, settings: Settings | None = None) -> None:
+        self._write(lambda: save_checkpoint(self.snapshot(state, settings), self.folder / BEST))
 
-    def save_last(self, state: RunState) -> None:
+    def save_last(self, state: RunState, settings: Settings | None = None) -> None:
         state.loss_scaler = self.trainer.scaler.state_dict()
-        checkpoint = self.snapshot(state)
+        checkpoint = self.snapshot(state, settings)
         checkpoint.optimizer = self.trainer.optimizer.state_dict()
         self._write(lambda: save_checkpoint(checkpoint, self.folder / LAST))
 
@@ -90,10 +94,10 @@ class Recorder:
             self.metrics.close()
             plot_losses(self.folder / PLOT, self.folder.name, self.records, self.task.baseline)
 
-    def snapshot(self, state: RunState) -> Checkpoint:
+    def snapshot(self, state: RunState, settings: Settings | None = None) -> Checkpoint:
         task, model = self.task, self.trainer.model
         return Checkpoint(
-            task.settings,
+            settings or task.settings,
             task.vocabulary,
             model.state_dict(),
             data=task.keepsakes(),

@@ -4,31 +4,28 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 
-import torch
-
-from chargpt.inference.soundness import UNFUSED, fuse_only_if_equal, sampling_flaw
-from chargpt.model import LONGEST_PLAIN_ATTENTION
+from chargpt.compat import migrations
+from chargpt.compat.aliases import unnamed_loop
+from chargpt.inference.sanity_checks import sampling_flaw
 from chargpt.monitor.progress import Display, Terminal
 from chargpt.run import continuation, messages
+from chargpt.run.assembly import build_trainer
 from chargpt.run.auto.outcome import describe_outcome
 from chargpt.run.auto.planning import plan_run
 from chargpt.run.conclusion import settle_best
 from chargpt.run.memory import check_memory
 from chargpt.run.recorder import Recorder
+from chargpt.run.rehearsal import Loop
 from chargpt.run.state import RunState
 from chargpt.run.training import Training
 from chargpt.settings import Settings
-from chargpt.storage.checkpoint import Checkpoint
 from chargpt.storage.code import stale_notice
-from chargpt.storage.runs import claim_folder
+from chargpt.storage.folders import claim_folder
 from chargpt.tasks import load_task
-from chargpt.tasks.base import Task
-from chargpt.training.hardware import Hardware, choose_hardware
+from chargpt.training.hardware import choose_hardware
 from chargpt.training.optimizers import BUILT_IN, MakeOptimizer, choose_optimizer
-from chargpt.training.processes import Group, join_group
-from chargpt.training.trainer import BaseTrainer
+from chargpt.training.processes import join_group
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +38,12 @@ def open_training(
     display: Display | None = None,
     startup_seconds: float = 0.0,
     optimizers: Mapping[str, MakeOptimizer] = BUILT_IN,
+    loop: Loop = unnamed_loop,
 ) -> Iterator[Training]:
-    """Claim a folder, read the data, and build or restore the model. Leaving ends the run."""
+    """Claim a folder, read the data, and build or restore the model. Leaving ends the run.
+
+    `loop` is what the caller will train with. auto times a few steps of it, to make its plan.
+    """
     started = time.monotonic() - startup_seconds
     choose_optimizer(settings.optimizer, optimizers)  # before a folder is made
     if stale := stale_notice():
@@ -56,21 +57,23 @@ def open_training(
         if resume and settings.choose:  # the run has made its choices
             settings = continuation.resolve_settings(None, {"out_dir": str(folder)}, resume=True)
         saved = continuation.checkpoint_to_resume(settings, folder) if resume else None
-        if saved:  # the same files could give another split
-            settings = replace(settings, legacy_reading=saved.settings.legacy_reading)
+        settings = migrations.on_resuming(settings, saved.settings) if saved else settings
         parent = saved or continuation.checkpoint_to_fine_tune(settings, folder)
         known = parent.vocabulary if parent else {}
         make_optimizer = choose_optimizer(settings.optimizer, optimizers)
         if settings.choose:
             task, state = plan_run(
-                settings, known, hardware, group, started, display, make_optimizer
+                settings, known, hardware, group, started, display, make_optimizer, loop
             )
         else:
             task = load_task(settings, known)
             state = continuation.resumed_state(saved, task) if saved else RunState(task.fingerprint)
             if not parent and (misfit := messages.misfit(task)):
                 log.warning(misfit)
-        trainer = _build_trainer(task, state, parent, hardware, group, make_optimizer)
+        check_memory(task.settings, task.vocab_size, task.longest, hardware, group.size)
+        trainer = build_trainer(task, parent, hardware, group, make_optimizer)
+        if settings.compile:
+            trainer.try_compiling(task.loss, task.batch(0, state.progress))
         if saved:
             continuation.restore_optimizer(trainer, saved)
         resumed_at = state.step if saved else None
@@ -80,36 +83,10 @@ def open_training(
             display.begin(folder, lambda: task.baselines)
             with Training(task, trainer, state, recorder, display, started) as training:
                 yield training
-            settle_best(recorder, training.validator, state, display)
+            settle_best(recorder, training.validator, state, display, training.settings)
         if group.leads:
             model, last = trainer.model.eval(), recorder.records[-1]
             outcome = describe_outcome(task, model, state, last) if state.most_steps else ""
             display.say(messages.closing(folder, task, recorder.records, outcome))
             if flaw := sampling_flaw(model):
                 display.say(f"\n{flaw}")
-
-
-def _build_trainer(
-    task: Task,
-    state: RunState,
-    parent: Checkpoint | None,
-    hardware: Hardware,
-    group: Group,
-    make_optimizer: MakeOptimizer,
-) -> BaseTrainer:
-    settings = task.settings
-    check_memory(settings, task.vocab_size, task.longest, hardware, group.size)
-
-    torch.manual_seed(settings.seed)
-    model = task.build_model(settings, task.vocabulary)
-    if parent:
-        continuation.inherit_weights(model, parent)
-    would_fuse = hardware.device.type != "cpu" or settings.block_size > LONGEST_PLAIN_ATTENTION
-    if would_fuse and not fuse_only_if_equal(model, to_train=True):
-        log.warning(UNFUSED)
-    optimizer = make_optimizer(model.to(hardware.device), settings, hardware.dtype)
-    accumulation = settings.gradient_accumulation_steps
-    trainer = BaseTrainer(model, optimizer, settings.grad_clip, accumulation, hardware, group)
-    if settings.compile:
-        trainer.try_compiling(task.loss, task.batch(0, state.progress))
-    return trainer

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Self
 
 import torch
@@ -23,6 +24,7 @@ from chargpt.run.recorder import Recorder
 from chargpt.run.state import RunState
 from chargpt.run.validation import Validator, early_evaluations
 from chargpt.settings import Settings
+from chargpt.storage.status import status_after
 from chargpt.tasks.base import Task
 from chargpt.training.hardware import map_tensors
 from chargpt.training.schedule import Schedule
@@ -42,6 +44,7 @@ class Training:
         started: float,
     ) -> None:
         self.task, self.trainer, self.state = task, trainer, state
+        self._settings = task.settings
         self.recorder, self.display = recorder, display
         self.folder, self.group = recorder.folder, trainer.group
         self.schedule = Schedule(self.settings, state.first_step, state.first_second)
@@ -61,16 +64,17 @@ class Training:
 
     @property
     def settings(self) -> Settings:
-        return self.task.settings
+        """The run's settings now. The task keeps those that it began with."""
+        return self._settings
 
     def __enter__(self) -> Self:
         self.signals = self._exit.enter_context(deferred_signals())
         return self
 
-    def __exit__(self, error: object, *_: object) -> None:
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         with self._exit:
-            if error in (Interrupted, DivergedError):
-                self.recorder.note_end("interrupted" if error is Interrupted else "diverged")
+            if error and error in (Interrupted, DivergedError):
+                self.recorder.note_end(status_after(error))
             if not error and self._evaluated_at != self.state.step:  # the loop was left by `break`
                 self.evaluate()
 
@@ -116,7 +120,7 @@ class Training:
         self.state.step += 1
         if forecast := self.forecast.after_step(self.state.step, seconds):
             self.display.say(forecast)
-        self._keep_pace()
+        self._keep_pace(seconds)
         self._after_step()
 
     def evaluation_due(self) -> bool:
@@ -134,7 +138,7 @@ class Training:
             self.display.say(warning)
 
         if state.note_evaluation(record["val_loss"]):
-            self.recorder.save_best(state)
+            self.recorder.save_best(state, self.settings)
         if out_of_patience := 0 < self.settings.patience <= state.stale_evaluations:
             self.display.say(f"Stopping early: no new best since step {state.best_step}.")
         state.finished = out_of_patience or state.progress == 1
@@ -150,7 +154,7 @@ class Training:
 
     def save(self) -> None:
         self.require_finite(self.meter.collect())
-        self.recorder.save_last(self.state)
+        self.recorder.save_last(self.state, self.settings)
 
     def training_record(self) -> Record:
         self.require_finite(self.meter.collect())
@@ -186,12 +190,16 @@ class Training:
         else:  # a resumed run may have a new budget, which must outlive a crash
             self.save()
 
-    def _keep_pace(self) -> None:
+    def _keep_pace(self, step_seconds: float) -> None:
+        """The one place where a run's settings change once it has begun."""
+        if self.state.budget_seconds:
+            self.pacer.timer.add(step_seconds)
         if self.pacer.due(self.settings):
             elapsed = time.monotonic() - self.clock_zero
-            paced = self.group.on_leader(lambda: self.pacer.replan(self.settings, elapsed))
-            self.task.settings = self.schedule.settings = paced
-            self.recorder.write_config()
+            pace = self.group.on_leader(lambda: self.pacer.next_pace(self.settings, elapsed))
+            self._settings = replace(self.settings, pace=pace, max_iters=pace[-1])
+            self.schedule = replace(self.schedule, settings=self.settings)
+            self.recorder.write_config(self.settings)
 
     def _after_step(self) -> None:
         self.synchronise(self.signals)

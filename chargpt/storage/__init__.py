@@ -1,1 +1,1 @@
-"""Checkpoints, run folders and other programs' model formats."""
+"""Checkpoints and run folders."""

@@ -12,14 +12,15 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from chargpt.corpus.tokenizers import tokenizer_from_json
+from chargpt.compat.migrations import migrated
+from chargpt.corpus.vocabularies import tokenizer_from_json
 from chargpt.errors import DivergedError, UserError
 from chargpt.files import write_atomically
-from chargpt.inference.soundness import fuse_only_if_equal
+from chargpt.inference.sanity_checks import fuse_only_if_equal
 from chargpt.ownership import BEST, LAST
 from chargpt.settings import Settings
 from chargpt.storage.code import change_notice
-from chargpt.storage.witness import disagreement
+from chargpt.storage.reference_outputs import disagreement
 from chargpt.tasks import TASKS, least_parameters
 from chargpt.tasks.base import Vocabulary, vocab_size
 
@@ -40,7 +41,7 @@ class Checkpoint:
     optimizer: dict[str, Tensor] = field(default_factory=dict)  # only in last.safetensors
     data: dict[str, Tensor] = field(default_factory=dict)  # see Task.keepsakes
     state: dict[str, Any] = field(default_factory=dict)  # see RunState
-    witness: dict[str, Tensor] = field(default_factory=dict)  # see witness.py; none in version 1
+    witness: dict[str, Tensor] = field(default_factory=dict)  # see reference_outputs.py
     origin: Path | None = field(default=None, compare=False)  # the file that it was read from
 
     def build_model(self) -> Any:
@@ -137,8 +138,8 @@ def read_settings(path: Path) -> Settings:
 
 def _stored_settings(path: Path, metadata: dict[str, str]) -> Settings:
     try:
-        migrated = {"legacy_reading": True} if int(metadata["format_version"]) == 1 else {}
-        return Settings.from_values(json.loads(metadata["settings"]) | migrated)
+        stored, version = json.loads(metadata["settings"]), int(metadata["format_version"])
+        return Settings.from_values(migrated(stored, version))
     except UserError as error:
         cure = _way_back(path, dict(json.loads(metadata["state"])))
         raise UserError(

@@ -15,16 +15,20 @@ from chargpt.ownership import CODE, METRICS, Kept, all_kept, digest, is_ours, ke
 THREE_FILES = ("model.py", "train.py", "sample.py")
 IMPORT = re.compile(rb"(?m)^[ \t]*(?:from|import)[ \t]+(\w+)")
 
-Code = Mapping[str, bytes]  # by file name
+Code = Mapping[str, bytes]  # by path, from the folder of the three files
 
 
 def read_code(folder: Path, names: tuple[str, ...] = THREE_FILES) -> Code:
-    """Those of the files that are there, and any module beside them that they import."""
+    """Those of the files that are there, and any module or package beside them that they import."""
     code, waiting = {}, list(names)
     while waiting:
         if (name := waiting.pop(0)) not in code and (folder / name).is_file():
             code[name] = (folder / name).read_bytes()
-            waiting += [f"{module.decode()}.py" for module in IMPORT.findall(code[name])]
+            for module in sorted(
+                {word.decode() for word in IMPORT.findall(code[name])} - {"chargpt"}
+            ):
+                package = sorted((folder / module).rglob("*.py"))
+                waiting += [f"{module}.py", *(p.relative_to(folder).as_posix() for p in package)]
     return code
 
 
@@ -55,12 +59,13 @@ def delete_code(run: Path) -> None:
     for kept in all_kept(run):
         for path in intact_files(kept):
             path.unlink()
-        with suppress(OSError):
-            kept.folder.rmdir()
+        for folder in sorted([kept.folder, *kept.folder.rglob("*/")], reverse=True):
+            with suppress(OSError):
+                folder.rmdir()
 
 
 def intact_files(kept: Kept) -> list[Path]:
-    return sorted(filter(is_ours, kept.folder.glob("*.py")))
+    return sorted(filter(is_ours, kept.folder.rglob("*.py")))
 
 
 def kept_code(run: Path, step: int | None = None) -> Kept | None:
@@ -84,8 +89,8 @@ def change_notice(run: Path, step: int | None = None) -> str | None:
     notice = (
         f"{' and '.join(names)} {'have' if names[1:] else 'has'} changed since {run} was trained."
     )
-    copies = [path for path in intact_files(kept) if path.name in names]
-    pairs = [(_short(path), _short(BUNDLE / path.name)) for path in copies]
+    intact = [name for name in names if is_ours(kept.folder / name)]
+    pairs = [(_short(kept.folder / name), _short(BUNDLE / name)) for name in intact]
     diff, copy = (["fc.exe"], "copy") if sys.platform == "win32" else (["diff", "-u"], "cp")
     lines = [f"  To see how:  {shell_line([*diff, *pair])}" for pair in pairs]
     lines += [f"  To go back:  {shell_line([copy, *pair])}" for pair in pairs]

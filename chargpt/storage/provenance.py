@@ -17,7 +17,7 @@ from chargpt.files import shell_line, write_atomically
 from chargpt.monitor.metrics import Record
 from chargpt.ownership import STARTS, is_ours, read_starts
 from chargpt.storage.code import keep_code, place_for_code
-from chargpt.storage.runs import find_checkpoint
+from chargpt.storage.folders import find_checkpoint
 
 
 def note_start(folder: Path, step: int, parameters: int | None = None) -> None:

@@ -6,27 +6,27 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from copy import copy
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from chargpt.compat.format1_tasks import as_it_began
 from chargpt.corpus.baselines import ngram_losses
 from chargpt.corpus.batches import IGNORE, Batch, Item, one_place_on, spread
-from chargpt.corpus.copying import MOST_CORPUS_TOKENS
-from chargpt.corpus.legacy.files import LegacyMaterial
-from chargpt.corpus.material import Material
-from chargpt.corpus.tokenizers import TOKENIZERS, MissingTokenizer, Tokenizer
+from chargpt.corpus.copying import MOST_CORPUS_TOKENS, CopyFinder
+from chargpt.corpus.dataset import Dataset
+from chargpt.corpus.tokenizers import MissingTokenizer, Tokenizer
+from chargpt.corpus.vocabularies import TOKENIZERS
 from chargpt.errors import UserError
 from chargpt.inference.scoring import Tally
 from chargpt.model import GPT, GPTConfig
-from chargpt.released.aliases import retired_names
 from chargpt.settings import Settings
 from chargpt.tasks.counting import count_parameters
-from chargpt.training.evaluation import token_loss
-from chargpt.training.trainer import count_targets
+from chargpt.training.losses import count_targets, token_loss
 
 log = logging.getLogger(__name__)
 
@@ -48,12 +48,17 @@ class Task(ABC):
     training_size = 0  # and in the training split; 0 where they are not counted
     examples: float = math.inf  # in one pass over the training split
 
+    def __new__(cls, settings: Settings | None = None, *_: Any, **__: Any) -> Self:
+        return super().__new__(as_it_began(cls, settings))
+
     def __init__(self, settings: Settings, known: Vocabulary) -> None:
         self.settings = settings
 
-    def adopt(self, settings: Settings) -> None:
-        """Take another model, batch or budget, without reading the files again."""
-        self.settings = settings
+    def with_settings(self, settings: Settings) -> Self:
+        """A task for another model, batch or budget, without reading the files again."""
+        task = copy(self)
+        task._take(settings)
+        return task
 
     @property
     def steps_per_pass(self) -> float:
@@ -142,23 +147,25 @@ class Task(ABC):
         return max(1, tally.characters) / tokens
 
     @classmethod
-    def materials(cls, settings: Settings) -> list[Material]:
+    def datasets(cls, settings: Settings) -> list[Dataset]:
         """The files of `data`, and then those of `val_data` if it has any."""
         if not settings.data:
             raise UserError(f"This config has no corpus of its own. Pass --data {cls.data_hint}.")
-        if settings.legacy_reading:
-            return [LegacyMaterial(settings.data, settings.reading)]
-        if not settings.val_data:
-            return [Material(settings.data, settings.reading)]
-        held_out = Material(settings.val_data, settings.reading)
-        paths = [source.path for source in held_out.sources]
-        return [Material(settings.data, settings.reading, paths), held_out]
+        return as_it_began(cls, settings)._open(settings)
 
     @staticmethod
-    def documents(material: Material) -> Iterator[str]:
+    def _open(settings: Settings) -> list[Dataset]:
+        if not settings.val_data:
+            return [Dataset(settings.data, settings.reading)]
+        held_out = Dataset(settings.val_data, settings.reading)
+        paths = [source.path for source in held_out.sources]
+        return [Dataset(settings.data, settings.reading, paths), held_out]
+
+    @staticmethod
+    def read_out(dataset: Dataset) -> Iterator[str]:
         """All that is read, with a line break after each document."""
         text = "\n"
-        for text in material.chunks():
+        for text in dataset.chunks():
             yield text
         yield "" if text.endswith("\n") else "\n"
 
@@ -166,11 +173,24 @@ class Task(ABC):
         """The start of the training split, and of the validation split."""
         return [self.vocabulary["target"].decode(ids) for ids in self.target_ids(tokens)]
 
-    def _read(self) -> list[Material]:
-        materials = self.materials(self.settings)
-        for material in materials:
-            material.announce()
-        return materials
+    def copy_finder(self, held_out: bool = False) -> CopyFinder:
+        """For what a sample has from the training split, or with `held_out` from either."""
+        splits = self.target_ids(MOST_CORPUS_TOKENS)[: 1 + held_out]
+        corpus = self.vocabulary["target"].decode(np.concatenate(splits).tolist())
+        return CopyFinder(corpus, self._known_items(held_out))
+
+    def _known_items(self, held_out: bool) -> list[str]:
+        return []
+
+    def _take(self, settings: Settings) -> None:
+        """Only for a task that nobody holds yet."""
+        self.settings = settings
+
+    def _read(self) -> list[Dataset]:
+        datasets = self.datasets(self.settings)
+        for dataset in datasets:
+            dataset.announce()
+        return datasets
 
     def _split(
         self, parts: list[list[Item]], key: Callable[[Item], Hashable], what: str
@@ -224,6 +244,3 @@ def grow(known: Tokenizer | None, kind: str, tokens: Iterable[str]) -> Tokenizer
 
 def fingerprint_of(items: Sequence[Any]) -> str:
     return hashlib.sha256(json.dumps(items).encode()).hexdigest()
-
-
-__getattr__ = retired_names(__name__)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from chargpt.corpus.batches import IGNORE, Batch, Epochs, in_groups, one_place_on, pad
-from chargpt.corpus.documents import split_at
-from chargpt.corpus.material import Material
+from chargpt.corpus.dataset import Dataset
+from chargpt.corpus.reading import split_at
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import UserError
 from chargpt.inference.filters import Sampling
@@ -46,7 +46,7 @@ class LinesTask(Task):
 
     def __init__(self, settings: Settings, known: Vocabulary) -> None:
         super().__init__(settings, known)
-        parts = [material.items() for material in self._read()]
+        parts = [dataset.items() for dataset in self._read()]
         self.fingerprint = fingerprint_of(parts if settings.val_data else parts[0])
         items = [item for part in parts for item in part]
         characters = set("".join(items))
@@ -58,13 +58,7 @@ class LinesTask(Task):
         self._hashes = item_hashes(items).unique()
 
         parts = [self._fitting(part) for part in parts]
-        if settings.legacy_reading:  # which let an item that repeats fall on both sides
-            self.train_items, self.val_items = self._hold_out(parts[0], "items")
-        else:
-            train, held_out = self._split(parts, str, "distinct items")
-            self.train_items, self.val_items = list(chain(*train)), list(chain(*held_out))
-            if len(train) + len(held_out) < len(items):  # then the two ways give two splits
-                self.fingerprint = fingerprint_of([self.fingerprint, "split by distinct item"])
+        self.train_items, self.val_items = self._divide_items(parts, len(items))
         fitting = self.train_items + self.val_items
         self.epochs = Epochs(len(self.train_items), settings.seed)
         self.examples = len(self.train_items)
@@ -112,8 +106,8 @@ class LinesTask(Task):
         return [self.shown(items[:5])[:tokens] for items in self._splits]
 
     @staticmethod
-    def documents(material: Material) -> Iterator[str]:
-        return (f"{item}\n" for item in material.items())
+    def read_out(dataset: Dataset) -> Iterator[str]:
+        return (f"{item}\n" for item in dataset.items())
 
     def keepsakes(self) -> dict[str, Tensor]:
         return {"item_hashes": self._hashes}
@@ -124,6 +118,16 @@ class LinesTask(Task):
 
     def shown(self, items: list[str]) -> str:
         return ("\n\n" if self.mark == BOUNDARY else "\n").join(items)
+
+    def _divide_items(self, parts: list[list[str]], count: int) -> tuple[list[str], list[str]]:
+        """`count` is of all the items, those that are too long included."""
+        train, held_out = self._split(parts, str, "distinct items")
+        if len(train) + len(held_out) < count:  # then a split by place would be another
+            self.fingerprint = fingerprint_of([self.fingerprint, "split by distinct item"])
+        return list(chain(*train)), list(chain(*held_out))
+
+    def _known_items(self, held_out: bool) -> list[str]:
+        return self.train_items + (self.val_items if held_out else [])
 
     def _fitting(self, items: list[str]) -> list[str]:
         block_size = self.settings.block_size

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from chargpt.architectures.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
 from chargpt.corpus.batches import END, IGNORE, Batch, Epochs, in_groups, pair_batch, spread
+from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.dates import DATES, date_pairs
-from chargpt.corpus.material import Material
-from chargpt.corpus.pairs import Pair
-from chargpt.corpus.tokenizers import TOKENIZERS
+from chargpt.corpus.readers.source import Pair
+from chargpt.corpus.vocabularies import TOKENIZERS
 from chargpt.errors import UserError
 from chargpt.inference.beam import translate_ids
 from chargpt.inference.scoring import error_rates
-from chargpt.released.aliases import retired_names
 from chargpt.settings import Settings
 from chargpt.tasks.base import (
     SCORING_TOKENS,
@@ -86,7 +85,7 @@ class PairsTask(Task):
         generated = settings.data == (DATES,)
         if generated and settings.val_data:
             raise UserError(f"{DATES} makes its own validation split. Leave out --val-data.")
-        parts = [date_pairs()] if generated else [material.pairs() for material in self._read()]
+        parts = [date_pairs()] if generated else [dataset.pairs() for dataset in self._read()]
         if settings.strip_stress and not generated:
             parts = [without_stress(part) for part in parts]
         self.fingerprint = fingerprint_of(parts if settings.val_data else parts[0])
@@ -152,8 +151,8 @@ class PairsTask(Task):
         return ["\n".join(map(" -> ".join, pairs[:5]))[:tokens] for pairs in splits]
 
     @staticmethod
-    def documents(material: Material) -> Iterator[str]:
-        return (f"{source}\t{target}\n" for source, target in material.pairs())
+    def read_out(dataset: Dataset) -> Iterator[str]:
+        return (f"{source}\t{target}\n" for source, target in dataset.pairs())
 
     def real_positions(self, batch: Batch, layer: str) -> Tensor:
         (_, _, source_valid), targets = batch
@@ -170,6 +169,3 @@ class PairsTask(Task):
     @staticmethod
     def trial_inputs(settings: Settings, vocabulary: Vocabulary) -> tuple[Tensor, ...]:
         return trial_ids(settings, vocabulary["source"]), trial_ids(settings, vocabulary["target"])
-
-
-__getattr__ = retired_names(__name__)

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from chargpt.corpus.batches import Batch, Ids, Windows, in_groups, next_token_batch, scoring_windows
+from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.encoded import CodedText
-from chargpt.corpus.sources import describe
+from chargpt.corpus.locations import describe
 from chargpt.corpus.splits import divided, spread_documents, spread_passages
-from chargpt.corpus.stream import load_stream
-from chargpt.corpus.tokenizers import Tokenizer, tokenizer_class
+from chargpt.corpus.stream import Stream, load_stream
+from chargpt.corpus.tokenizers import Tokenizer
+from chargpt.corpus.vocabularies import TOKENIZERS
 from chargpt.errors import UserError
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text
@@ -26,18 +28,14 @@ class TextTask(Task):
 
     def __init__(self, settings: Settings, known: Vocabulary) -> None:
         super().__init__(settings, known)
-        self._materials, self._known = self._read(), known.get("target")
-        self._split_as_bytes = settings.legacy_reading and settings.tokenizer == "byte"
-        how = f"{settings.reading} {settings.legacy_reading}"
-        self._streams = [
-            load_stream(each.sources, how, self._split_as_bytes) for each in self._materials
-        ]
+        self._datasets, self._known = self._read(), known.get("target")
+        self._streams = [self._stream(dataset) for dataset in self._datasets]
         self._encode()
-        self.adopt(settings)
+        self._take(settings)
 
-    def adopt(self, settings: Settings) -> None:
+    def _take(self, settings: Settings) -> None:
         other_split = settings.val_fraction != self.settings.val_fraction
-        super().adopt(settings)
+        super()._take(settings)
         if other_split:
             self._encode()
         self._check_length()
@@ -72,16 +70,21 @@ class TextTask(Task):
     def target_ids(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         return self.train_ids[:most], self.val_ids[:most]
 
+    def _stream(self, dataset: Dataset) -> Stream:
+        return load_stream(dataset.sources, str(dataset.reading))
+
     def _encode(self) -> None:
         settings, first, last = self.settings, self._streams[0], self._streams[-1]
         train_ids, val_ids = self._divide()
         train, validation = CodedText(train_ids, first.alphabet), CodedText(val_ids, last.alphabet)
-        self.tokenizer = tokenizer_class(settings.tokenizer).learn(
+        self.tokenizer = TOKENIZERS[settings.tokenizer].learn(
             self._known, train, first.alphabet + last.alphabet, settings.vocab_size
         )
         self.vocabulary = {"target": self.tokenizer}
-        encoder = Tokenizer(self.tokenizer.tokens) if self._split_as_bytes else self.tokenizer
-        self.train_ids, self.val_ids = map(encoder.encode_corpus, (train, validation))
+        self.train_ids, self.val_ids = map(self._encoder().encode_corpus, (train, validation))
+
+    def _encoder(self) -> Tokenizer:
+        return self.tokenizer
 
     def _divide(self) -> tuple[Ids, Ids]:
         stream, fraction = self._streams[0], self.settings.val_fraction
@@ -99,7 +102,7 @@ class TextTask(Task):
 
     @cached_property
     def _document_ends(self) -> np.ndarray:
-        ends = np.fromiter(self._materials[0].document_lengths(), np.int64).cumsum()
+        ends = np.fromiter(self._datasets[0].document_lengths(), np.int64).cumsum()
         return ends.clip(max=len(self._streams[0].ids))  # the last may lack its line break
 
     def _check_length(self) -> None:

@@ -16,8 +16,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from chargpt.released.aliases import retired_names
-
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 LARGE_VOCABULARY = 512
 NEGLIGIBLE = 1e-5  # an epsilon that is under this share of a mean square is lost in rounding
@@ -149,6 +147,3 @@ class CpuKernels(TorchFunctionMode):
         substitute = None if func is self.spared else SUBSTITUTES.get(func)
         result = substitute(*args, **kwargs) if substitute else None
         return func(*args, **kwargs) if result is None else result
-
-
-__getattr__ = retired_names(__name__)

@@ -11,10 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chargpt.errors import UserError
-from chargpt.inference.soundness import fuse_only_if_equal
+from chargpt.inference.sanity_checks import fuse_only_if_equal
 from chargpt.model import GPT, GPTConfig, KVCache
 from chargpt.parity import COARSE_ROUNDING, ROUNDING, mismatch, randomised
-from chargpt.released.aliases import retired_names
 
 log = logging.getLogger(__name__)
 
@@ -110,6 +109,3 @@ def _too_old(device: torch.device) -> str | None:
         f"{torch.cuda.get_device_name(device)} has compute capability {major}.{minor}, and this "
         f"build of torch needs {oldest / 10:.1f}"
     )
-
-
-__getattr__ = retired_names(__name__)

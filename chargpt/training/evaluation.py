@@ -5,18 +5,13 @@ from contextlib import contextmanager
 from itertools import islice
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from chargpt.corpus.batches import IGNORE, Batch
+from chargpt.corpus.batches import Batch
 from chargpt.training.hardware import Hardware
+from chargpt.training.losses import Loss, count_targets
 from chargpt.training.processes import Group
-from chargpt.training.trainer import Loss, call, count_targets
-
-
-def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    """Mean cross-entropy in nats of logits [B, T, V], leaving out padding."""
-    return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE)
+from chargpt.training.trainer import call
 
 
 @contextmanager

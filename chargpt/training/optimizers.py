@@ -182,12 +182,28 @@ def choose_optimizer(name: str, table: Mapping[str, MakeOptimizer]) -> MakeOptim
             f"optimizer must be one of {', '.join(table)}, not {name!r}. Another is one more line "
             "of OPTIMIZERS in train.py."
         )
-    return table[name]
+    make: Any = table[name]
+    if make is Optimizer and name not in BUILT_IN:
+        raise UserError(
+            f"In train.py, `Optimizer` is only {' and '.join(BUILT_IN)}. For {name}, write "
+            "from_torch(...) with its class."
+        )
+    is_torchs = isinstance(make, type) and issubclass(make, torch.optim.Optimizer)
+    return from_torch(make) if is_torchs else make
 
 
 def from_torch(kind: Callable[..., torch.optim.Optimizer], **options: Any) -> MakeOptimizer:
     """A line of OPTIMIZERS, for a class of torch.optim or one of your own."""
-    return lambda model, config, _: TorchOptimizer(model, config, partial(kind, **options))
+
+    def make(model: nn.Module, config: OptimizerSettings, _: torch.dtype) -> Optimizer:
+        if options.keys() & {"lr", "weight_decay"}:
+            raise UserError(
+                f"The line for {config.optimizer} in train.py's OPTIMIZERS can't set lr or "
+                "weight_decay, which are the run's. Pass --learning-rate or --weight-decay."
+            )
+        return TorchOptimizer(model, config, partial(kind, **options))
+
+    return make
 
 
 class TorchOptimizer(Optimizer):

@@ -12,16 +12,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from chargpt.architectures.encoder_decoder import EncoderDecoder
 from chargpt.architectures.pointwise import TokenTransformer
-from chargpt.corpus.batches import IGNORE
 from chargpt.model import GPT, own_losses
 from chargpt.settings import OptimizerSettings
 from chargpt.training.hardware import Hardware, map_tensors
+from chargpt.training.losses import Loss, count_targets
 from chargpt.training.optimizers import BorrowedOptimizer, Optimizer, OptimizerConfig
 from chargpt.training.processes import Group
 
 log = logging.getLogger(__name__)
-
-Loss = Callable[[Any, Any], Tensor]
 
 
 class Piece(NamedTuple):
@@ -36,13 +34,6 @@ def call(model: Callable[..., Any], inputs: Any) -> Any:
     if isinstance(inputs, dict):
         return model(**inputs)
     return model(*inputs) if isinstance(inputs, tuple) else model(inputs)
-
-
-def count_targets(targets: Any) -> int:
-    """How many terms a mean loss has: the ids that are not padding, or else the examples."""
-    if not isinstance(targets, Tensor):
-        return count_targets(next(iter(targets.values() if isinstance(targets, dict) else targets)))
-    return len(targets) if targets.is_floating_point() else int((targets != IGNORE).sum())
 
 
 class BaseTrainer:

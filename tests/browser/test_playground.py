@@ -11,8 +11,8 @@ from pages import chromium, expect, visit, write  # noqa: F401
 import chargpt
 from chargpt import model as model_py
 from chargpt.corpus.tokenizers import ByteTokenizer
+from chargpt.formats import stock
 from chargpt.page.document import script
-from chargpt.storage.formats import stock
 
 pytestmark = pytest.mark.browser
 

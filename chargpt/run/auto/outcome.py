@@ -3,7 +3,6 @@
 import textwrap
 from typing import Any
 
-from chargpt.corpus.copying import MOST_CORPUS_TOKENS, copied_share
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text
 from chargpt.monitor.metrics import Record
@@ -36,14 +35,12 @@ def describe_outcome(task: Task, model: Any, state: RunState, last: Record) -> s
 def _text(task: Task, model: Any) -> tuple[str, str]:
     tokenizer, seed = task.vocabulary["target"], task.settings.seed
     (text,) = joined(stream_text(model, tokenizer, "", SAMPLE_TOKENS, Sampling(), seed=seed))
-    train, _ = task.target_ids(MOST_CORPUS_TOKENS)
-    share = copied_share([tokenizer.encode(text, skip_unknown=True)], train)
+    share = task.copy_finder().share([text])
     return text, f"{share:.0%} of this sample is copied from the training text."
 
 
 def _items(task: LinesTask, model: Any) -> tuple[str, str]:
     count = max(2, min(SAMPLE_ITEMS, SHOWN_TOKENS * int(task.examples) // task.training_size))
     items = task.sample_items(model, count, task.longest)
-    seen = set(items).intersection(task.train_items)
-    copied = sum(item in seen for item in items)
+    copied = sum(task.copy_finder().wholly_copied(items))
     return task.shown(items), f"{copied} of these {count} are copied from the training items."

@@ -4,9 +4,8 @@ The schedule has equal parts. As each begins, it gets as many steps as fit its s
 Those go into the `pace` setting, so config.toml repeats the run on a machine of any speed.
 """
 
-from dataclasses import replace
-
 from chargpt.run.state import RunState
+from chargpt.run.timing import StepTimer
 from chargpt.run.validation import Validator
 from chargpt.settings import Settings
 
@@ -22,17 +21,14 @@ def even_pace(steps: int) -> tuple[int, ...]:
 class Pacer:
     def __init__(self, state: RunState, validator: Validator) -> None:
         self.state, self.validator = state, validator
-        self._timed_from = state.step, state.train_seconds
+        self.timer = StepTimer()
 
     def due(self, settings: Settings) -> bool:
         return self.state.budget_seconds > 0 and self.state.step in settings.pace[:-1]
 
-    def replan(self, settings: Settings, elapsed: float) -> Settings:
-        """The same settings, with new lengths for the parts that are left."""
-        state, (step, seconds) = self.state, self._timed_from
-        step_seconds = max(1e-6, (state.train_seconds - seconds) / (state.step - step))
-        self._timed_from = state.step, state.train_seconds
-
+    def next_pace(self, settings: Settings, elapsed: float) -> tuple[int, ...]:
+        """The pace so far, with new lengths for the parts that are left."""
+        state, step_seconds = self.state, self.timer.take()
         closing = self.validator.seconds_to_finish + CLOSING_SECONDS
         seconds_left = state.budget_seconds - min(closing, state.budget_seconds / 4) - elapsed
         fitting = min(seconds_left / step_seconds, state.most_steps - state.step)
@@ -40,4 +36,4 @@ class Pacer:
         parts_left = len(settings.pace) - len(pace)
         steps_left = max(int(fitting), parts_left, settings.warmup_iters + 1 - state.step)
         pace += [state.step + steps_left * (part + 1) // parts_left for part in range(parts_left)]
-        return replace(settings, pace=tuple(pace), max_iters=pace[-1])
+        return tuple(pace)

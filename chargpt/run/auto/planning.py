@@ -3,16 +3,20 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from chargpt.cli import counted, quiet
+from chargpt.compat.aliases import unnamed_loop
 from chargpt.corpus.lists import is_list
 from chargpt.errors import UserError
 from chargpt.monitor.progress import Display
+from chargpt.run.assembly import build_trainer
 from chargpt.run.auto import rule
 from chargpt.run.auto.pacing import CLOSING_SECONDS, even_pace
 from chargpt.run.forecast import rounded
 from chargpt.run.memory import check_memory
+from chargpt.run.rehearsal import Loop, time_a_step
 from chargpt.run.state import RunState
 from chargpt.settings import Settings
 from chargpt.tasks import load_task
@@ -21,13 +25,11 @@ from chargpt.training.hardware import Hardware
 from chargpt.training.optimizers import MakeOptimizer, Optimizer
 from chargpt.training.processes import Group
 from chargpt.training.schedule import Schedule
-from chargpt.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 LOOKED_AT = 200_000  # characters, to tell a list by
 LARGEST_LIST = 50_000_000  # characters: a list is held in memory, and running text is not
-TIMED_SECONDS, TIMED_STEPS = 0.1, 2
 SLOW_MACHINE = (
     5e9  # of rule.cost a second: the first size to be timed must not waste a short budget
 )
@@ -42,38 +44,45 @@ def plan_run(
     started: float,
     display: Display,
     make_optimizer: MakeOptimizer = Optimizer,
+    loop: Loop = unnamed_loop,
 ) -> tuple[Task, RunState]:
     """The task, with settings that leave nothing to choose."""
     budget = 60 * settings.max_minutes
     if not budget and "max_iters" in settings.choose:
         raise UserError("auto needs a budget: pass --max-minutes above 0, or --max-iters.")
-    task = read_material(settings, known)
+    task = read_corpus(settings, known)
+
+    def step_seconds(trial: Task) -> float:
+        decided = replace(trial.settings, choose=())  # which checks what the user gave against it
+        check_memory(decided, trial.vocab_size, trial.longest, hardware, group.size)
+        with quiet():  # the run itself will give any notice
+            trainer = build_trainer(trial, None, hardware, Group(), make_optimizer)
+        return time_a_step(loop, trial, trainer) / group.size
 
     def plan() -> tuple[Settings, int, str]:
         # However little is left of the budget, train for a quarter of it.
         left = max(budget / 4, budget - (time.monotonic() - started) - CLOSING_SECONDS)
         seconds = left * (1 - EVALUATING) if budget else math.inf
-        return _plan(task, hardware, make_optimizer, group.size, seconds)
+        return _plan(task, step_seconds, group.size, seconds)
 
     planned, most_steps, description = group.on_leader(plan)
-    task.adopt(planned)
     display.say(description)
-    return task, RunState(task.fingerprint, most_steps=most_steps, budget_seconds=budget)
+    state = RunState(task.fingerprint, most_steps=most_steps, budget_seconds=budget)
+    return task.with_settings(planned), state
 
 
-def read_material(settings: Settings, known: Vocabulary) -> Task:
+def read_corpus(settings: Settings, known: Vocabulary) -> Task:
     if settings.task == "lines":
-        items = [item for each in Task.materials(settings) for item in each.items()]
+        items = [item for each in Task.datasets(settings) for item in each.items()]
         context = rule.list_context([len(item) for item in items])
         return load_task(rule.chosen(settings, block_size=context), known)
     task = load_task(replace(settings, block_size=1), known)  # no text is too short for that
     size = task.training_size + task.validation_size
     if _may_be_list(settings) and size < LARGEST_LIST and is_list(task.excerpts(LOOKED_AT)[0]):
         with quiet("chargpt.corpus"):  # its notices have been given
-            return read_material(replace(settings, task="lines"), known)
+            return read_corpus(replace(settings, task="lines"), known)
     share = min(settings.val_fraction, float(f"{rule.MOST_VALIDATION / size:.2g}"))
-    task.adopt(rule.chosen(settings, block_size=1, val_fraction=max(1e-6, share)))
-    return task
+    return task.with_settings(rule.chosen(settings, block_size=1, val_fraction=max(1e-6, share)))
 
 
 def _may_be_list(settings: Settings) -> bool:
@@ -81,7 +90,7 @@ def _may_be_list(settings: Settings) -> bool:
 
 
 def _plan(
-    task: Task, hardware: Hardware, make_optimizer: MakeOptimizer, processes: int, seconds: float
+    task: Task, step_seconds: Callable[[Task], float], processes: int, seconds: float
 ) -> tuple[Settings, int, str]:
     """The settings, the most steps that are worth taking, and the plan in words."""
     given, began = task.settings, time.monotonic()
@@ -93,14 +102,12 @@ def _plan(
     timings: dict[rule.Size, float] = {}
     size = min(rule.FIRST_GUESS, rule.largest_size(text, seconds * SLOW_MACHINE, step_limit))
     while size not in timings:
-        task.adopt(rule.with_size(given, size, text, processes))
-        decided = replace(task.settings, choose=())  # which checks what the user gave against it
-        check_memory(decided, task.vocab_size, task.longest, hardware, processes)
-        timings[size] = _step_seconds(task, hardware, make_optimizer) / processes
+        task = task.with_settings(rule.with_size(given, size, text, processes))
+        timings[size] = step_seconds(task)
         step_tokens = task.training_size / task.steps_per_pass
         work = seconds / timings[size] * step_tokens * rule.cost(size, text)
         size = rule.largest_size(text, work, step_limit)
-    task.adopt(rule.with_size(given, size, text, processes))
+    task = task.with_settings(rule.with_size(given, size, text, processes))
 
     most = rule.most_steps(given, task.steps_per_pass)
     most = most if step_limit == math.inf else given.max_iters
@@ -119,25 +126,6 @@ def _plan(
         log.warning(f"The warm-up is cut to {settings.warmup_iters} steps, to fit the run.")
     took = steps * timings[size] / (1 - EVALUATING)
     return settings, most, _describe(settings, given, text, steps / task.steps_per_pass, took)
-
-
-def _step_seconds(task: Task, hardware: Hardware, make_optimizer: MakeOptimizer) -> float:
-    settings = task.settings
-    model = task.build_model(settings, task.vocabulary).to(hardware.device)
-    trainer = Trainer(
-        model,
-        task.loss,
-        lambda step: task.batch(step, progress=1),
-        accumulation=settings.gradient_accumulation_steps,
-        hardware=hardware,
-        optimizer=make_optimizer(model, settings, hardware.dtype),
-    )
-    seconds: list[float] = []  # the first is slow, while memory and kernels are set up
-    while sum(seconds) < 2 and (len(seconds) <= TIMED_STEPS or sum(seconds[1:]) < TIMED_SECONDS):
-        began = time.monotonic()
-        trainer.step().item()  # which waits for a GPU
-        seconds.append(time.monotonic() - began)
-    return sum(seconds[1:]) / len(seconds[1:]) if seconds[1:] else seconds[0]
 
 
 def _describe(

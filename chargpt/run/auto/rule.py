@@ -40,7 +40,7 @@ MOST_VALIDATION = 100_000  # tokens; more would take time from training, and tel
 
 
 class Text(NamedTuple):
-    """What the rule knows of the material."""
+    """What the rule knows of the text."""
 
     tokens: int  # to train on
     alphabet: int

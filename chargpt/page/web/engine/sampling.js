@@ -34,6 +34,7 @@ export function* sample(gpt, { prompt, length, temperature, stop }) {
       sawFrom = ids.length - Math.max(1, Math.floor(blockSize / 2));
       cache = new KVCache();
     }
+    if (!gpt.config.causal) cache = new KVCache(); // earlier positions see each new one
     const [last] = gpt.forward(ids.slice(sawFrom + cache.ids.length), cache, { lastOnly: true });
     const id = draw(gpt.logits(last), temperature);
     if (id === stop) return;

@@ -1,0 +1,94 @@
+"""Judge your edit against the last commit, or with --vary compare settings, on the same seeds."""
+
+import argparse
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from chargpt import limits
+from chargpt.cli import Parser, say
+from chargpt.corpus.locations import describe
+from chargpt.errors import UserError
+from chargpt.experiments.arms import make_arms, parse_grid
+from chargpt.experiments.comparison import (
+    compare,
+    sole_baseline,
+)
+from chargpt.experiments.edits import code_arms
+from chargpt.experiments.plans import comparison_folder
+from chargpt.experiments.summary import (
+    MEASURE_NAMES,
+    format_table,
+    ranking_rows,
+)
+from chargpt.experiments.versions import find_baseline, working_copy
+from chargpt.monitor.metrics import Record
+from chargpt.options import add_setting_flags, flag_values
+from chargpt.ownership import (
+    CURVES,
+    REPORT,
+    SUMMARY,
+)
+
+SEEDS, EDIT_SEEDS, EDIT_PRESET = 3, 5, "quick"
+
+
+def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, Record]:
+    parser = Parser(__doc__)
+    add = parser.add_argument
+    add(
+        "--vary",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="KEY=A,B",
+        help="Repeat for a grid.",
+    )
+    add(
+        "--baseline",
+        metavar="COMMIT|FOLDER|RUN",
+        help="The code to judge yours against. A run's kept code is then run. (default without "
+        f"--vary: the last commit, on --config {EDIT_PRESET})",
+    )
+    add(
+        "--seeds", type=int, help=f"Runs of each arm. (default: {EDIT_SEEDS}; with --vary, {SEEDS})"
+    )
+    add("--target-loss", type=float, help="Report the steps and seconds taken to reach this.")
+    add("--equal-width", action="store_true", help="Don't narrow SwiGLU to match parameters.")
+    add("--watch", action="store_true", help="Follow the runs in a browser.")
+    add_setting_flags(parser)
+    arguments, unknown = parser.parse_known_args(argv)
+    flags = flag_values(arguments, unknown)
+    if arguments.seeds is None:
+        arguments.seeds = SEEDS if arguments.vary else EDIT_SEEDS
+    if not (arguments.vary or arguments.config or "init_from" in flags):
+        arguments.config = EDIT_PRESET
+    if arguments.seeds < 1 or not math.isfinite(arguments.target_loss or 0):
+        raise UserError("--seeds must be at least 1, and --target-loss a finite number.")
+    return arguments, flags
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments, flags = parse_arguments(argv)
+    config, grid, out_dir = arguments.config, parse_grid(arguments.vary), flags.pop("out_dir", None)
+    of_code = arguments.baseline is not None or not grid
+    runs = arguments.seeds * math.prod(map(len, grid.values())) * (2 if of_code else 1)
+    limits.require_at_most(limits.COMPARED_RUNS, runs, "That is {} runs", "Try fewer --seeds.")
+    arms = make_arms(config, flags, grid, arguments.equal_width)
+    with ExitStack() as stack:
+        if of_code:
+            baseline = find_baseline(arguments.baseline)
+            changed = describe(working_copy().changed_from(baseline)) or "no file"
+            say(f"Running {baseline.label} as the baseline. Yours differs in {changed}.")
+            arms = stack.enter_context(
+                code_arms(arms, baseline, config, flags, arguments.equal_width)
+            )
+        folder, arms = stack.enter_context(comparison_folder(arms, out_dir))
+        summary = compare(arms, arguments.seeds, folder, arguments.target_loss, arguments.watch)
+    measure = MEASURE_NAMES[summary["measure"]].capitalize()
+    verdicts = "\n  ".join([f"{measure}, paired by seed:", *summary["verdicts"]])
+    wrote = f"Wrote {SUMMARY}, {CURVES} and {REPORT} in {folder}"
+    parts = (
+        [wrote, summary["winner"]] if sole_baseline(arms) else [summary["winner"], verdicts, wrote]
+    )
+    say("\n" + "\n\n".join([format_table(ranking_rows(summary)), *parts]))

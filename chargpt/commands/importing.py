@@ -1,0 +1,57 @@
+"""Make a checkpoint from a pretrained GPT-2, a nanoGPT checkpoint or a miniLLM model file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from chargpt.cli import Parser, say
+from chargpt.errors import DivergedError, UserError
+from chargpt.files import command_line, refuse_to_replace
+from chargpt.formats.gpt2 import HUB, import_gpt2
+from chargpt.formats.mllm import import_mllm, vocabulary_path
+from chargpt.formats.nanogpt import import_nanogpt
+from chargpt.formats.textbook import stock_witness
+from chargpt.ownership import refuse_to_replace_input
+from chargpt.storage.checkpoint import Checkpoint, check_sizes, save_checkpoint
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser(__doc__, usage="%(prog)s FILE [options]")
+    add = parser.add_argument
+    add("file", metavar="FILE", help=f"An MLLM file, nanoGPT's ckpt.pt, {HUB}NAME or {HUB}FOLDER.")
+    add("--meta", type=Path, help="The vocabulary: nanoGPT's meta.pkl, or a JSON list.")
+    add("--out", type=Path, metavar="CKPT", help="(default: FILE, ending in .safetensors)")
+    add("--overwrite", action="store_true", help="Replace what is at --out.")
+    arguments = parser.parse_args(argv)
+
+    source = Path(arguments.file.removeprefix(HUB)).expanduser()
+    if not arguments.file.startswith(HUB):
+        checkpoint = _read_file(source, arguments.meta)
+        out = arguments.out or source.with_suffix(".safetensors")
+        given = [source, arguments.meta or vocabulary_path(source)]
+    elif arguments.meta:
+        raise UserError("A GPT-2 brings its own vocabulary. Leave out --meta.")
+    else:
+        checkpoint, given = import_gpt2(arguments.file), list(source.glob("*"))
+        out = arguments.out or Path(f"{source.resolve().name}.safetensors")
+    check_sizes(checkpoint, source)
+    refuse_to_replace_input(out, given, "--out")
+    refuse_to_replace(out, arguments.overwrite)
+    model = checkpoint.build_model()  # first, since it checks the weights' shapes
+    checkpoint.witness = stock_witness(checkpoint)
+    checkpoint.warn_of_other_code(model)
+    try:
+        save_checkpoint(checkpoint, out)
+    except DivergedError as error:
+        raise UserError(f"{arguments.file} holds a broken model: {error}") from None
+    say(f"Wrote {out}\nSample:  {command_line('sample', '--checkpoint', out)}")
+
+
+def _read_file(path: Path, meta: Path | None) -> Checkpoint:
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. If it holds a GPT-2, name it as {HUB}{path}.")
+    try:
+        with open(path, "rb") as file:
+            pytorch = file.read(2) in (b"PK", b"\x80\x02")  # a zip archive, or the older pickle
+        return (import_nanogpt if pytorch else import_mllm)(path, meta)
+    except OSError as error:
+        raise UserError(f"Could not read {error.filename}: {error.strerror}.") from None

@@ -1,0 +1,52 @@
+"""List your runs, the newest first."""
+
+import json
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+
+from chargpt.cli import Parser, say
+from chargpt.errors import UserError
+from chargpt.files import RUNS, command_line
+from chargpt.monitor.metrics import Record
+from chargpt.storage.listing import describe, find_runs
+
+HEADINGS = ("folder", "date", "data", "parameters", "steps", "best loss", "status")
+
+
+def _row(run: Record) -> list[str]:
+    names = [Path(path).name for path in run["data"] or ["-"]]
+    return [
+        run["folder"],
+        run["date"][:16].replace("T", " "),
+        names[0] + (f" and {len(names) - 1} more" if names[1:] else ""),
+        "-" if run["parameters"] is None else f"{run['parameters']:,}",
+        f"{run['steps']:,}",
+        "-" if run["best_val_loss"] is None else f"{run['best_val_loss']:.4f}",
+        run["status"]
+        + (f"; other {', '.join(run['changed_since'])}" if run["changed_since"] else ""),
+    ]
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser(__doc__, usage="%(prog)s [FOLDER ...] [--json]")
+    add = parser.add_argument
+    add("folders", nargs="*", type=Path, metavar="FOLDER", help=f"Where to look. (default: {RUNS})")
+    add("--json", action="store_true", help="Print a JSON list, with commands and versions too.")
+    arguments = parser.parse_args(argv)
+    for folder in arguments.folders:
+        if not folder.is_dir():
+            raise UserError(f"{folder} is not a folder.")
+    places = arguments.folders or [RUNS]
+    runs = [describe(folder) for place in places for folder in find_runs(place)]
+    runs.sort(key=lambda run: datetime.fromisoformat(run["date"]), reverse=True)
+    if arguments.json:
+        print(json.dumps(runs, indent=2))
+    elif not runs:
+        train = command_line("train", "--config", "quick")
+        say(f"There are no runs in {', '.join(map(str, places))}. Train one with `{train}`.")
+    else:
+        rows = [HEADINGS, *map(_row, runs)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            say("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -1,0 +1,57 @@
+"""The command line of train.py."""
+
+import time
+from collections.abc import Sequence
+from typing import TypedDict
+
+from chargpt.cli import Parser
+from chargpt.monitor.progress import Display, Terminal
+from chargpt.options import add_setting_flags, flag_values
+from chargpt.run.continuation import resolve_settings
+from chargpt.settings import Settings
+
+FIRST_FLAGS = """\
+to begin with:
+  --config NAME      auto for your own text, quick to try things, or another preset or file
+  --data PATH ...    the files or folders to learn from
+  --max-minutes M    how long to train
+  --max-iters N      or for how many steps
+  --watch            follow the run in a browser
+  --resume           go on with the newest run, after Ctrl-C or a crash
+  --out-dir FOLDER   where to save it
+  --init-from CKPT   start from a trained model
+  --n-layer N        the model's depth
+  --n-embd N         its width
+  --block-size N     how much text it sees at once
+  --learning-rate R  how far each step moves it
+"""
+
+
+class RunOptions(TypedDict):
+    """How to start a run: what is no setting, because it has no bearing on the result."""
+
+    resume: bool
+    overwrite: bool
+    display: Display | None
+    startup_seconds: float
+
+
+def read_command(description: str | None, argv: Sequence[str]) -> tuple[Settings, RunOptions]:
+    parser = Parser(f"{description}\n\n{FIRST_FLAGS}")
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--resume", action="store_true", help="Continue --out-dir or newest run.")
+    existing.add_argument("--overwrite", action="store_true", help="Replace the run in --out-dir.")
+    parser.add_argument("--watch", action="store_true", help="Follow the run in a browser.")
+    add_setting_flags(parser)
+    arguments, unknown = parser.parse_known_args(argv)
+    flags = flag_values(arguments, unknown)
+    settings = resolve_settings(arguments.config, flags, arguments.resume)
+    display = None
+    if arguments.watch:
+        from chargpt.page.live import Watched  # here, to keep its server out of every start-up
+
+        display = Watched(Terminal())
+    age = time.process_time()  # so far the process has only imported, which is all CPU time
+    return settings, RunOptions(
+        resume=arguments.resume, overwrite=arguments.overwrite, display=display, startup_seconds=age
+    )

@@ -1,0 +1,60 @@
+"""Going on with a comparison that an earlier release began, whose plan.json says less."""
+
+import json
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from chargpt.cli import quiet
+from chargpt.errors import UserError
+from chargpt.experiments.arms import Arm
+from chargpt.loaded import load
+from chargpt.monitor.metrics import Record
+from chargpt.ownership import BEST
+from chargpt.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def earlier_comparison(
+    folder: Path, begun: Record, arms: list[Arm], plan_of: Callable[[list[Arm]], Record]
+) -> tuple[list[Arm], Record] | None:
+    """The arms and the plan to go on with, if the runs begun in the folder are of these arms."""
+    if all("code" in arm and arm.get("legacy_reading") is False for arm in begun.values()):
+        return None
+    readings = [arms]
+    if all(arm.get("legacy_reading", True) for arm in begun.values()):
+        readings.append([Arm(a.varied, replace(a.settings, legacy_reading=True)) for a in arms])
+    for candidates in readings:
+        with suppress(UserError):
+            with quiet():
+                plan = plan_of(candidates)
+            if _fits(folder, begun, plan):
+                return candidates, plan
+    return None
+
+
+def _fits(folder: Path, begun: Record, plan: Record) -> bool:
+    newer = json.loads(json.dumps(asdict(Settings())))  # for what an earlier release did not note
+    newer |= {"legacy_reading": True, "code": next(iter(plan.values()))["code"]}
+    if not all(plan.get(run) == newer | arm for run, arm in begun.items()):
+        return False
+    unknown = [folder / run for run, arm in begun.items() if "code" not in arm]
+    if not all(map(_has_todays_model, unknown)):
+        return False
+    if unknown:
+        log.warning(
+            f"{folder} was begun by an earlier release, which did not note its code. It goes on. "
+            "If you have edited the code since, pass another --out-dir."
+        )
+    return True
+
+
+def _has_todays_model(run: Path) -> bool:
+    try:
+        with quiet():
+            return not (run / BEST).exists() or not load(run).is_of_other_code
+    except UserError:
+        return False

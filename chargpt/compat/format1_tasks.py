@@ -1,0 +1,50 @@
+"""The tasks of format-1 runs, which have `legacy_reading`: their files, ids and splits."""
+
+from functools import cache
+from typing import Any
+
+from chargpt.compat.format1_files import LegacyMaterial
+from chargpt.corpus.dataset import Dataset
+from chargpt.corpus.stream import Stream, load_stream
+from chargpt.corpus.tokenizers import Tokenizer
+from chargpt.errors import UserError
+from chargpt.settings import Settings
+
+
+def as_it_began(kind: type, settings: Settings | None) -> Any:
+    """The class of task that reads as the run with these settings did: for today's, `kind`."""
+    return _mixed_into(kind) if settings and settings.legacy_reading else kind
+
+
+@cache
+def _mixed_into(kind: type) -> type:
+    return kind if issubclass(kind, _Format1) else type(kind.__name__, (_Format1, kind), {})
+
+
+class _Format1:
+    """Each method takes the place of one in tasks/."""
+
+    settings: Settings
+    tokenizer: Tokenizer
+    _hold_out: Any
+
+    @staticmethod
+    def _open(settings: Settings) -> list[Dataset]:
+        if settings.val_data or settings.column or settings.separator:
+            raise UserError(
+                "val_data, column and separator can't be used in a run from before they existed."
+            )
+        return [LegacyMaterial(settings.data, settings.reading)]
+
+    def _stream(self, dataset: Dataset) -> Stream:
+        """A byte model's text was split as bytes, and not as characters."""
+        as_bytes = self.settings.tokenizer == "byte"
+        return load_stream(dataset.sources, f"{dataset.reading} True", as_bytes)
+
+    def _encoder(self) -> Tokenizer:
+        as_bytes = self.settings.tokenizer == "byte"
+        return Tokenizer(self.tokenizer.tokens) if as_bytes else self.tokenizer
+
+    def _divide_items(self, parts: list[list[str]], count: int) -> tuple[list[str], list[str]]:
+        """An item that repeats could fall on both sides."""
+        return self._hold_out(parts[0], "items")

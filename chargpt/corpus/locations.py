@@ -1,0 +1,95 @@
+"""What a name in `--data` stands for: a path, or a built-in corpus."""
+
+import hashlib
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from chargpt.errors import UserError
+from chargpt.files import BUNDLE, cache_folder, write_atomically
+
+log = logging.getLogger(__name__)
+
+WINDOWS_PATHS = (
+    "Between double quotes in TOML a backslash starts an escape: write a Windows path in single "
+    "quotes, or with forward slashes."
+)
+MISSING_CERTIFICATES = (
+    "Python from python.org comes without certificates: open `Install Certificates.command`, in "
+    "its folder under Applications."
+)
+LONGEST_PATH, LONGEST_NAME = 1000, 255
+BUILTIN = "builtin:"
+SHAKESPEARE = "builtin:shakespeare"
+TINY_SHAKESPEARE = "builtin:tinyshakespeare"
+TINY_SHAKESPEARE_URL = (
+    "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
+)
+TINY_SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
+
+
+class Chunked(Protocol):
+    """A file that gives its text piece by piece."""
+
+    path: Path
+
+    def chunks(self) -> Iterator[str]: ...
+
+
+def joined_chunks(files: Sequence[Chunked]) -> Iterator[str]:
+    """The files' text in order, each file starting on a new line."""
+    chunk = "\n"
+    for file in files:
+        if not chunk.endswith("\n"):
+            yield (chunk := "\n")
+        for chunk in file.chunks():
+            yield chunk
+
+
+def describe(sources: Sequence[str]) -> str:
+    return ", ".join(sources) if len(sources) <= 3 else f"{sources[0]} and {len(sources) - 1} more"
+
+
+def locate(source: str) -> Path:
+    if source == SHAKESPEARE:
+        return BUNDLE / "data" / "shakespeare.txt"
+    if source == TINY_SHAKESPEARE:
+        return _download(TINY_SHAKESPEARE_URL, TINY_SHAKESPEARE_SHA256, "tinyshakespeare.txt")
+    if source.startswith(BUILTIN):
+        raise UserError(f"{source} is no built-in text. Try {SHAKESPEARE} or {TINY_SHAKESPEARE}.")
+    if not os.path.exists(source):
+        if len(source) > LONGEST_PATH or len(Path(source).name) > LONGEST_NAME:
+            raise UserError(
+                "That is too long for a path. data takes the paths of files, not the text itself: "
+                "save it first."
+            )
+        if re.search(r"[\t\n\r\b\f]", source):  # what TOML makes of "C:\temp\new.txt"
+            raise UserError(f"{source!r} does not exist. {WINDOWS_PATHS}")
+        raise UserError(f"{source} does not exist. Pass --data with a text file or a folder.")
+    return Path(source)
+
+
+def _download(url: str, sha256: str, name: str) -> Path:
+    path = cache_folder() / name
+    if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == sha256:
+        return path
+    import http.client
+    import urllib.request
+
+    log.warning(f"Downloading {url}")
+    cure = f"Get that file another way and pass --data {name}, or pass --data {SHAKESPEARE}."
+    try:
+        with urllib.request.urlopen(url, timeout=20) as response:
+            content = response.read()
+    except (OSError, http.client.HTTPException) as error:
+        if sys.platform == "darwin" and "CERTIFICATE_VERIFY_FAILED" in str(error):
+            cure = f"{MISSING_CERTIFICATES} {cure}"
+        raise UserError(f"Could not download {url} ({error}). {cure}") from None
+    if hashlib.sha256(content).hexdigest() != sha256:
+        raise UserError(f"{url} does not have the expected sha256. {cure}")
+    write_atomically(path, content)
+    return path

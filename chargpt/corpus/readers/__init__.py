@@ -1,0 +1,62 @@
+"""One file for each kind of file. To add a kind, write its `Source` and give it a row below."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from chargpt.corpus.readers import json_records, tables
+from chargpt.corpus.readers.epub import Epub
+from chargpt.corpus.readers.lexicon import reads_as_lexicon
+from chargpt.corpus.readers.pdf import Pdf
+from chargpt.corpus.readers.prose import PlainText
+from chargpt.corpus.readers.source import Source
+from chargpt.corpus.readers.word import Word
+from chargpt.corpus.reading import Reading
+from chargpt.corpus.textfile import TextFile, inner_suffix
+
+
+class Reader(NamedTuple):
+    read: Callable[[Any, Reading], Source]  # takes a TextFile, or if it is `binary` a Path
+    binary: bool = False
+    records: bool = False
+    markup: bool = False  # which is skipped in a folder
+
+
+PLAIN = Reader(PlainText)
+TABLE, JSON = Reader(tables.read, records=True), Reader(json_records.read, records=True)
+READERS = {
+    **dict.fromkeys((".csv", ".tsv", ".tab"), TABLE),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), JSON),
+    **dict.fromkeys((".svg", ".html", ".htm", ".xhtml", ".xml"), Reader(PlainText, markup=True)),
+    ".epub": Reader(Epub, binary=True),
+    ".docx": Reader(Word, binary=True),
+    ".pdf": Reader(Pdf, binary=True),
+}
+
+
+def reader_of(path: Path) -> Reader:
+    """By its name alone."""
+    reader = READERS.get(inner_suffix(path), PLAIN)
+    packed = path.suffix.lower() != inner_suffix(path)
+    return PLAIN if reader.binary and (packed or not path.is_file()) else reader
+
+
+def open_source(path: Path, reading: Reading, as_table: bool = False) -> Source:
+    """`as_table` is for a file whose name does not say that it is one."""
+    if (reader := reader_of(path)).binary:
+        return reader.read(path, reading)
+    return read_as(TextFile(path, reading.encoding), reading, as_table)
+
+
+def read_as(file: TextFile, reading: Reading, as_table: bool = False) -> Source:
+    """A text file's content, and what is asked of it, can overrule its name."""
+    reader = reader_of(file.path)
+    if reading.raw:
+        reader = PLAIN
+    elif reader is JSON or json_records.is_json_lines(file):
+        reader = JSON
+    elif reading.pairs and not as_table and reads_as_lexicon(file, reading):
+        reader = PLAIN
+    elif reading.pairs or as_table:
+        reader = TABLE
+    return reader.read(file, reading)

@@ -1,0 +1,133 @@
+"""Reading one file as normalised text, a chunk at a time."""
+
+import codecs
+import gzip
+import io
+import re
+import unicodedata
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from chargpt import limits
+from chargpt.corpus.encodings import (
+    HEAD_BYTES,
+    WIDE_HINT,
+    choose_encoding,
+    parse_encoding,
+    refuse_binary,
+)
+from chargpt.errors import UserError
+
+CHUNK_BYTES = 1 << 20
+
+
+def is_fence(line: str) -> bool:
+    """What stands around a table or records that were copied out of a chat or a web page."""
+    return line.startswith("```") and bool(re.fullmatch(r"```\w*\s*", line))
+
+
+def inner_suffix(path: Path) -> str:
+    """`.csv` for songs.CSV and for songs.csv.gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+class TextFile:
+    """A text file, plain or gzipped, that can be read in chunks any number of times."""
+
+    def __init__(self, path: Path, encoding: str = "auto") -> None:
+        self.path = path
+        self._requested_encoding = encoding
+        with self._open() as file:
+            refuse_binary(str(path), file.read(HEAD_BYTES), encoding)
+
+    @cached_property
+    def encoding(self) -> str:
+        with self._open() as file:
+            return choose_encoding(str(self.path), file, self._requested_encoding)
+
+    @property
+    def suffix(self) -> str:
+        return inner_suffix(self.path)
+
+    def lines(self) -> Iterator[str]:
+        """Each with its line break."""
+        held, what = "", f"{self.path} has a line of {{}} characters or more"
+        for chunk in self.chunks():
+            *whole, rest = chunk.split("\n")
+            for line in whole:
+                yield f"{held}{line}\n"
+                held = ""
+            held += rest
+            limits.require_at_most(limits.JSON_BYTES, len(held), what, "Save it as JSON Lines.")
+        if held:
+            yield held
+
+    def read(self) -> str:
+        return "".join(self.chunks())
+
+    def chunks(self) -> Iterator[str]:
+        held = ""
+        for decoded in self.decoded_chunks():
+            text = unicodedata.normalize("NFC", held + decoded)
+            # The next chunk may open with an accent for this one's last letter: hold that back.
+            cut = len(text) - 1
+            while cut > 0 and unicodedata.combining(text[cut]):
+                cut -= 1
+            held = text[cut:]
+            if cut > 0:
+                yield text[:cut]
+        if held:
+            yield held
+
+    def decoded_chunks(self) -> Iterator[str]:
+        codec, handler = parse_encoding(self.encoding)
+        decoder = codecs.getincrementaldecoder(codec)(handler)
+        newlines = io.IncrementalNewlineDecoder(None, translate=True)
+        offset = 0
+        with self._open() as file:
+            while True:
+                block = file.read(CHUNK_BYTES)
+                offset += len(block)
+                try:
+                    text = decoder.decode(block, final=not block)
+                except UnicodeDecodeError as error:
+                    raise self._broken_at(offset - len(error.object) + error.start) from None
+                except UnicodeError as error:
+                    raise UserError(f"{self.path} can't be read as {codec}: {error}.") from None
+                # Files joined with `cat` have byte-order marks in the middle too.
+                yield newlines.decode(text.replace("\ufeff", ""), final=not block)
+                if not block:
+                    return
+
+    def _broken_at(self, offset: int) -> UserError:
+        codec, _ = parse_encoding(self.encoding)
+        decoder = codecs.getincrementaldecoder(codec)("replace")
+        newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
+        line = 1
+        with self._open() as file:
+            while block := file.read(min(CHUNK_BYTES, offset - file.tell())):
+                line += newlines.decode(block).count("\n")
+        line += newlines.decode(b"", final=True).count("\n")
+        return UserError(
+            f"{self.path} is not valid {codec} at line {line} (byte {offset}). Pass --encoding "
+            f"{codec}:replace to turn broken bytes into U+FFFD, or name its real encoding. "
+            f"{WIDE_HINT}"
+        )
+
+    @contextmanager
+    def _open(self) -> Iterator[BinaryIO]:
+        try:
+            if self.path.exists() and not self.path.is_file():
+                raise UserError(f"{self.path} is not an ordinary file. Pass a saved text file.")
+            with open(self.path, "rb") as file:
+                gzipped = file.read(2) == b"\x1f\x8b"
+                file.seek(0)
+                yield cast(BinaryIO, gzip.GzipFile(fileobj=file)) if gzipped else file
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise UserError(f"{self.path} is a damaged gzip file ({error}).") from None
+        except OSError as error:
+            raise UserError(f"Could not read {self.path}: {error.strerror}.") from None

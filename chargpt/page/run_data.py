@@ -1,0 +1,106 @@
+"""What the page shows of run folders."""
+
+import math
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+from chargpt.errors import ChargptError, UserError
+from chargpt.loaded import LanguageModel, PointsModel, load
+from chargpt.monitor.metrics import Record, best_loss, read_records, series, without_glimpses
+from chargpt.options import read_config
+from chargpt.ownership import CONFIG, METRICS
+from chargpt.page import probes
+from chargpt.settings import DataSettings
+from chargpt.storage.checkpoint import load_checkpoint
+from chargpt.storage.folders import find_checkpoint
+from chargpt.storage.status import saved_status
+
+MOST_POINTS = 400  # in one curve
+CURVES = ("train_loss", "val_loss", "learning_rate", "chars_per_second")
+
+
+def outline_run(folder: Path) -> Record:
+    """A Run, as far as the log and the config tell it."""
+    if not (folder / CONFIG).is_file() or not (folder / METRICS).is_file():
+        raise UserError(f"{folder} is not a run folder: it needs {METRICS} and {CONFIG}.")
+    if not (records := read_records(folder / METRICS)):
+        raise UserError(
+            f"{folder / METRICS} is empty: the run has logged no step. Wait for one, or resume it."
+        )
+    last, evaluations = records[-1], without_glimpses(records)
+    curves = {key: series(records, key) for key in CURVES}
+    curves["dead_units"] = [
+        (step, 100 * sum(layers.values()) / len(layers))
+        for step, layers in series(evaluations, "dead_units")
+        if layers
+    ]
+    return {
+        "name": folder.resolve().name,
+        "colour": 0,
+        "corpus": 0,
+        "status": saved_status(folder, records),
+        "settings": read_config(str(folder.resolve() / CONFIG)),
+        "steps": last["step"],
+        "seconds": last["elapsed"],
+        "best": best_loss(records),
+        "best_step": last.get("best_step"),
+        "on_subset": "subset_val_loss" in last,
+        "curves": {key: _thinned(points) for key, points in curves.items()},
+        "samples": _thinned(series(records, "sample")),
+        "baselines": {},
+    }
+
+
+def describe_run(folder: Path) -> Record:
+    """The same, with what the checkpoint and the corpus add."""
+    run = outline_run(folder)
+    try:
+        _probe(folder, run)
+    except ChargptError as error:  # the curves are still worth showing
+        run["note"] = f"Some sections need the checkpoint, its code and its corpus. {error}"
+    return run
+
+
+def corpus_of(folder: Path, settings: Record) -> Hashable:
+    """Equal for two runs if their losses were measured on the same thing."""
+    names = ["task", "tokenizer", "target_tokenizer"]
+    names += ["vocab_size"] if settings.get("tokenizer") == "bpe" else []
+    if not settings.get("val_data"):
+        names += (
+            ["val_fraction"] if settings.get("task") == "text" else ["val_fraction", "val_items"]
+        )
+    split = [settings.get(name, getattr(DataSettings, name)) for name in names]
+    try:
+        return load_checkpoint(find_checkpoint(folder)).state["fingerprint"], *split
+    except (UserError, KeyError):
+        return str(settings.get("data")), *split
+
+
+def numbered_alike(keys: Sequence[Hashable]) -> list[int]:
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(key, len(numbers)) for key in keys]
+
+
+def _probe(folder: Path, run: Record) -> None:
+    loaded = load(folder)
+    if not isinstance(loaded, PointsModel):
+        run["baselines"]["ln(vocab)"] = math.log(loaded.tokenizer.vocab_size)
+    task = loaded.training_task()
+    run["baselines"] = task.baselines
+    if isinstance(loaded, PointsModel):
+        return
+    if loaded.is_of_other_code:
+        raise UserError("It was trained with another model.py, so today's would show it wrongly.")
+    batch = task.passage(probes.PASSAGE_TOKENS)
+    run["surprise"] = probes.surprise(loaded, batch)
+    run["attention"] = probes.attention_maps(loaded, batch)
+    if isinstance(loaded, LanguageModel):
+        run["copying"] = probes.copies_in_sample(loaded, task.copy_finder())
+
+
+def _thinned(points: list[tuple[float, Any]]) -> list[tuple[float, Any]]:
+    """The first ones all stay, since the page stretches the early steps."""
+    early, late = points[: MOST_POINTS // 8], points[MOST_POINTS // 8 :]
+    stride = math.ceil(len(late) / (MOST_POINTS - len(early))) or 1
+    return early + late[:-1:stride] + late[-1:]

@@ -1,1 +1,0 @@
-"""What keeps programs that were written against earlier releases working. Nothing here is new."""

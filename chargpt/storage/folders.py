@@ -1,0 +1,158 @@
+"""Run folders: finding one, and claiming one so that no other run can write to it."""
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from chargpt.errors import UserError
+from chargpt.files import RUNS, command_line
+from chargpt.ownership import (
+    BEST,
+    DIVERGED,
+    LAST,
+    REPORT,
+    RUN_FILES,
+    STARTS,
+    holds_run,
+    is_ours,
+    refuse_to_replace_others,
+)
+from chargpt.storage.code import delete_code
+from chargpt.training.processes import Group
+
+
+def newest_run(name: str | None = None) -> Path:
+    """The run under checkpoints/ that was saved last; with a name, the last one so named."""
+    saves = [path for file in (LAST, BEST) for path in RUNS.glob(f"*/{file}")]
+    if name:
+        saves = [path for path in saves if name in (path.parent.name, _unnumbered(path.parent))]
+    if not saves:
+        raise UserError(
+            f"There is no {name + ' ' if name else ''}run in {RUNS.resolve()}. Train one with "
+            f"`{command_line('train', '--config', name or 'quick')}`, or say where yours is."
+        )
+    return max(saves, key=lambda path: path.stat().st_mtime_ns).parent
+
+
+def find_checkpoint(given: str | os.PathLike[str] | None) -> Path:
+    """A checkpoint file, a run folder's best one, or the newest run's."""
+    path = Path(os.path.expanduser(given)) if given else newest_run()
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Name a checkpoint file or a run folder.")
+    if not path.is_dir():
+        return path
+    for name in (BEST, LAST):
+        if (path / name).is_file():
+            return path / name
+    raise UserError(f"{path} holds no {BEST}. Name a checkpoint file or a run folder.")
+
+
+def is_locked(folder: Path) -> bool:
+    try:
+        if not (folder / ".lock").stat().st_size:  # locking would empty a file of the user's
+            with FileLock(folder / ".lock", timeout=0):
+                pass
+    except OSError as error:
+        return isinstance(error, Timeout)
+    return False
+
+
+def numbered(name: str) -> Iterator[Path]:
+    yield RUNS / name
+    yield from (RUNS / f"{name}-{number}" for number in itertools.count(2))
+
+
+def _unnumbered(folder: Path) -> str | None:
+    name, _, number = folder.name.rpartition("-")
+    return name if number.isdigit() else None
+
+
+@contextmanager
+def claim_folder(out_dir: str, name: str, reuse: bool, group: Group) -> Iterator[Path]:
+    """Lock the run's folder. `reuse` allows one that already holds a run."""
+
+    def claim() -> Path:
+        folder = Path(os.path.expanduser(out_dir)) if out_dir else _new_folder(name)
+        stack.enter_context(locked(folder, made=not out_dir))
+        refuse_to_replace_others(folder, RUN_FILES, "--out-dir")
+        if holds_run(folder) and not reuse:
+            raise UserError(
+                f"{folder} already holds a run. Pass --resume to continue it, --overwrite to "
+                "replace it, or another --out-dir."
+            )
+        for leftover in (path for file in RUN_FILES for path in folder.glob(f".{file}.*.tmp")):
+            leftover.unlink()  # from a run that was killed as it saved
+        return folder
+
+    with ExitStack() as stack:
+        yield group.on_leader(claim)
+
+
+@contextmanager
+def locked(folder: Path, made: bool = False) -> Iterator[None]:
+    """The system drops the lock when its process dies, so none is ever stale.
+
+    `made` says that the caller has just made the folder.
+    """
+    made, probe = made or not os.path.exists(folder), folder / f".probe.{os.getpid()}.tmp"
+    if (
+        os.path.isfile(folder / ".lock")
+        and os.path.getsize(folder / ".lock")
+        and not holds_run(folder)
+    ):
+        refuse_to_replace_others(folder, [".lock"], "--out-dir")
+    lock = FileLock(folder / ".lock", timeout=0.2)  # `chargpt runs` holds it for an instant
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+        probe.write_bytes(b"writable")
+        probe.unlink()
+    except Timeout:
+        raise UserError(f"{folder} is in use by another run. Wait, or change --out-dir.") from None
+    except OSError as error:
+        lock.release()
+        raise _unwritable(folder, error) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if os.listdir(folder) == [".lock"]:  # refused before it began: leave nothing behind
+                (folder / ".lock").unlink()
+                if made:
+                    folder.rmdir()
+        lock.release()
+
+
+def clear_run(folder: Path, corpus: Sequence[str]) -> None:
+    """Delete a run's own files, and nothing else that the user keeps beside them."""
+    for source in (Path(source).resolve() for source in corpus):
+        if source.parent == folder.resolve() and _of_a_run(source) and is_ours(source):
+            raise UserError(f"This run would overwrite its own corpus, {source}. Change --out-dir.")
+    ours = [path for path in folder.glob("*") if _of_a_run(path) and is_ours(path)]
+    delete_code(folder)
+    for path in ours:  # found first, since one file can be what vouches for another
+        path.unlink()
+
+
+def _of_a_run(path: Path) -> bool:
+    return path.name in (*RUN_FILES, REPORT, DIVERGED, STARTS) or path.match("events.out.*")
+
+
+def _new_folder(name: str) -> Path:
+    try:
+        RUNS.mkdir(exist_ok=True)
+        for folder in numbered(name):
+            with suppress(FileExistsError):
+                folder.mkdir()  # atomic: two runs that start together get different folders
+                break
+    except OSError as error:
+        raise _unwritable(RUNS / name, error) from None
+    return folder
+
+
+def _unwritable(folder: Path, error: OSError) -> UserError:
+    return UserError(f"Can't write to {folder}: {error.strerror}. Pass another --out-dir.")
