@@ -45,6 +45,15 @@ def pytest_configure(config):
     # A job in a script's background ignores Ctrl-C, and so would the processes that tests start.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "plots: the test needs a real loss.png")
+    config.addinivalue_line("markers", "always: not left to .ci/run, though it has a checkout")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A copy of the checkout takes a process of its own, and each spends seconds on torch."""
+    for item in items:
+        if "checkout" in item.fixturenames and not item.get_closest_marker("always"):
+            item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

@@ -244,6 +244,7 @@ def test_a_spread_run_scores_on_the_same_split_later():
     assert loss != pytest.approx(records(train())[-1]["best_val_loss"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_on_a_small_text_the_best_point_is_not_missed(cli):
     Path("note.txt").write_text(TEXT[:700])
     values = {"data": "note.txt", "max_iters": 150, "n_embd": 32, "batch_size": 16}

@@ -22,12 +22,14 @@ def report_data(folder):
     return page_data(f"{folder}/report.html")["runs"][0]
 
 
+@pytest.mark.always
 def test_an_unedited_copy_is_the_control(checkout):
     trained, sampled = checkout.run(training("copy"), ["sample", "--checkpoint=copy"])
     assert same_weights("copy", train(**LEARNS))
     assert "Warning" not in trained.out + trained.err + sampled.err
 
 
+@pytest.mark.always
 def test_the_scores_are_those_of_training_sampling_and_the_report(checkout, cli):
     original = train(out_dir="original", **LEARNS)
     checkout.edit("model.py", "scores.softmax(dim=-1)", "scores.sign().softmax(dim=-1) * 0")

@@ -35,6 +35,7 @@ LEARNS = LLAMA | {"n_embd": 24, "n_head": 3, "max_iters": 80, "learning_rate": 0
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_onnxruntime_gives_the_same_logits_at_any_batch_and_length(cli, form):
     onnxruntime, model = pytest.importorskip("onnxruntime"), random_checkpoint(**form)
     result = cli("export", "--checkpoint=random.safetensors", "--format=onnx", "--out=model.onnx")

@@ -134,7 +134,6 @@ def test_an_earlier_releases_comparison_goes_on_unless_the_model_has_changed(che
     assert "1 runs to train" in result.out and "earlier release" in result.err
 
 
-@pytest.mark.slow
 def test_an_edit_is_judged_against_the_last_commit_whose_runs_are_kept(checkout, cli):
     command = [*COMPARE, "--seeds=3"]
     checkout.commit()
@@ -180,7 +179,6 @@ def test_a_baseline_has_its_own_defaults_presets_and_package(checkout):
     assert [bool(each[0].any()) for each in shares] == [True, False]
 
 
-@pytest.mark.slow
 def test_a_runs_code_is_a_baseline_only_when_named_and_that_is_said(checkout, cli):
     checkout.edit(*NO_LEARNING)
     _, without_git = checkout.run(training("earlier", max_iters=1), COMPARE)
@@ -203,7 +201,6 @@ def test_a_baseline_that_is_missing_broken_or_the_same_is_refused(cli):
     assert result.status == 1 and "SyntaxError" in result.err and not Path("out").exists()
 
 
-@pytest.mark.slow
 def test_an_edit_that_reads_the_answer_is_not_called_better(checkout):
     shutil.copy(ROOT / "model.py", ".")
     checkout.edit("model.py", "attention_mask(query, key, context))", "None)")

@@ -47,6 +47,7 @@ def apply(checkout, diff):
         return (checkout.folder / header.split()[1]).read_text("utf-8")
 
 
+@pytest.mark.always
 def test_each_edit_fits_todays_files(checkout):
     diffs = [diff for exercise in EXERCISES.values() for diff, _ in exercise.trials if diff]
     assert len(diffs) == LESSON.count("```diff") >= 6
@@ -63,7 +64,6 @@ def test_the_way_from_text_to_logits_prints_what_is_shown(cli):
     assert attempted and not failed
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("title", EXERCISES)
 def test_an_exercise_has_its_stated_outcome(checkout, cli, title):
     shutil.copytree(ROOT / "data", checkout.folder / "data")

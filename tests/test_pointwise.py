@@ -51,6 +51,7 @@ def test_pooling_is_over_valid_points(pooling, reduce):
     )
 
 
+@pytest.mark.slow
 def test_the_preset_reaches_one_percent_of_doing_nothing(cli):
     assert cli("train", "--config=pointwise", "--dtype=float32").status == 0
     score = cli("eval", "--json").json

@@ -88,6 +88,7 @@ def test_a_crash_between_saves_repeats_no_step_in_the_log(cli):
 
 
 @pytest.mark.parametrize("ending", [pytest.param("terminate", marks=posix_only), "kill"])
+@pytest.mark.slow
 def test_a_real_process_can_be_stopped_and_resumed(cli, ending):
     settings = flags(max_iters=100_000, checkpoint_interval=1, log_interval=1, out_dir="run")
     process = python(ROOT / "train.py", *settings, text=True)

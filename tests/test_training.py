@@ -249,6 +249,7 @@ def test_tensorboard_gets_the_losses():
 
 @pytest.mark.parametrize("task", ["text", "pairs"])
 @posix_only  # torchrun's rendezvous needs libuv, which torch for Windows lacks
+@pytest.mark.slow
 def test_two_processes_train_like_one_and_resume_on_one(cli, task):
     Path("pairs.tsv").write_text("".join(f"{n}\t{hex(n**3)}\n" for n in range(90)))
     values = {"task": task, "data": "text.txt" if task == "text" else "pairs.tsv", "dropout": 0}
