@@ -9,7 +9,7 @@ from chargpt.files import command_line, refuse_to_replace
 from chargpt.formats.gpt2 import HUB, import_gpt2
 from chargpt.formats.mllm import import_mllm, vocabulary_path
 from chargpt.formats.nanogpt import import_nanogpt
-from chargpt.formats.textbook import stock_witness
+from chargpt.formats.textbook import stock_reference_outputs
 from chargpt.ownership import refuse_to_replace_input
 from chargpt.storage.checkpoint import Checkpoint, check_sizes, save_checkpoint
 
@@ -37,7 +37,7 @@ def main(argv: Sequence[str]) -> None:
     refuse_to_replace_input(out, given, "--out")
     refuse_to_replace(out, arguments.overwrite)
     model = checkpoint.build_model()  # first, since it checks the weights' shapes
-    checkpoint.witness = stock_witness(checkpoint)
+    checkpoint.witness = stock_reference_outputs(checkpoint)
     checkpoint.warn_of_other_code(model)
     try:
         save_checkpoint(checkpoint, out)

@@ -97,6 +97,11 @@ NAMES = [
     ("storage.folders", "ownership", "CONFIG METRICS PLOT SAMPLES"),
     ("storage.folders", "storage.status", "run_status"),
     ("storage.reference_outputs", "parity", "TOLERANCE=ROUNDING"),
+    (
+        "storage.reference_outputs",
+        "storage.reference_outputs",
+        "take_witness=take_reference_outputs",
+    ),
     ("tasks.base", "compat.adapters", "Task.adopt=adopt Task.documents=documents"),
     ("tasks.base", "compat.adapters", "Task.materials=materials layer_weights table_weights"),
     ("tasks.pairs", "compat.adapters", "read_pairs"),

@@ -13,7 +13,7 @@ from torch import nn
 from chargpt.compat import migrations
 from chargpt.errors import UserError
 from chargpt.formats.gpt2 import HUB, gpt2_settings, import_gpt2, is_pretrained
-from chargpt.formats.textbook import stock_witness
+from chargpt.formats.textbook import stock_reference_outputs
 from chargpt.options import (
     DEFAULT_PRESET,
     absolute_paths,
@@ -138,7 +138,7 @@ def checkpoint_to_fine_tune(settings: Settings, folder: Path) -> Checkpoint | No
 def _parent(source: str, folder: Path) -> Checkpoint:
     if source.startswith(HUB):
         pretrained = import_gpt2(source)
-        return replace(pretrained, witness=stock_witness(pretrained))
+        return replace(pretrained, witness=stock_reference_outputs(pretrained))
     path = find_checkpoint(source)
     if path.parent.resolve() == folder.resolve() and path.name in (BEST, LAST):
         raise UserError(f"Fine-tuning into {folder} would destroy {path}. Pass another --out-dir.")

@@ -16,7 +16,7 @@ from chargpt.settings import Settings
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from chargpt.storage.folders import clear_run
 from chargpt.storage.provenance import note_start
-from chargpt.storage.reference_outputs import take_witness
+from chargpt.storage.reference_outputs import take_reference_outputs
 from chargpt.tasks.base import Task
 from chargpt.training.trainer import BaseTrainer
 
@@ -102,7 +102,9 @@ class Recorder:
             model.state_dict(),
             data=task.keepsakes(),
             state=asdict(state),
-            witness=take_witness(model, task.trial_inputs(task.settings, task.vocabulary)),
+            witness=take_reference_outputs(
+                model, task.trial_inputs(task.settings, task.vocabulary)
+            ),
         )
 
     def _write(self, save: Callable[[], None]) -> None:

@@ -169,7 +169,7 @@ def checksum(metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
 
 
 def _first_not_finite(tensors: dict[str, Tensor]) -> str | None:
-    """A model may keep a mask of -inf. A weight of -inf would spoil the witness's outputs."""
+    """A model may keep a mask of -inf. A weight of -inf would spoil the reference outputs."""
     floats = ((name, t) for name, t in tensors.items() if t.is_floating_point() and t.numel())
     return next((name for name, tensor in floats if not tensor.max().isfinite()), None)
 

@@ -1,4 +1,7 @@
-"""A few of a model's outputs, kept in its checkpoint to tell whether the code has changed since."""
+"""A few of a model's outputs, kept in its checkpoint to tell whether the code has changed since.
+
+The checkpoint format calls them its `witness`.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,11 +15,11 @@ from chargpt.training.evaluation import evaluating
 KEPT_OUTPUTS = 64
 
 
-def take_witness(model: nn.Module, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
-    return witness_of(model.state_dict(), inputs, _outputs(model, inputs))
+def take_reference_outputs(model: nn.Module, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+    return as_reference_outputs(model.state_dict(), inputs, _outputs(model, inputs))
 
 
-def witness_of(
+def as_reference_outputs(
     weights: Mapping[str, Tensor], inputs: Sequence[Tensor], outputs: Tensor
 ) -> dict[str, Tensor]:
     witness = {f"input{index}": tensor for index, tensor in enumerate(inputs)}
