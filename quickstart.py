@@ -14,6 +14,7 @@ import itertools
 import os
 import platform
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -108,6 +109,7 @@ def install(name: str) -> None:
 
 def run(*arguments: object, folder: Path | None = None) -> None:
     with subprocess.Popen([str(PYTHON), *map(str, arguments)], cwd=folder) as process:
+        signal.signal(signal.SIGTERM, lambda *_: process.terminate())  # on which a run saves
         while process.returncode is None:
             try:
                 process.wait()

@@ -1,6 +1,7 @@
 """What every command shares: flag spelling, safe output streams and exit statuses."""
 
 import argparse
+import errno
 import gc
 import io
 import logging
@@ -95,8 +96,20 @@ def say(text: str, stream: TextIO | None = None) -> None:
         _discard(stream)
 
 
+def write(text: str) -> int:
+    """A model's or a file's text, to stdout: as it is into a pipe, and harmless on a terminal."""
+    sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
+    sys.stdout.flush()
+    return len(text)
+
+
 def _discard(stream: TextIO) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    as_on_windows = sys.platform == "win32" and error.errno == errno.EINVAL and not error.filename
+    return isinstance(error, BrokenPipeError) or as_on_windows
 
 
 def run_command(main: Callable[[Sequence[str]], int | None], argv: Sequence[str]) -> int:
@@ -118,10 +131,10 @@ def run_command(main: Callable[[Sequence[str]], int | None], argv: Sequence[str]
     except KeyboardInterrupt:
         say("Interrupted.", sys.stderr)
         return 130
-    except BrokenPipeError:  # the reader has had enough, as in `sample.py | head`
-        _discard(sys.stdout)
-        return 0
     except OSError as error:  # a path that the system refuses, wherever it was first used
+        if _is_closed_pipe(error):  # the reader has had enough, as in `sample.py | head`
+            _discard(sys.stdout)
+            return 0
         say(f"Error: {error}", sys.stderr)
         return 2 if error.filename else 1
     except (RuntimeError, MemoryError) as error:

@@ -1,5 +1,6 @@
 """Where chargpt keeps files, and how it writes them so that a crash can't leave half of one."""
 
+import glob
 import os
 import re
 import shlex
@@ -10,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+import psutil
 
 from chargpt.errors import RunError, UserError
 
@@ -65,7 +68,7 @@ def _word(argument: object) -> str:
 def refuse_to_replace(path: Path, overwrite: bool, folder: bool = False) -> None:
     if path.exists() and path.is_dir() != folder:
         raise UserError(f"{path} is not a {'folder' if folder else 'file'}. Pass another --out.")
-    if path.exists() and not overwrite and (not folder or any(path.iterdir())):
+    if path.exists() and not overwrite and (not folder or any(path.glob("[!.]*"))):
         raise UserError(f"{path} already exists. Pass --overwrite, or another --out.")
 
 
@@ -75,10 +78,15 @@ def reporting_write_errors(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise RunError(
-            f"Could not write {path}: {error.strerror or error}. What was saved before is "
-            "intact. Free some space, fix the folder's permissions or close what has the file "
+            f"Could not write {_unstaged(path)}: {error.strerror or error}. What was saved before "
+            "is intact. Free some space, fix the folder's permissions or close what has the file "
             "open, then try again."
         ) from error
+
+
+def _unstaged(path: Path) -> str:
+    """Where a file of staging.py's was going."""
+    return re.sub(r"\.chargpt-staged-[^/\\]*[/\\](new[/\\])?", "", str(path))
 
 
 @contextmanager
@@ -88,11 +96,12 @@ def atomic_path(path: Path) -> Iterator[Path]:
     try:
         with reporting_write_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
+            _remove_leftovers(path)
             yield temporary
             with open(temporary, "ab") as file:
-                os.fsync(file.fileno())
-            _replace(temporary, path)
-        _sync_folder(path.parent)
+                sync(file.fileno())
+            rename(temporary, path)
+        sync_folder(path.parent)
     finally:
         with suppress(OSError):
             temporary.unlink()
@@ -109,7 +118,25 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         file.write(content.encode(errors="replace") if isinstance(content, str) else content)
 
 
-def _replace(source: Path, target: Path) -> None:
+def sync(descriptor: int) -> None:
+    """On macOS, fsync leaves what it wrote in the drive's cache, where a power cut loses it."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        with suppress(OSError):  # some file systems have only the plain one
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+def _remove_leftovers(path: Path) -> None:
+    """Of processes that were killed as they wrote it."""
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):
+        if (pid := leftover.suffixes[-2][1:]).isdigit() and not psutil.pid_exists(int(pid[:9])):
+            leftover.unlink(missing_ok=True)
+
+
+def rename(source: Path, target: Path) -> None:
     """Windows refuses while a reader or a virus scanner has either file open, so wait for it."""
     for pause in REPLACE_PAUSES:
         try:
@@ -119,12 +146,12 @@ def _replace(source: Path, target: Path) -> None:
     os.replace(source, target)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """Make a rename survive a power cut. Windows and some network file systems can't."""
     if sys.platform != "win32":
         with suppress(OSError):
             descriptor = os.open(folder, os.O_RDONLY)
             try:
-                os.fsync(descriptor)
+                sync(descriptor)
             finally:
                 os.close(descriptor)

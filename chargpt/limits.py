@@ -9,7 +9,8 @@ HELD_BYTES = 500 * MEGABYTE  # of the files of a list or of pairs, which are hel
 ITEMS = 10_000_000  # in a list, or pairs
 SCORED_BYTES = 200 * MEGABYTE  # of `eval --data`
 JSON_BYTES = 100 * MEGABYTE  # of one JSON value, or one line or cell of records
-DOCUMENT_BYTES = 500 * MEGABYTE  # of one EPUB, DOCX or PDF file, unpacked
+DOCUMENT_BYTES = 500 * MEGABYTE  # of one EPUB, DOCX, PDF or Excel file, unpacked
+WEB_PAGE_CHARACTERS = 50_000_000
 SAMPLES = 10_000  # drawn at once
 COMPARED_RUNS = 1000
 ONNX_PARAMETERS = 500_000_000
@@ -23,7 +24,7 @@ def require_at_most(limit: int, amount: int, what: str, cure: str) -> None:
 
 
 def bounded(texts: Iterable[str], limit: int, name: object, cure: str) -> Iterator[str]:
-    """For a gzipped file, whose size on disk says little."""
+    """For a packed file, whose size on disk says little."""
     length = 0
     for text in texts:
         length += len(text)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from chargpt import limits
+from chargpt.compat.migrations import corrections_since
 from chargpt.corpus.batches import Batch, in_groups, next_token_batch, scoring_windows
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.readers.source import Pair
@@ -67,7 +68,8 @@ class LoadedModel:
         except UserError as error:
             raise UserError(f"The model's own corpus can't be read: {error}") from None
         if task.fingerprint != self.checkpoint.state["fingerprint"]:
-            raise UserError(f"{', '.join(self.settings.data)} has changed since training. {cure}")
+            names, since = ", ".join(self.settings.data), corrections_since(self.settings)
+            raise UserError(f"The text of {names} has changed since training.{since} {cure}")
         return task
 
     def score_validation(self) -> Score:
@@ -86,6 +88,7 @@ class LoadedModel:
         what, cure = f"{dataset.name} has {{}} bytes to score", "Score a part of it."
         limits.require_at_most(limits.SCORED_BYTES, dataset.size, what, cure)
         dataset.announce()
+        dataset.drop_unreadable()
         return dataset
 
     def _score(self, batches: Iterable[Batch], unknown: Iterable[str] = ()) -> Score:

@@ -31,6 +31,8 @@ VOCABULARY = ".vocab.json"  # beside an MLLM file
 HEAD_BYTES = 1 << 16
 # Its metadata is in any order, and a vocabulary can fill the head.
 _CHECKPOINT = rb'(?s)^.{8}\{"__metadata__":.*"(format":"chargpt"|vocabulary":"\{\\"(target|source))'
+PAGES = (".html", ".htm")
+_SHARED = rb'id="data">\{"title":"([^"\\]|\\.)*","shared":true'
 _MARKS = {  # by name, or else by suffix: what the start of such a file holds if it is ours
     CONFIG: rb"(?s)(^|\n)# Data\r?\ntask = .*\n# Model\r?\n",
     METRICS: rb'(?m)^\{"step": \d+, "elapsed": ',
@@ -65,6 +67,8 @@ def holds_export(folder: Path) -> bool:
 
 def is_ours(path: Path) -> bool:
     folder, name = path.parent, path.name
+    if name in (*RUN_FILES, STARTS) and _head(path).startswith(bytes(8)) and holds_run(folder):
+        return True  # a power cut has left it full of zeros
     if name in (PLOT, CURVES):  # a picture has no mark, so it goes by the company that it keeps
         beside_ours = holds_run(folder) if name == PLOT else _marked(folder / PLAN)
         return beside_ours and b"Matplotlib" in _head(path)
@@ -78,9 +82,14 @@ def is_ours(path: Path) -> bool:
         return True
     if name == CONFIG:  # it may have been edited by hand
         return holds_run(folder) and b"n_layer" in _head(path)
-    # Inside a run, a file of ours may be empty as yet, or damaged.
-    unreadable = name in (BEST, LAST) or (name in (METRICS, SAMPLES) and _is_empty(path))
-    return _marked(path) or (unreadable and path.is_file() and holds_run(folder))
+    # Inside a run, a checkpoint may be damaged. An empty log is where a run was killed at once.
+    unreadable = name in (BEST, LAST) and path.is_file() and holds_run(folder)
+    return _marked(path) or unreadable or (name in (METRICS, SAMPLES) and _is_empty(path))
+
+
+def may_replace(path: Path) -> bool:
+    """Without being told to. A page that was exported is ours, but may be what others now see."""
+    return is_ours(path) and not (path.suffix in PAGES and re.search(_SHARED, _head(path)))
 
 
 def read_starts(folder: Path) -> list[dict[str, Any]]:
@@ -111,7 +120,7 @@ def digest(content: bytes) -> str:
 def refuse_to_replace_others(folder: Path, names: Iterable[str], flag: str) -> None:
     """Before a command writes these files. `flag` is the one that chose the folder."""
     paths = [folder / name for name in names]
-    if others := [path.name for path in paths if os.path.lexists(path) and not is_ours(path)]:
+    if others := [path.name for path in paths if os.path.lexists(path) and not may_replace(path)]:
         raise UserError(
             f"{folder} has its own {', '.join(others)}, which chargpt did not write and will not "
             f"replace. Move that, or pass another {flag}."

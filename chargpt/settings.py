@@ -37,6 +37,7 @@ class DataSettings:
     separator: str = setting("", r"Cut files into items at this text; \n\n is a blank line.")
     raw: bool = setting(False, "Learn files as they stand: markup, licences and all.")
     legacy_reading: bool = setting(False, "Set by itself, to read the files of a format-1 run.")
+    legacy_folders: bool = setting(False, "Set by itself, to pick the files of a format-2 run.")
     encoding: str = setting("auto", "The files' encoding, such as cp1252 or utf-8:replace.")
     tokenizer: Literal["char", "byte", "bpe", "whitespace"] = setting(
         "char", "How text, or a pair's source, is cut. byte and bpe: text; whitespace: pairs."

@@ -208,6 +208,9 @@ def test_a_large_corpus_is_cached_until_its_content_changes(monkeypatch):
     (cache,) = Path("cache/corpora").glob("*.ids")
     os.truncate(cache, 10)
     assert load() == TEXT[::-1]
+    for path, old, new in ((cache, b"\1", b"\2"), (cache.with_suffix(".json"), b'"e"', b'"#"')):
+        path.write_bytes(path.read_bytes().replace(old, new, 1))
+        assert load() == TEXT[::-1]
 
 
 def test_an_epoch_of_windows_covers_the_text_once():

@@ -215,7 +215,7 @@ def test_onnx_follows_an_edit_or_names_its_line(checkout, edit):
 def test_a_trace_that_is_right_only_at_its_own_length_is_refused(checkout):
     checkout.edit("model.py", "return self.head(x)", "return self.head(x) * (1 + (len(x) == 1))")
     _, exported = checkout.run(training("fast"), export("fast", "onnx"))
-    exported.refused("ONNX can't follow model.py", "logits differ")
+    exported.refused("ONNX can't follow model.py", "on ids of shape [1, 16]")
 
 
 @pytest.mark.external

@@ -11,7 +11,7 @@ import torch
 from conftest import TEXT, TEXTBOOK, random_checkpoint, records, same_weights, train
 
 import chargpt
-from chargpt.corpus.tokenizers import ByteTokenizer
+from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
 from chargpt.options import read_config
 from chargpt.parity import randomised
 from chargpt.settings import ARCHITECTURE
@@ -150,6 +150,25 @@ def test_a_pipeline_writes_every_character(cli, form):
         assert written[0][0]["generated_text"] == "a" + 3 * character
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_generate_needs_no_mask_and_no_prompt(cli, form):
+    write, lm = exported(cli, **FORMS[form]), chargpt.load("random.safetensors")
+    ids = torch.tensor([lm.tokenizer.encode("to be,\nor\nnot")])
+    masked = write.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=20)
+    assert torch.equal(write.model.generate(ids, max_new_tokens=20), masked)
+    begun = write.model.generate(max_new_tokens=9)[0, 1:].tolist()
+    assert lm.tokenizer.decode(begun).rstrip("\ufffd") == lm.generate("", 9, temperature=0).rstrip(
+        "\ufffd"
+    )
+
+
+@pytest.mark.parametrize("form", ["wrapper", "gpt2"])
+def test_stop_strings_work_in_any_alphabet(cli, form):
+    write = exported(cli, **FORMS[form], tokenizer=Tokenizer([*"\n红楼梦"]))
+    favour = {"sequence_bias": [[[2], 1e4]], "max_new_tokens": 9, "tokenizer": write.tokenizer}
+    assert write.model.generate(torch.tensor([[1]]), stop_strings=["楼楼"], **favour).numel() == 3
+
+
 def test_the_wrappers_line_breaks_survive_a_collator_and_saving(cli):
     write = exported(cli, **FORMS["wrapper"])
     write.tokenizer.save_pretrained("saved")
@@ -166,9 +185,10 @@ def test_a_batch_of_list_items_ends_each_at_its_end_mark(cli):
     assert cli("export", "--format=hf", "--out=hf").status == 0
     write = transformers.pipeline("text-generation", "hf", device="cpu", trust_remote_code=True)
     end, e = lm.tokenizer.encode("\ne")
+    assert write.tokenizer(["e", "\ne", ""]).input_ids == [[end, e], [end, e], [end]]
     favour = {"sequence_bias": [[[e], 1e2], [[e, end], 1e4]], "max_new_tokens": 5}
-    written = write(["\nth", "\nthe"], batch_size=2, **favour)
-    assert [row[0]["generated_text"] for row in written] == ["\nthe", "\nthe"]
+    written = write(["th", "\nthe"], batch_size=2, **favour)
+    assert [row[0]["generated_text"] for row in written] == ["the", "\nthe"]
 
 
 def test_the_wrapper_generates_through_its_cache(cli):

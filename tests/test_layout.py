@@ -21,13 +21,13 @@ LAYERS = [
     ["storage"],
     ["tasks"],
     ["training", "inference", "monitor"],
-    ["options", "compat.migrations", "compat.format1_tasks"],
+    ["options", "compat.migrations", "compat.old_tasks"],
     ["settings"],
-    ["compat.format1_files", "compat.format1_pairs"],
+    ["compat.format1_files", "compat.format1_pairs", "compat.format2_files"],
     ["architectures", "corpus"],
     ["parity"],
-    ["model", "sample", "cli", "files", "ownership", "limits"],
-    ["errors", "checkout", "startup", "compat", "__version__"],
+    ["model", "sample", "cli", "files", "staging", "ownership", "limits"],
+    ["errors", "cgroups", "checkout", "startup", "compat", "__version__"],
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row}
 AS_A_SCRIPT = ("sample", "commands.sample")  # under `if __name__ == "__main__"`

@@ -1,6 +1,7 @@
 """Windows, macOS and GPUs, simulated."""
 
 import ctypes
+import errno
 import io
 import os
 import signal
@@ -15,11 +16,12 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from conftest import ROOT, AtStep, flags, python, random_checkpoint, train
+from conftest import ROOT, AtStep, flags, posix_only, python, random_checkpoint, train
 
 import chargpt
 import quickstart
-from chargpt import files
+from chargpt import cgroups, files
+from chargpt import cli as cli_module
 from chargpt.__main__ import dispatch
 from chargpt.cli import run_command
 from chargpt.commands import sample
@@ -28,7 +30,9 @@ from chargpt.errors import Interrupted, RunError, UserError
 from chargpt.inference.generation import Decoder
 from chargpt.run import interrupts, memory
 from chargpt.storage.checkpoint import load_checkpoint
+from chargpt.storage.folders import is_locked
 from chargpt.training import devices
+from chargpt.training.optimizers import Optimizer, OptimizerConfig
 
 
 def on(platform, monkeypatch, module):
@@ -273,3 +277,84 @@ def test_an_intel_mac_is_told_at_once_and_macos_13_gets_a_torch_that_fits(setup,
         monkeypatch.setattr(quickstart.platform, "release", lambda darwin=darwin: darwin)
         quickstart.main(["install"])
         assert setup.commands[-1][-2:] == [wanted, "numpy"]
+
+
+def test_a_closed_pipe_on_windows_is_no_error(monkeypatch):
+    def closed(_):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(cli_module, "_discard", lambda _: None)
+    assert run_command(closed, []) == 1
+    on("win32", monkeypatch, cli_module)
+    assert run_command(closed, []) == 0
+
+
+def test_a_refused_run_lets_go_of_its_lock_before_it_tidies_up(monkeypatch):
+    unlink = Path.unlink
+
+    def as_on_windows(path, missing_ok=False):
+        if path.name == ".lock" and is_locked(path.parent):
+            raise PermissionError(13, "The file is being used by another process")
+        unlink(path, missing_ok)
+
+    monkeypatch.setattr(Path, "unlink", as_on_windows)
+    with pytest.raises(UserError, match="absent"):
+        train(out_dir="run", data="absent")
+    assert not Path("run").exists()
+
+
+def test_macos_is_asked_to_flush_the_drive(monkeypatch):
+    asked = []
+    fcntl = SimpleNamespace(F_FULLFSYNC=51, fcntl=lambda _, request: asked.append(request))
+    monkeypatch.setitem(sys.modules, "fcntl", fcntl)
+    on("darwin", monkeypatch, files)
+    files.write_atomically(Path("saved"), "new")
+    assert asked == [51, 51]  # the file, and then its folder
+
+
+@pytest.mark.parametrize(
+    ("membership", "file"),
+    [
+        ("0::/jobs/7/step", "jobs/7/memory.max"),
+        ("4:memory:/docker/a", "memory/memory.limit_in_bytes"),
+    ],
+)
+def test_a_containers_memory_limit_is_found_at_any_level(monkeypatch, membership, file):
+    files.write_atomically(Path("groups", file), "123456\n")
+    files.write_atomically(Path("groups/jobs/7/step/memory.max"), "max\n")
+    Path("membership").write_text(f"1:cpu:/x\n{membership}\n")
+    monkeypatch.setattr(cgroups, "ROOT", Path("groups"))
+    monkeypatch.setattr(cgroups, "MEMBERSHIP", Path("membership"))
+    assert memory._memory_size(torch.device("cpu")) == 123456
+
+
+def test_a_gpu_whose_driver_is_too_old_is_refused_in_words(card, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(UserError, match="driver"):
+        devices.choose_device("cuda")
+
+
+def test_adamw_counts_its_steps_past_256_in_bfloat16_and_skips_an_overflow_on_mps():
+    model = torch.nn.Linear(1, 1, bias=False).bfloat16()
+    optimizer, model.weight.grad = (
+        Optimizer(model, OptimizerConfig()),
+        torch.ones_like(model.weight),
+    )
+    for _ in range(260):
+        optimizer.step()
+    optimizer.found_inf = SimpleNamespace(is_mps=True)  # which is true, and is no tensor to pass on
+    optimizer.step()
+    assert optimizer.state[model.weight]["step"] == 260
+
+
+@posix_only
+def test_a_signal_to_quickstart_reaches_the_run():
+    Path("child.py").write_text(
+        "import signal, sys, time\nsignal.signal(15, lambda *_: sys.exit(143))\n"
+        "print('ready', flush=True)\ntime.sleep(20)"
+    )
+    code = "import quickstart, sys; quickstart.PYTHON = sys.executable; quickstart.run('child.py')"
+    process = python("-c", code, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    process.stdout.readline()
+    process.terminate()
+    assert process.wait(10) == 143

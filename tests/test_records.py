@@ -17,7 +17,7 @@ import chargpt
 from chargpt import limits
 from chargpt.corpus import textfile
 from chargpt.corpus.dataset import Dataset
-from chargpt.corpus.readers import READERS, paragraphs
+from chargpt.corpus.readers import libraries
 from chargpt.corpus.reading import Reading, normalise
 from chargpt.errors import UserError
 from chargpt.tasks import load_task
@@ -265,12 +265,11 @@ def pdf(lines=("Café one.", "Second line.")):
 @pytest.mark.parametrize("make", [epub, docx, pdf])
 def test_documents_give_their_text(cli, monkeypatch, make):
     name = f"books/a.{make.__name__}"
-    pytest.importorskip(READERS[Path(name).suffix].read.module)
     assert cli("data", saved(name, make()), "--text").out == "Café one.\nSecond line.\n"
     with monkeypatch.context() as patch:
         patch.setattr(limits, "DOCUMENT_BYTES", 99)
         cli("data", name).refused("the limit is 99")
-        patch.setattr(paragraphs, "find_spec", lambda _: None)
+        patch.setattr(libraries, "find_spec", lambda _: None)
         cli("data", name).refused('pip install ".[documents]"')
         cli("data", "books").refused('pip install ".[documents]"')
     cli("data", saved(name, make()[:200])).refused("damaged")

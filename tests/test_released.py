@@ -1,7 +1,9 @@
 """Programs written against a release keep working."""
 
+import bz2
 import inspect
 import json
+import shlex
 import shutil
 import time
 from dataclasses import replace
@@ -16,6 +18,7 @@ from conftest import ROOT, TEXT, flags, records, same_weights, tiny, train
 
 import chargpt
 from chargpt.monitor.progress import Display
+from chargpt.storage import checkpoint
 from chargpt.tasks import load_task
 
 RELEASED = {
@@ -110,3 +113,41 @@ def test_a_released_run_keeps_the_text_and_split_that_it_began_with(cli, name):
         and today.summary == chargpt.load("new").training_task().summary
     )
     assert not chargpt.load("new").settings.legacy_reading
+
+
+@pytest.fixture
+def in_format_2(monkeypatch):
+    """Trains as bee0a10 did, as far as files go, and leaves no trace of today's settings."""
+
+    def trained(**values):
+        folder = train(out_dir="run", legacy_folders=True, max_iters=1, **values)
+        for path in folder.glob("*.safetensors"):
+            stored = checkpoint.load_checkpoint(path)
+            stored.settings = replace(stored.settings, legacy_folders=False)
+            with monkeypatch.context() as patch:
+                patch.setattr(checkpoint, "VERSION", 2)
+                checkpoint.save_checkpoint(stored, path)
+
+    return trained
+
+
+def test_a_format_2_run_keeps_its_files_when_more_kinds_are_read(cli, in_format_2):
+    Path("all").mkdir()
+    Path("text.txt").rename("all/a.txt")
+    in_format_2(data=["all", "all/a.txt"])
+    Path("all/b.txt.bz2").write_bytes(bz2.compress(b"more"))
+    Path("all/c.html").write_text("<p>and more</p>")
+    for steps in (2, 3):  # the second time, from a checkpoint in today's format
+        result = cli("train", "--resume", "--out-dir=run", f"--max-iters={steps}")
+        assert result.status == 0 and f"{2 * len(TEXT) + 1:,} characters" in result.out
+    assert cli("eval", "--checkpoint=run").status == 0
+    assert cli("data", "all", "--text").out.endswith("more\nand more\n")
+
+
+def test_a_format_2_run_on_a_misread_file_is_told_what_changed_and_how_to_go_on(cli, in_format_2):
+    Path("a.html").write_text(TEXT)
+    in_format_2(data="a.html")
+    Path("a.html").write_text(f"{TEXT}<p>the")  # as if the reading had changed
+    (refusal := cli("train", "--resume", "--out-dir=run")).refused("a web page gives its text")
+    assert cli("train", *shlex.split(refusal.err.splitlines()[-1])[2:]).status == 0
+    assert cli("report", "run").status == cli("sample", "--checkpoint=run").status == 0

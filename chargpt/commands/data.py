@@ -1,19 +1,19 @@
 """Show what training would read: the files, how each is taken, and the two splits."""
 
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from chargpt.cli import Parser, printable, quiet, say
+from chargpt.cli import Parser, printable, quiet, say, write
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.dates import DATES
 from chargpt.errors import UserError
 from chargpt.options import add_setting_flags, flag_values
 from chargpt.run.auto.planning import read_corpus
 from chargpt.run.continuation import resolve_settings
+from chargpt.run.leaks import leak_warning
 from chargpt.settings import Settings
 from chargpt.tasks import TASKS, load_task
 
@@ -38,10 +38,13 @@ def main(argv: Sequence[str]) -> None:
     if settings.task == "points" or settings.data == (DATES,):
         raise UserError("This config makes its own data, and reads no files. Name some.")
     datasets = TASKS[settings.task].datasets(settings)
+    with quiet("chargpt.corpus"):  # what is skipped is told below
+        for dataset in datasets:
+            dataset.drop_unreadable()
     if arguments.text:
         for dataset in datasets:
             dataset.announce()
-            if not sum(map(sys.stdout.write, TASKS[settings.task].read_out(dataset))):
+            if not sum(map(write, TASKS[settings.task].read_out(dataset))):
                 raise UserError(f"{dataset.name} is empty: there is no text in it.")
         return
     for title, dataset in zip(("Files", "Validation files"), datasets, strict=False):
@@ -54,7 +57,7 @@ def _files(dataset: Dataset) -> str:
     lines = []
     for source in dataset.sources:
         lines.append(f"  {source.path}: {source.path.stat().st_size:,} bytes, {source.describe()}")
-        lines += [f"      {note}" for note in source.notes]
+        lines += [f"      {note}" for note in dataset.notes(source)]
     return "\n".join(lines + [f"  {path}: skipped; {reason}" for path, reason in dataset.skipped])
 
 
@@ -67,7 +70,7 @@ def _splits(settings: Settings) -> str:
     lines = [f"{task.summary}; vocabulary {task.vocab_size:,}"]
     for title, text in zip(("Training", "Validation"), task.excerpts(EXCERPT), strict=True):
         lines += [f"\n{title} begins", re.sub("(?m)^", "    | ", printable(text.rstrip("\n")))]
-    return "\n".join(lines)
+    return "\n".join(lines + [f"\n{leak}" for leak in [leak_warning(task)] if leak])
 
 
 def _rarest(datasets: list[Dataset], settings: Settings) -> str:

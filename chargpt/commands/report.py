@@ -7,7 +7,13 @@ from chargpt.cli import Parser, say
 from chargpt.errors import UserError
 from chargpt.files import refuse_to_replace
 from chargpt.options import load_settings
-from chargpt.ownership import CONFIG, REPORT, holds_run, is_ours, refuse_to_replace_input
+from chargpt.ownership import (
+    CONFIG,
+    REPORT,
+    holds_run,
+    may_replace,
+    refuse_to_replace_input,
+)
 from chargpt.page.report import write_report
 from chargpt.storage.folders import newest_run
 
@@ -31,7 +37,7 @@ def main(argv: Sequence[str]) -> None:
     path = arguments.out or folders[0] / REPORT
     if path.suffix not in (".html", ".htm"):
         raise UserError(f"--out must end in .html, not {path.name!r}.")
-    if not is_ours(path):
+    if not may_replace(path):
         refuse_to_replace(path, arguments.overwrite)
         refuse_to_replace_input(path, _corpus_files(folders), "--out")
     write_report(folders, path)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from chargpt.cli import Parser, say, verbatim_text
+from chargpt.cli import Parser, say, verbatim_text, write
 from chargpt.commands.prompts import item_start, remark_on_copying, typed
 from chargpt.corpus.textfile import TextFile
 from chargpt.errors import UserError
@@ -23,15 +23,15 @@ OPTIONS = ("stop", "seed", "cache", *vars(Sampling()))  # the flags that a Langu
 def write_text(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) -> None:
     """The first sample appears as it is drawn; the others, drawn in the same batch, follow it."""
     steps = start_sampling(lm, prompt, arguments, usual_count=1)
-    print(prompt, end="", flush=True)
+    write(prompt)
     drawn = []
     for pieces in steps:
-        print(pieces[0], end="", flush=True)
+        write(pieces[0])
         drawn.append(pieces)
     texts = joined(iter(drawn))
     for text in texts[1:]:
-        print(SEPARATOR + prompt + text, end="")
-    print(flush=True)
+        write(SEPARATOR + prompt + text)
+    write("\n")
     remark_on_copying(lm, texts)
 
 
@@ -39,7 +39,7 @@ def write_items(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) -
     if len(prompt) >= lm.settings.block_size:
         raise UserError(f"This model's items have under {lm.settings.block_size} characters.")
     items = [prompt + end for end in joined(start_sampling(lm, prompt, arguments, LIST_ITEMS))]
-    print(*items, sep=SEPARATOR if any("\n" in item for item in items) else "\n", flush=True)
+    write((SEPARATOR if any("\n" in item for item in items) else "\n").join(items) + "\n")
     say(f"{sum(lm.is_new(items))} of {len(items)} are new: not in the training file.", sys.stderr)
 
 
@@ -57,7 +57,7 @@ def write_translations(translator: Translator, prompt: str, arguments: argparse.
     sources = prompt.removesuffix("\n").split("\n")
     cache = getattr(arguments, "cache", True)
     targets = translator.translate(sources, arguments.beam_size, arguments.max_new_tokens, cache)
-    print(*targets, sep="\n")
+    write("\n".join(targets) + "\n")
 
 
 def respond(model: object, prompt: str, arguments: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ from chargpt.model import (
     attention_weights,
 )
 from chargpt.monitor.progress import Display
+from chargpt.ownership import all_kept
 from chargpt.page.document import WEB
 from chargpt.page.probes import copies_in_sample
 from chargpt.run.auto.pacing import Pacer
@@ -43,6 +45,8 @@ from chargpt.run.training import Training
 from chargpt.run.validation import Validator
 from chargpt.settings import Settings
 from chargpt.storage.checkpoint import Checkpoint
+from chargpt.storage.code import remove_empty_folders
+from chargpt.storage.folders import files_of_run
 from chargpt.tasks.base import Task
 from chargpt.tasks.lines import boundary_of
 from chargpt.tasks.pairs import without_stress
@@ -173,6 +177,13 @@ def copying(lm: LanguageModel, train: np.ndarray, unigram_loss: float) -> dict[s
 
 def tokenizer_class(kind: str) -> type[Tokenizer]:
     return TOKENIZERS[kind]
+
+
+def clear_run(folder: Path, corpus: Sequence[str]) -> None:
+    kept = all_kept(folder)
+    for path in files_of_run(folder, corpus):
+        path.unlink()
+    remove_empty_folders(kept)
 
 
 # Methods

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from chargpt.cli import quiet
+from chargpt.compat.migrations import READING
 from chargpt.errors import UserError
 from chargpt.experiments.arms import Arm
 from chargpt.loaded import load
@@ -22,11 +23,13 @@ def earlier_comparison(
     folder: Path, begun: Record, arms: list[Arm], plan_of: Callable[[list[Arm]], Record]
 ) -> tuple[list[Arm], Record] | None:
     """The arms and the plan to go on with, if the runs begun in the folder are of these arms."""
-    if all("code" in arm and arm.get("legacy_reading") is False for arm in begun.values()):
+    if all("code" in arm and not _may_be_older(arm) for arm in begun.values()):
         return None
     readings = [arms]
-    if all(arm.get("legacy_reading", True) for arm in begun.values()):
-        readings.append([Arm(a.varied, replace(a.settings, legacy_reading=True)) for a in arms])
+    for name in reversed(READING):
+        if all(arm.get(name, True) for arm in begun.values()):
+            older: Record = {name: True}
+            readings.append([Arm(arm.varied, replace(arm.settings, **older)) for arm in arms])
     for candidates in readings:
         with suppress(UserError):
             with quiet():
@@ -36,9 +39,14 @@ def earlier_comparison(
     return None
 
 
+def _may_be_older(arm: Record) -> bool:
+    return any(arm.get(name, True) for name in READING)
+
+
 def _fits(folder: Path, begun: Record, plan: Record) -> bool:
     newer = json.loads(json.dumps(asdict(Settings())))  # for what an earlier release did not note
-    newer |= {"legacy_reading": True, "code": next(iter(plan.values()))["code"]}
+    today = next(iter(plan.values()))
+    newer |= {"legacy_reading": True} | {key: today[key] for key in ("code", "legacy_folders")}
     if not all(plan.get(run) == newer | arm for run, arm in begun.items()):
         return False
     unknown = [folder / run for run, arm in begun.items() if "code" not in arm]

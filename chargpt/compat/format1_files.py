@@ -62,7 +62,7 @@ class LegacyMaterial(Dataset):
             encoding = reading.encoding
             files += _files_in(path, encoding) if path.is_dir() else [LegacyFile(path, encoding)]
         self.sources = [PlainText(file, replace(reading, raw=True)) for file in files]
-        self._files = files
+        self._files, self._named = files, {file.path for file in files}
 
     def announce(self) -> None:
         log.warning(f"Reading {self.name} as format-1 runs did, markup and all (legacy_reading).")
@@ -90,6 +90,8 @@ def _files_in(folder: Path, encoding: str) -> list[TextFile]:
 
 class LegacyFile(TextFile):
     """Only the choices for files that were accepted: a refused one began no run."""
+
+    packings = {rb"\x1f\x8b": "gzip"}  # noqa: RUF012
 
     def __init__(self, path: Path, encoding: str) -> None:
         self.path, self._requested_encoding = path, encoding

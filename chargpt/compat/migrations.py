@@ -1,21 +1,53 @@
 """What the settings of earlier releases' runs need, to mean today what they meant then."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from chargpt.corpus.textfile import inner_suffix
 from chargpt.settings import Settings
+
+READING = ("legacy_reading", "legacy_folders")
+# What the releases that wrote format 2 misread, by the suffixes of the files.
+CORRECTED = {
+    (
+        ".json",
+        ".jsonl",
+        ".ndjson",
+        ".js",
+    ): "JSON's records and pieces of text are found at any depth",
+    (".csv", ".tsv", ".tab"): "more kinds of header are no longer learnt as text",
+    (".html", ".htm", ".xhtml"): "a web page gives its text, and its markup only with --raw",
+    (".epub",): "a book's page numbers and note marks are left out",
+    (".pdf",): "a PDF's ligatures, broken words and page numbers are mended",
+    (".docx",): "a Word file's tracked changes and inner tables are read",
+}
 
 
 def migrated(stored: dict[str, Any], format_version: int) -> dict[str, Any]:
     """A checkpoint's settings, as today's format would hold them."""
-    return stored | {"legacy_reading": True} if format_version == 1 else stored
+    return stored | {1: {"legacy_reading": True}, 2: {"legacy_folders": True}}.get(
+        format_version, {}
+    )
 
 
 def on_resuming(settings: Settings, saved: Settings) -> Settings:
-    """A format-1 run's config.toml does not say how it read its files. Its checkpoint does."""
-    return replace(settings, legacy_reading=saved.legacy_reading)
+    """An earlier release's config.toml does not say how it read its files. Its checkpoint does."""
+    how: dict[str, Any] = {name: getattr(saved, name) for name in READING}
+    return replace(settings, **how)
 
 
 def for_other_files(values: dict[str, Any]) -> dict[str, Any]:
-    """Format 1's way of reading was for that run's own files."""
-    return values | {"legacy_reading": False}
+    """An earlier way of reading was for that run's own files."""
+    return values | dict.fromkeys(READING, False)
+
+
+def corrections_since(saved: Settings) -> str:
+    """A sentence on what may make today's reading of a run's files differ from its own."""
+    if saved.legacy_reading or not saved.legacy_folders:
+        return ""
+    tops = list(map(Path, (*saved.data, *saved.val_data)))
+    suffixes = {inner_suffix(path) for top in tops for path in (top, *top.rglob("*"))}
+    changes = [change for kinds, change in CORRECTED.items() if suffixes.intersection(kinds)]
+    changes += ["a separator like --- only cuts on a line of its own"] * bool(saved.separator)
+    return f" Since the release that began it, {'; '.join(changes)}." if changes else ""

@@ -17,7 +17,7 @@ TABLES, JSON_FILES = (".csv", ".tsv", ".tab"), (".json", ".jsonl", ".ndjson")
 RECORDS, MARKUP = TABLES + JSON_FILES, (".svg", ".html", ".htm", ".xhtml", ".xml")
 _DOCUMENTS: dict[str, type[Document]] = {".epub": Epub, ".docx": Word, ".pdf": Pdf}
 READERS = {
-    suffix: (kind.kind, kind.module, kind.package, kind.paragraphs)
+    suffix: (*kind.library[:3], lambda path: iter(ebook_text(path).split("\n")[:-1]))
     for suffix, kind in _DOCUMENTS.items()
 }
 
@@ -37,8 +37,8 @@ class RecordSource(records.RecordSource):
 
 
 def require_library(path: Path) -> None:
-    _DOCUMENTS[path.suffix.lower()].require_library(path)
+    _DOCUMENTS[path.suffix.lower()].library.require(path)
 
 
 def ebook_text(path: Path) -> str:
-    return _DOCUMENTS[path.suffix.lower()].text_of(path)
+    return "".join(_DOCUMENTS[path.suffix.lower()](path, Reading(raw=True)).chunks())

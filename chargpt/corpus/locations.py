@@ -73,6 +73,11 @@ def locate(source: str) -> Path:
     return Path(source)
 
 
+def is_at_hand(source: str) -> bool:
+    """Whether it can be read with no download."""
+    return source != TINY_SHAKESPEARE or (cache_folder() / "tinyshakespeare.txt").is_file()
+
+
 def _download(url: str, sha256: str, name: str) -> Path:
     path = cache_folder() / name
     if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == sha256:

@@ -29,4 +29,8 @@ class Reading:
 def split_at(text: str, separator: str) -> Iterator[str]:
     """Items, trimmed. A line of nothing but spaces counts as a blank one."""
     pattern = re.escape(separator) if separator.strip("\n") else r"[^\S\n]*".join(separator)
+    if re.fullmatch(r"[^\w\n]+|_+", separator) and (signs := re.escape(separator.strip())):
+        # Signs that make a line of their own, as --- does, are punctuation anywhere else.
+        rule = rf"(?m)^[^\S\n]*{signs}[{signs}]*[^\S\n]*$"
+        pattern = rule if re.search(rule, text) else pattern
     return filter(None, map(str.strip, re.split(pattern, text)))

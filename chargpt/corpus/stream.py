@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -14,8 +16,10 @@ from chargpt.corpus.locations import Chunked, joined_chunks
 from chargpt.errors import RunError, UserError
 from chargpt.files import atomic_writer, cache_folder, write_atomically
 
+log = logging.getLogger(__name__)
+
 CACHE_FROM = 8_000_000  # characters; a shorter corpus is encoded in a blink and kept in memory
-CACHE_LAYOUT = 2  # part of the key: raise it when normalisation or the files' layout changes
+CACHE_LAYOUT = 3  # part of the key: raise it when normalisation or the files' layout changes
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,12 @@ def load_stream(files: Sequence[Chunked], encoding: str, as_bytes: bool = False)
         if content not in outdated.name:
             with suppress(OSError):
                 outdated.unlink()
-    index = {"alphabet": alphabet, "length": length, "fingerprint": fingerprint}
+    index: dict[str, Any] = {"alphabet": alphabet, "length": length, "fingerprint": fingerprint}
     try:
         with atomic_writer(cache) as file:
             for chunk in chunks:
                 file.write(chunk.data)
+        index["checksum"] = _checksum(cache, index)
         write_atomically(cache.with_suffix(".json"), json.dumps(index))
     except RunError as error:
         raise RunError(f"{error} CHARGPT_CACHE moves the cache to another folder.") from error
@@ -58,10 +63,17 @@ def load_stream(files: Sequence[Chunked], encoding: str, as_bytes: bool = False)
 def _open_cache(cache: Path) -> Stream | None:
     try:
         index = json.loads(cache.with_suffix(".json").read_bytes())
+        if index.pop("checksum") != _checksum(cache, index):
+            log.warning(f"The cache {cache} is damaged, so it is made again.")
+            return None
         ids = np.memmap(cache, _id_type(len(index["alphabet"])), "r", shape=index["length"])
         return Stream(index["alphabet"], ids, index["fingerprint"])
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
+
+
+def _checksum(cache: Path, index: dict[str, Any]) -> str:
+    return _digest(index, _file_digest(cache))
 
 
 def _survey(files: Sequence[Chunked], as_bytes: bool) -> tuple[np.ndarray, int, str]:

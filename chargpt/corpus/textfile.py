@@ -1,16 +1,15 @@
 """Reading one file as normalised text, a chunk at a time."""
 
 import codecs
-import gzip
 import io
 import re
 import unicodedata
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
 from chargpt import limits
 from chargpt.corpus.encodings import (
@@ -23,6 +22,8 @@ from chargpt.corpus.encodings import (
 from chargpt.errors import UserError
 
 CHUNK_BYTES = 1 << 20
+# How a packed file starts, and the standard library's module that opens it.
+PACKINGS = {rb"\x1f\x8b": "gzip", rb"BZh\d(1AY&SY|\x17rE8P)": "bz2", rb"\xfd7zXZ": "lzma"}
 
 
 def is_fence(line: str) -> bool:
@@ -32,11 +33,13 @@ def is_fence(line: str) -> bool:
 
 def inner_suffix(path: Path) -> str:
     """`.csv` for songs.CSV and for songs.csv.gz."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix
 
 
 class TextFile:
-    """A text file, plain or gzipped, that can be read in chunks any number of times."""
+    """A text file, plain or packed, that can be read in chunks any number of times."""
+
+    packings = PACKINGS
 
     def __init__(self, path: Path, encoding: str = "auto") -> None:
         self.path = path
@@ -120,14 +123,22 @@ class TextFile:
 
     @contextmanager
     def _open(self) -> Iterator[BinaryIO]:
+        packing = None
         try:
             if self.path.exists() and not self.path.is_file():
                 raise UserError(f"{self.path} is not an ordinary file. Pass a saved text file.")
             with open(self.path, "rb") as file:
-                gzipped = file.read(2) == b"\x1f\x8b"
+                start = file.read(10)
                 file.seek(0)
-                yield cast(BinaryIO, gzip.GzipFile(fileobj=file)) if gzipped else file
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise UserError(f"{self.path} is a damaged gzip file ({error}).") from None
-        except OSError as error:
-            raise UserError(f"Could not read {self.path}: {error.strerror}.") from None
+                packing = next(
+                    (p for mark, p in self.packings.items() if re.match(mark, start)), None
+                )
+                yield import_module(packing).open(file) if packing else file
+        except UserError:
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and error.strerror:
+                raise UserError(f"Could not read {self.path}: {error.strerror}.") from None
+            if packing:  # each has errors of its own
+                raise UserError(f"{self.path} is a damaged {packing} file ({error}).") from None
+            raise

@@ -15,7 +15,7 @@ from chargpt.cli import quiet
 from chargpt.corpus.bpe import END_OF_TEXT, BpeTokenizer
 from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
 from chargpt.errors import EditedModelError, UserError
-from chargpt.files import BUNDLE, write_atomically
+from chargpt.files import BUNDLE
 from chargpt.formats.llama import LLAMA, llama_hidden_dim, llama_weights
 from chargpt.formats.stock import constants
 from chargpt.formats.textbook import (
@@ -28,8 +28,9 @@ from chargpt.formats.textbook import (
 from chargpt.inference.generation import start_ids
 from chargpt.inference.sanity_checks import cache_agrees
 from chargpt.model import GPTConfig
-from chargpt.ownership import MODEL_CARD, refuse_to_replace_others
+from chargpt.ownership import EXPORT_FILES, MODEL_CARD, is_ours, refuse_to_replace_others
 from chargpt.settings import ARCHITECTURE
+from chargpt.staging import Stage, write_together
 from chargpt.storage.checkpoint import Checkpoint
 from chargpt.storage.code import RUNNING, read_code
 from chargpt.tasks.lines import boundary_of
@@ -55,17 +56,22 @@ def export_huggingface(checkpoint: Checkpoint, folder: Path) -> None:
         files["model.py"] = RUNNING["model.py"]
         files["modeling_chargpt.py"] = Path(__file__).with_name("modeling_chargpt.py").read_bytes()
 
-    end = tokenizer.ids[boundary_of(tokenizer)] if settings.task == "lines" else tokenizer.stop_id
-    special_ids = {"bos_token_id": None, "eos_token_id": end, "pad_token_id": end}
+    mark = boundary_of(tokenizer) if settings.task == "lines" else None
+    end = tokenizer.ids[mark] if mark else tokenizer.stop_id
+    start = end if mark else start_ids(tokenizer)[0]  # what an empty prompt begins from
+    special_ids = {"bos_token_id": start, "eos_token_id": end, "pad_token_id": end}
     config |= special_ids | {"vocab_size": tokenizer.vocab_size, "tie_word_embeddings": False}
     # A pipeline asks for 256 tokens unless it is told, and GPT-2 fails past its context.
     cramped = config["model_type"] == "gpt2" and settings.block_size < 512
     length = {"max_new_tokens": max(1, settings.block_size // 2)} if cramped else {}
-    words, pad = _tokenizer_json(tokenizer), _pad_token(tokenizer, end, "auto_map" in config)
+    pad = _pad_token(tokenizer, end, "auto_map" in config)
+    words = _tokenizer_json(tokenizer, pad) | (_starting_with(mark, tokenizer) if mark else {})
+    # Given no mask, `generate` hides every pad in the prompt, so it is told of none that is text.
+    unwritten_pad = {"pad_token_id": pad["id"]} if pad["special"] else {}
     added = [token for token in words["added_tokens"] if token["id"] != pad["id"]]
     documents = {
         "config.json": config | {"dtype": "float32"},
-        "generation_config.json": special_ids | {"pad_token_id": pad["id"]} | length,
+        "generation_config.json": special_ids | unwritten_pad | length,
         "tokenizer.json": words | {"added_tokens": [*added, pad]},
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -81,11 +87,11 @@ def export_huggingface(checkpoint: Checkpoint, folder: Path) -> None:
     files |= {name: json.dumps(value, indent=2) + "\n" for name, value in documents.items()}
     separate = {name: weight.contiguous().clone() for name, weight in weights.items()}
     files["model.safetensors"] = safetensors.torch.save(separate, {"format": "pt"})
-    # The card goes first, since it is what marks the folder as an export.
-    files = {MODEL_CARD: _model_card(checkpoint, remote_code="auto_map" in config), **files}
+    files[MODEL_CARD] = _model_card(checkpoint, remote_code="auto_map" in config)
+    (stage := Stage(folder, "export")).settle()
     refuse_to_replace_others(folder, files, "--out")
-    for name, content in files.items():
-        write_atomically(folder / name, content)
+    old = [folder / name for name in (*sorted(EXPORT_FILES), MODEL_CARD)]  # config.json first
+    write_together(stage, files, list(filter(is_ours, old)))
 
 
 def _converted(checkpoint: Checkpoint) -> Converted:
@@ -163,7 +169,7 @@ def _as_remote_code(checkpoint: Checkpoint) -> Converted:
     return config, {f"gpt.{name}": weight for name, weight in weights.items()}
 
 
-def _tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
+def _tokenizer_json(tokenizer: Tokenizer, pad: dict[str, Any]) -> dict[str, Any]:
     """The `tokenizers` library's file format."""
     if isinstance(tokenizer, BpeTokenizer):
         return tokenizer.definition
@@ -180,10 +186,31 @@ def _tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
     each_character = {"pattern": {"Regex": r"[\s\S]"}, "behavior": "Isolated", "invert": False}
+    # `stop_strings` spells out "abcdef" to learn the tokens. The model has no row for a spare one.
+    tokens = list(dict.fromkeys([*tokenizer.tokens, pad["content"], *"abcdef"]))
+    ids = {token: index for index, token in enumerate(tokens)}
     return document | {
         "pre_tokenizer": {"type": "Split"} | each_character,
-        "model": {"type": "WordLevel", "vocab": tokenizer.ids, "unk_token": "<unknown character>"},
+        "model": {"type": "WordLevel", "vocab": ids, "unk_token": "<unknown character>"},
         "decoder": {"type": "Fuse"},
+    }
+
+
+def _starting_with(mark: str, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Every item of a list follows its mark: once, whether or not the prompt begins with it."""
+    typed = {"type": "Replace", "pattern": {"Regex": rf"\A{mark}"}, "content": ""}
+    start = {"SpecialToken": {"id": "start", "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}, typed]},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [start, first],
+            "pair": [start, first, second],
+            "special_tokens": {
+                "start": {"id": "start", "ids": [tokenizer.ids[mark]], "tokens": [mark]}
+            },
+        },
     }
 
 

@@ -14,10 +14,10 @@ import torch
 
 from chargpt.corpus.tokenizers import ByteTokenizer, MissingTokenizer, Tokenizer
 from chargpt.errors import UserError
-from chargpt.files import write_atomically
 from chargpt.formats.textbook import explicit_weights, hidden_dim, imported_settings, obstacles
 from chargpt.formats.vocabulary_files import read_vocabulary
 from chargpt.ownership import VOCABULARY, refuse_to_replace_others
+from chargpt.staging import Stage, write_together
 from chargpt.storage.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -106,18 +106,17 @@ def export_mllm(checkpoint: Checkpoint, path: Path) -> None:
         rows = shape[-1] if transposed else shape[0]
         tensor, weights[name] = weights[name][:rows], weights[name][rows:]
         parts.append((tensor.T if transposed else tensor).numpy().astype("<f4").tobytes())
-    beside = vocabulary_path(path)
+    beside, stage = vocabulary_path(path), Stage(path.parent, path.name[-100:])
+    stage.settle()
     if beside.is_file() and beside.read_bytes() != json.dumps(tokenizer.tokens).encode():
         refuse_to_replace_others(beside.parent, [beside.name], "--out")
-    write_atomically(path, b"".join(parts))
-    if tokenizer.kind == "char":
-        write_atomically(vocabulary_path(path), json.dumps(tokenizer.tokens))
+    words = {beside.name: json.dumps(tokenizer.tokens)} if tokenizer.kind == "char" else {}
+    write_together(stage, {path.name: b"".join(parts), **words}, old=[path, beside])
+    if words:
         log.warning(
             f"Warning: the C program's byte tokenizer won't match this model's characters. Its "
             f"vocabulary is in {vocabulary_path(path)}. Train with --tokenizer byte to match."
         )
-    else:
-        vocabulary_path(path).unlink(missing_ok=True)  # an overwritten model's
 
 
 def import_mllm(path: Path, meta: Path | None = None) -> Checkpoint:

@@ -2,10 +2,10 @@
 
 import json
 import math
-import os
 from pathlib import Path
 from typing import Any
 
+from chargpt import files
 from chargpt.errors import UserError
 from chargpt.files import reporting_write_errors, write_atomically
 
@@ -33,7 +33,10 @@ def _record(line: bytes) -> Record | None:
 
 
 def _is_torn(line: bytes) -> bool:
-    return not line.endswith(b"\n") and line.startswith(b'{"step": '[: len(line)])
+    """By a kill, or by a power cut, which can leave zeros."""
+    return b"\0" in line or (
+        not line.endswith(b"\n") and line.startswith(b'{"step": '[: len(line)])
+    )
 
 
 def without_glimpses(records: list[Record]) -> list[Record]:
@@ -60,12 +63,22 @@ class MetricsLog:
         self.records = [record for record in read_records(metrics) if record["step"] <= last_step]
         for record in self.records:
             record.pop("ended", None)  # the run goes on after all
+        for record in self.records[-1:]:
+            record.pop("extended", None)
         others = [line for line in _lines(metrics) if not _record(line)]
         self._notes = b"".join(line.rstrip() + b"\n" for line in others if not _is_torn(line))
-        self._rewrite()
-        self._board = (
-            tensorboard_writer()(metrics.parent, purge_step=last_step + 1) if tensorboard else None
-        )
+        self.rewrite()
+        self._board: Any = None
+        if tensorboard:
+            self.open_board(last_step)
+
+    def open_board(self, last_step: int) -> None:
+        self._board = tensorboard_writer()(self.metrics.parent, purge_step=last_step + 1)
+        for record in self.records if not last_step else ():  # a first one may have had to wait
+            self._show_on_board(record)
+
+    def move_to(self, folder: Path) -> None:
+        self.metrics, self.samples = folder / self.metrics.name, folder / self.samples.name
 
     def append(self, record: Record) -> None:
         self.records.append(record)
@@ -73,22 +86,23 @@ class MetricsLog:
         _append(self.metrics, _line(record), sync="val_loss" in record)
         _append(self.samples, _sample_entry(record), sync=False)
         if self._board:
-            for name, value in record.items():
-                for layer, number in value.items() if isinstance(value, dict) else [("", value)]:
-                    if isinstance(number, float):
-                        self._board.add_scalar(
-                            f"{name}/{layer}".rstrip("/"), number, record["step"]
-                        )
+            self._show_on_board(record)
 
     def amend_last(self, values: Record) -> None:
         self.records[-1] |= values
-        self._rewrite()
+        self.rewrite()
 
     def close(self) -> None:
         if self._board:
             self._board.close()
 
-    def _rewrite(self) -> None:
+    def _show_on_board(self, record: Record) -> None:
+        for name, value in record.items():
+            for layer, number in value.items() if isinstance(value, dict) else [("", value)]:
+                if isinstance(number, float):
+                    self._board.add_scalar(f"{name}/{layer}".rstrip("/"), number, record["step"])
+
+    def rewrite(self) -> None:
         write_atomically(self.metrics, "".join(map(_line, self.records)).encode() + self._notes)
         write_atomically(self.samples, "".join(map(_sample_entry, self.records)))
 
@@ -122,4 +136,4 @@ def _append(path: Path, text: str, sync: bool) -> None:
             file.write(text.encode())
             if sync:
                 file.flush()
-                os.fsync(file.fileno())
+                files.sync(file.fileno())

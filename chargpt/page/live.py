@@ -15,7 +15,7 @@ from chargpt.errors import ChargptError, UserError
 from chargpt.files import write_atomically
 from chargpt.monitor.metrics import Record
 from chargpt.monitor.progress import Display, TimeLeft
-from chargpt.ownership import REPORT, is_ours
+from chargpt.ownership import REPORT, may_replace
 from chargpt.page.document import page_data, render
 from chargpt.page.report import report_data
 from chargpt.page.run_data import numbered_alike, outline_run
@@ -98,7 +98,7 @@ class Watched(Display):
         try:
             with quiet(), suppress(ChargptError):  # the run's own result or error comes first
                 page.last_data, path = report_data([self.folder]), self.folder / REPORT
-                if is_ours(path) or not os.path.lexists(path):
+                if may_replace(path) or not os.path.lexists(path):
                     write_atomically(path, render(page.last_data))
                     self.say(f"\nThe page is saved as {path}")
         finally:

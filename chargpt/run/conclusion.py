@@ -29,7 +29,9 @@ def settle_best(
         results["subset_val_loss"] = state.val_loss
 
     best, best_loss = recorder.snapshot(state, settings), last_loss
-    if state.best_step != state.step and (earlier := recorder.load_best()):
+    if (state.stale_evaluations or state.best_step != state.step) and (
+        earlier := recorder.load_best()
+    ):
         # A subset can mislead, so both are scored on the whole.
         best.model = {name: weight.clone() for name, weight in best.model.items()}
         model.load_state_dict(earlier.model)

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from torch import nn
 
 from chargpt.compat import migrations
 from chargpt.errors import UserError
+from chargpt.files import command_line
 from chargpt.formats.gpt2 import HUB, gpt2_settings, import_gpt2, is_pretrained
 from chargpt.formats.textbook import stock_reference_outputs
+from chargpt.monitor.metrics import read_records
 from chargpt.options import (
     DEFAULT_PRESET,
     absolute_paths,
@@ -21,11 +24,17 @@ from chargpt.options import (
     read_config,
     without_given_choices,
 )
-from chargpt.ownership import BEST, CONFIG, LAST, is_ours
+from chargpt.ownership import BEST, CONFIG, LAST, METRICS, is_ours
 from chargpt.run.state import RunState
 from chargpt.settings import ARCHITECTURE, FIELDS, Settings
-from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, read_settings
-from chargpt.storage.folders import find_checkpoint, newest_run
+from chargpt.storage.checkpoint import (
+    OTHER_COPY,
+    Checkpoint,
+    load_checkpoint,
+    read_settings,
+    saved_step,
+)
+from chargpt.storage.folders import find_checkpoint, finish_replacing, newest_run
 from chargpt.tasks.base import Task
 from chargpt.training.trainer import BaseTrainer
 
@@ -82,33 +91,67 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
 
 def _folder_to_resume(config: str | None, given: dict[str, Any]) -> Path:
     if given.get("out_dir"):
-        return Path(os.path.expanduser(str(given["out_dir"])))
+        finish_replacing(folder := Path(os.path.expanduser(str(given["out_dir"]))))
+        return folder
     if config and Path(config).name == CONFIG and Path(config).with_name(LAST).exists():
         return Path(config).parent
-    return newest_run(given.get("name"))
+    return newest_run(given.get("name"), begun=True)
 
 
 def _planned_minutes(folder: Path) -> float:
     """The budget of a run that auto planned, which its settings hold as steps."""
-    saved = load_checkpoint(folder / LAST) if (folder / LAST).exists() else None
+    saved = _load_last(folder) if (folder / LAST).exists() else None
     planned = saved and not saved.settings.max_minutes
     return round(saved.state.get("budget_seconds", 0) / 60, 9) if saved and planned else 0
 
 
 def _saved_settings(folder: Path) -> dict[str, Any]:
     if (folder / LAST).exists():
-        return asdict(read_settings(folder / LAST))
+        with _advising_best(folder):
+            return asdict(read_settings(folder / LAST))
     if is_ours(folder / CONFIG):  # killed before its first save
         return read_config(os.path.abspath(folder / CONFIG))
-    raise UserError(f"{folder} holds no run to resume. Check --out-dir, or drop --resume.")
+    raise UserError(
+        f"{folder} holds no run to resume. If one was stopped there as it began, start it again "
+        "without --resume. For another run, pass its --out-dir."
+    )
+
+
+def _load_last(folder: Path) -> Checkpoint:
+    with _advising_best(folder):
+        return load_checkpoint(folder / LAST)
+
+
+@contextmanager
+def _advising_best(folder: Path) -> Iterator[None]:
+    """The best checkpoint holds no optimizer, so it can be gone on from, but not resumed."""
+    try:
+        yield
+    except UserError as error:
+        if OTHER_COPY not in str(error):
+            raise
+        cure = "Put back a copy of it"
+        if saved_step(folder / BEST):
+            cure += f", or go on from the best weights:\n  {_going_on_from(folder / BEST)}"
+        raise UserError(str(error).replace(OTHER_COPY, cure)) from None
+
+
+def _going_on_from(checkpoint: Path) -> str:
+    return command_line("train", "--init-from", checkpoint)
 
 
 def checkpoint_to_resume(settings: Settings, folder: Path) -> Checkpoint | None:
     if not (folder / LAST).exists():
         if (folder / BEST).exists() and load_checkpoint(folder / BEST).state.get("step"):
             raise UserError(f"{folder} has no {LAST} to resume from. Use --init-from {folder}.")
+        if steps := max((record["step"] for record in read_records(folder / METRICS)), default=0):
+            raise UserError(
+                f"{folder} has logged {steps:,} steps, but its checkpoints are gone, so it can't "
+                "be resumed. Put them back, or start again with --overwrite for --resume."
+            )
         return None
-    checkpoint = load_checkpoint(folder / LAST)
+    checkpoint = _load_last(folder)
+    _note_later_best(checkpoint.state, folder)
     if not checkpoint.optimizer:
         raise UserError(f"{folder / LAST} holds no optimizer state. Use --init-from {folder}.")
     _refuse_changes(checkpoint.settings, settings, FIXED_ON_RESUME, "resume")
@@ -116,6 +159,14 @@ def checkpoint_to_resume(settings: Settings, folder: Path) -> Checkpoint | None:
     if changes := _changes(checkpoint.settings, settings, [n for n in FIELDS if n != "out_dir"]):
         log.warning(f"Resuming with other settings: {changes}.")
     return checkpoint
+
+
+def _note_later_best(state: dict[str, Any], folder: Path) -> None:
+    """A run that was killed between its two saves has a best that its last knows nothing of."""
+    if saved_step(folder / BEST) > state.get("step", 0):
+        with suppress(UserError):
+            best = load_checkpoint(folder / BEST).state
+            state |= {"best_loss": best["best_loss"], "best_step": best["step"]}
 
 
 def checkpoint_to_fine_tune(settings: Settings, folder: Path) -> Checkpoint | None:
@@ -179,9 +230,11 @@ def resumed_state(saved: Checkpoint, task: Task) -> RunState:
     state, old, settings = RunState(**saved.state), saved.settings, task.settings
     if task.fingerprint != state.fingerprint:
         raise UserError(
-            f"Can't resume: the corpus has changed. The run was trained on {', '.join(old.data)} "
-            f"with sha256 {state.fingerprint[:12]}; the data now has {task.fingerprint[:12]}, "
-            f"{task.summary}. Pass --data with the original, or fine-tune with --init-from."
+            "Can't resume: the corpus has changed, or is read differently. The run was trained on "
+            f"{', '.join(old.data)} with sha256 {state.fingerprint[:12]}; the data now has "
+            f"{task.fingerprint[:12]}, {task.summary}.{migrations.corrections_since(old)} Pass "
+            "--data with the original if you have it, or go on from its weights:\n  "
+            + _going_on_from(saved.origin or Path(LAST))
         )
     if (settings.max_iters, settings.max_minutes) != (old.max_iters, old.max_minutes):
         out_of_time = state.elapsed >= 60 * settings.max_minutes

@@ -12,7 +12,7 @@ SIGNALS = [
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
     if hasattr(signal, name)
 ]
-CONSOLE_CLOSING = (2, 5, 6)  # Windows' events for a closed window, a log-off and a shutdown
+CONSOLE_CLOSING = (2,)  # Windows' event for a closed window; a log-off's reaches only services
 HANG_UP = 1  # the signal that a closed terminal is elsewhere
 
 

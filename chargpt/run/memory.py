@@ -1,12 +1,11 @@
 """Refusing, before anything is allocated, a run that can't fit in memory."""
 
 import math
-from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import torch
 
+from chargpt import cgroups
 from chargpt.errors import UserError
 from chargpt.settings import Settings
 from chargpt.tasks import least_parameters
@@ -44,7 +43,4 @@ def check_memory(
 def _memory_size(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    limits = [psutil.virtual_memory().total]
-    with suppress(ValueError, OSError):  # a container's limit
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_bytes()))
-    return min(limits)
+    return min([psutil.virtual_memory().total, *cgroups.memory_limits()])

@@ -14,6 +14,7 @@ from chargpt.run.assembly import build_trainer
 from chargpt.run.auto.outcome import describe_outcome
 from chargpt.run.auto.planning import plan_run
 from chargpt.run.conclusion import settle_best
+from chargpt.run.leaks import leak_warning
 from chargpt.run.memory import check_memory
 from chargpt.run.recorder import Recorder
 from chargpt.run.rehearsal import Loop
@@ -70,6 +71,8 @@ def open_training(
             state = continuation.resumed_state(saved, task) if saved else RunState(task.fingerprint)
             if not parent and (misfit := messages.misfit(task)):
                 log.warning(misfit)
+        if not saved and (leak := leak_warning(task, parent)):
+            log.warning(leak)
         check_memory(task.settings, task.vocab_size, task.longest, hardware, group.size)
         trainer = build_trainer(task, parent, hardware, group, make_optimizer)
         if settings.compile:
@@ -87,6 +90,6 @@ def open_training(
         if group.leads:
             model, last = trainer.model.eval(), recorder.records[-1]
             outcome = describe_outcome(task, model, state, last) if state.most_steps else ""
-            display.say(messages.closing(folder, task, recorder.records, outcome))
+            display.say(messages.closing(recorder.folder, task, recorder.records, outcome))
             if flaw := sampling_flaw(model):
                 display.say(f"\n{flaw}")

@@ -29,6 +29,8 @@ class RunState:
         """Returns whether the loss is a new best."""
         self.val_loss = loss
         self.stale_evaluations += 1
-        if self.best_loss is None or loss < self.best_loss:
+        # After a crash, the best may be from a step that is now being taken again.
+        again = self.step == self.best_step and loss == self.best_loss
+        if self.best_loss is None or loss < self.best_loss or again:
             self.best_loss, self.best_step, self.stale_evaluations = loss, self.step, 0
         return self.stale_evaluations == 0

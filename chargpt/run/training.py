@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -46,7 +47,7 @@ class Training:
         self.task, self.trainer, self.state = task, trainer, state
         self._settings = task.settings
         self.recorder, self.display = recorder, display
-        self.folder, self.group = recorder.folder, trainer.group
+        self.group = trainer.group
         self.schedule = Schedule(self.settings, state.first_step, state.first_second)
         self.meter, self.validator = Meter(trainer, state), Validator(task, trainer)
         self.forecast = Forecast(self.settings, self.validator, state)
@@ -66,6 +67,10 @@ class Training:
     def settings(self) -> Settings:
         """The run's settings now. The task keeps those that it began with."""
         return self._settings
+
+    @property
+    def folder(self) -> Path:
+        return self.recorder.folder
 
     def __enter__(self) -> Self:
         self.signals = self._exit.enter_context(deferred_signals())
@@ -188,6 +193,8 @@ class Training:
             self.evaluate()
             state.first_second = self.schedule.first_second = state.elapsed
         else:  # a resumed run may have a new budget, which must outlive a crash
+            if not state.finished:
+                self.recorder.note_extension()
             self.save()
 
     def _keep_pace(self, step_seconds: float) -> None:

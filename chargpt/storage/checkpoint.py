@@ -26,7 +26,7 @@ from chargpt.tasks.base import Vocabulary, vocab_size
 
 log = logging.getLogger(__name__)
 
-FORMAT, VERSION = "chargpt", 2
+FORMAT, VERSION = "chargpt", 3
 LARGEST_HEADER = 100_000_000  # safetensors' own limit
 SMALL_MODEL = 10**7  # parameters: quick to build, and then the weights that differ can be named
 SECTIONS = ("model", "optimizer", "data", "witness")
@@ -136,6 +136,14 @@ def read_settings(path: Path) -> Settings:
         return load_checkpoint(path).settings  # which says what is wrong
 
 
+def saved_step(path: Path) -> int:
+    """From the header alone; 0 if there is no telling."""
+    try:
+        return int(json.loads(_read_metadata(path)["state"])["step"])
+    except (OSError, *_NONSENSE):
+        return 0
+
+
 def _stored_settings(path: Path, metadata: dict[str, str]) -> Settings:
     try:
         stored, version = json.loads(metadata["settings"]), int(metadata["format_version"])
@@ -210,15 +218,15 @@ def _read_metadata(path: Path) -> dict[str, str]:
     return metadata
 
 
-_CURE = "Use another copy, or the run's other checkpoint (best or last)."
+OTHER_COPY = "Use another copy, or the run's other checkpoint (best or last)."
 
 
 def _damaged(path: Path, how: str) -> UserError:
-    return UserError(f"{path} is damaged (corrupt): {how}. {_CURE}")
+    return UserError(f"{path} is damaged (corrupt): {how}. {OTHER_COPY}")
 
 
 def _truncated(path: Path, size: int, wanted: str) -> UserError:
-    return UserError(f"{path} is truncated: {size:,} bytes are too few for {wanted}. {_CURE}")
+    return UserError(f"{path} is truncated: {size:,} bytes are too few for {wanted}. {OTHER_COPY}")
 
 
 def _foreign(path: Path, hint: str) -> UserError:

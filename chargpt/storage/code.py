@@ -54,11 +54,9 @@ def keep_code(folder: Path) -> None:
             write_atomically(folder / name, content)
 
 
-def delete_code(run: Path) -> None:
+def remove_empty_folders(all_that_was_kept: list[Kept]) -> None:
     """A copy that someone has changed is theirs, and stays."""
-    for kept in all_kept(run):
-        for path in intact_files(kept):
-            path.unlink()
+    for kept in all_that_was_kept:
         for folder in sorted([kept.folder, *kept.folder.rglob("*/")], reverse=True):
             with suppress(OSError):
                 folder.rmdir()

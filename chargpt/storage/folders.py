@@ -14,20 +14,31 @@ from chargpt.ownership import (
     BEST,
     DIVERGED,
     LAST,
+    METRICS,
     REPORT,
     RUN_FILES,
+    SAMPLES,
     STARTS,
+    all_kept,
     holds_run,
     is_ours,
+    may_replace,
     refuse_to_replace_others,
 )
-from chargpt.storage.code import delete_code
+from chargpt.staging import Stage
+from chargpt.storage.code import intact_files
 from chargpt.training.processes import Group
 
 
-def newest_run(name: str | None = None) -> Path:
-    """The run under checkpoints/ that was saved last; with a name, the last one so named."""
+def newest_run(name: str | None = None, begun: bool = False) -> Path:
+    """The run under checkpoints/ that was saved last; with a name, the last one so named.
+
+    With `begun`, a run that was stopped before its first save counts too.
+    """
+    for folder in RUNS.glob("*/"):
+        finish_replacing(folder)
     saves = [path for file in (LAST, BEST) for path in RUNS.glob(f"*/{file}")]
+    saves += [lock for lock in RUNS.glob("*/.lock") if begun and _is_unsaved(lock.parent)]
     if name:
         saves = [path for path in saves if name in (path.parent.name, _unnumbered(path.parent))]
     if not saves:
@@ -35,7 +46,19 @@ def newest_run(name: str | None = None) -> Path:
             f"There is no {name + ' ' if name else ''}run in {RUNS.resolve()}. Train one with "
             f"`{command_line('train', '--config', name or 'quick')}`, or say where yours is."
         )
-    return max(saves, key=lambda path: path.stat().st_mtime_ns).parent
+    times = {path: (path.parent if path.name == ".lock" else path).stat() for path in saves}
+    return max(saves, key=lambda path: times[path].st_mtime_ns).parent
+
+
+def _is_unsaved(folder: Path) -> bool:
+    names = {path.name for path in folder.glob("[!.]*")}
+    return names.isdisjoint((LAST, BEST)) and (holds_run(folder) or names <= {METRICS, SAMPLES})
+
+
+def finish_replacing(folder: Path) -> None:
+    """If a run was killed just as it took an older one's place."""
+    if Stage(folder).is_committed and not is_locked(folder):
+        Stage(folder).settle()
 
 
 def find_checkpoint(given: str | os.PathLike[str] | None) -> Path:
@@ -45,6 +68,7 @@ def find_checkpoint(given: str | os.PathLike[str] | None) -> Path:
         raise UserError(f"{path} does not exist. Name a checkpoint file or a run folder.")
     if not path.is_dir():
         return path
+    finish_replacing(path)
     for name in (BEST, LAST):
         if (path / name).is_file():
             return path / name
@@ -78,6 +102,7 @@ def claim_folder(out_dir: str, name: str, reuse: bool, group: Group) -> Iterator
     def claim() -> Path:
         folder = Path(os.path.expanduser(out_dir)) if out_dir else _new_folder(name)
         stack.enter_context(locked(folder, made=not out_dir))
+        Stage(folder).settle()
         refuse_to_replace_others(folder, RUN_FILES, "--out-dir")
         if holds_run(folder) and not reuse:
             raise UserError(
@@ -119,23 +144,21 @@ def locked(folder: Path, made: bool = False) -> Iterator[None]:
     try:
         yield
     finally:
+        lock.release()  # first, since Windows will not delete a lock that is held
         with suppress(OSError):
-            if os.listdir(folder) == [".lock"]:  # refused before it began: leave nothing behind
-                (folder / ".lock").unlink()
+            if set(os.listdir(folder)) <= {".lock"}:  # refused before it began: leave nothing
+                (folder / ".lock").unlink(missing_ok=True)
                 if made:
                     folder.rmdir()
-        lock.release()
 
 
-def clear_run(folder: Path, corpus: Sequence[str]) -> None:
-    """Delete a run's own files, and nothing else that the user keeps beside them."""
+def files_of_run(folder: Path, corpus: Sequence[str] = ()) -> list[Path]:
+    """A run's own files, and nothing else that the user keeps beside them, or as its corpus."""
     for source in (Path(source).resolve() for source in corpus):
         if source.parent == folder.resolve() and _of_a_run(source) and is_ours(source):
             raise UserError(f"This run would overwrite its own corpus, {source}. Change --out-dir.")
-    ours = [path for path in folder.glob("*") if _of_a_run(path) and is_ours(path)]
-    delete_code(folder)
-    for path in ours:  # found first, since one file can be what vouches for another
-        path.unlink()
+    code = dict.fromkeys(path for kept in all_kept(folder) for path in intact_files(kept))
+    return [*code, *(path for path in folder.glob("*") if _of_a_run(path) and may_replace(path))]
 
 
 def _of_a_run(path: Path) -> bool:

@@ -8,8 +8,10 @@ from pathlib import Path
 from chargpt.errors import UserError
 from chargpt.monitor.metrics import Record, best_loss, read_records
 from chargpt.options import read_config
-from chargpt.ownership import CONFIG, METRICS, holds_run, read_starts
+from chargpt.ownership import CONFIG, LAST, METRICS, holds_run, read_starts
+from chargpt.storage.checkpoint import saved_step
 from chargpt.storage.code import changed_files, kept_code
+from chargpt.storage.folders import finish_replacing
 from chargpt.storage.provenance import parameters_of
 from chargpt.storage.status import run_status
 
@@ -17,6 +19,7 @@ DEPTH = 2  # a comparison keeps its runs one folder further down
 
 
 def find_runs(folder: Path, depth: int = DEPTH) -> Iterator[Path]:
+    finish_replacing(folder)
     if holds_run(folder):
         yield folder
     elif depth:
@@ -34,7 +37,7 @@ def describe(folder: Path) -> Record:
         "date": first.get("date", changed.isoformat(timespec="seconds")),
         "data": None,
         "parameters": parameters_of(folder),
-        "steps": records[-1]["step"] if records else 0,
+        "steps": max(records[-1]["step"] if records else 0, saved_step(folder / LAST)),
         "best_val_loss": best_loss(records),
         "status": run_status(folder, records),
         "command": first.get("command"),

@@ -47,4 +47,4 @@ def status_after(error: type[BaseException]) -> str:
 
 
 def _reached_its_end(records: list[Record]) -> bool:
-    return bool(records) and "best_val_loss" in records[-1]
+    return bool(records) and "best_val_loss" in records[-1] and "extended" not in records[-1]

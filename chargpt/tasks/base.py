@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from chargpt.compat.format1_tasks import as_it_began
+from chargpt.compat.old_tasks import as_it_began
 from chargpt.corpus.baselines import ngram_losses
 from chargpt.corpus.batches import IGNORE, Batch, Item, one_place_on, spread
 from chargpt.corpus.copying import MOST_CORPUS_TOKENS, CopyFinder
@@ -39,6 +39,7 @@ SPLIT_SEED = 0  # not the run's seed: runs that are compared must hold out the s
 class Task(ABC):
     data_hint = "with a text file or a folder"
     unit = "chars"  # what the speed is counted in
+    dataset_class = Dataset
 
     vocabulary: Vocabulary
     fingerprint: str  # of the data, to notice a change on resuming
@@ -153,13 +154,13 @@ class Task(ABC):
             raise UserError(f"This config has no corpus of its own. Pass --data {cls.data_hint}.")
         return as_it_began(cls, settings)._open(settings)
 
-    @staticmethod
-    def _open(settings: Settings) -> list[Dataset]:
+    @classmethod
+    def _open(cls, settings: Settings) -> list[Dataset]:
         if not settings.val_data:
-            return [Dataset(settings.data, settings.reading)]
-        held_out = Dataset(settings.val_data, settings.reading)
+            return [cls.dataset_class(settings.data, settings.reading)]
+        held_out = cls.dataset_class(settings.val_data, settings.reading)
         paths = [source.path for source in held_out.sources]
-        return [Dataset(settings.data, settings.reading, paths), held_out]
+        return [cls.dataset_class(settings.data, settings.reading, paths), held_out]
 
     @staticmethod
     def read_out(dataset: Dataset) -> Iterator[str]:
@@ -178,6 +179,10 @@ class Task(ABC):
         splits = self.target_ids(MOST_CORPUS_TOKENS)[: 1 + held_out]
         corpus = self.vocabulary["target"].decode(np.concatenate(splits).tolist())
         return CopyFinder(corpus, self._known_items(held_out))
+
+    def seen_share(self, trained: Self) -> float:
+        """How much of the validation split is in the training split of that task, or of this."""
+        return 0.0
 
     def _known_items(self, held_out: bool) -> list[str]:
         return []

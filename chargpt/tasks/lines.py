@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from typing import Self
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from chargpt.corpus.batches import IGNORE, Batch, Epochs, in_groups, one_place_on, pad
 from chargpt.corpus.dataset import Dataset
+from chargpt.corpus.overlap import seen_items
 from chargpt.corpus.reading import split_at
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import UserError
@@ -59,6 +61,7 @@ class LinesTask(Task):
 
         parts = [self._fitting(part) for part in parts]
         self.train_items, self.val_items = self._divide_items(parts, len(items))
+        self._held_out_hashes = item_hashes(self.val_items).unique()
         fitting = self.train_items + self.val_items
         self.epochs = Epochs(len(self.train_items), settings.seed)
         self.examples = len(self.train_items)
@@ -110,7 +113,21 @@ class LinesTask(Task):
         return (f"{item}\n" for item in dataset.items())
 
     def keepsakes(self) -> dict[str, Tensor]:
-        return {"item_hashes": self._hashes}
+        return {"item_hashes": self._hashes, "held_out_hashes": self._held_out_hashes}
+
+    def seen_share(self, trained: Self) -> float:
+        return seen_items(trained.train_items, self.val_items)
+
+    def share_known_to(self, keepsakes: dict[str, Tensor]) -> float:
+        """The same for a model of a list that is no longer at hand, from what it kept."""
+        ours, held_out = item_hashes(self.val_items), keepsakes.get("held_out_hashes")
+        known = torch.isin(ours, keepsakes["item_hashes"])
+        return (
+            (known if held_out is None else known & ~torch.isin(ours, held_out))
+            .float()
+            .mean()
+            .item()
+        )
 
     @property
     def _splits(self) -> tuple[list[str], list[str]]:

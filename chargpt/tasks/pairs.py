@@ -4,6 +4,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +13,7 @@ from chargpt.architectures.encoder_decoder import EncoderDecoder, EncoderDecoder
 from chargpt.corpus.batches import END, IGNORE, Batch, Epochs, in_groups, pair_batch, spread
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.dates import DATES, date_pairs
+from chargpt.corpus.overlap import seen_items
 from chargpt.corpus.readers.source import Pair
 from chargpt.corpus.vocabularies import TOKENIZERS
 from chargpt.errors import UserError
@@ -145,6 +147,10 @@ class PairsTask(Task):
             for pairs in (self._encoded, _encode(self.val_pairs, self.vocabulary))
         )
         return train, validation
+
+    def seen_share(self, trained: Self) -> float:
+        sources = (source for source, _ in trained.train_pairs)
+        return seen_items(sources, [source for source, _ in self.val_pairs])
 
     def excerpts(self, tokens: int) -> list[str]:
         splits = self.train_pairs, self.val_pairs

@@ -1,7 +1,7 @@
 """Running text: predict each character from those before it."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from chargpt.corpus.batches import Batch, Ids, Windows, in_groups, next_token_ba
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.encoded import CodedText
 from chargpt.corpus.locations import describe
+from chargpt.corpus.overlap import seen_text
 from chargpt.corpus.splits import divided, spread_documents, spread_passages
 from chargpt.corpus.stream import Stream, load_stream
 from chargpt.corpus.tokenizers import Tokenizer
@@ -28,8 +29,13 @@ class TextTask(Task):
 
     def __init__(self, settings: Settings, known: Vocabulary) -> None:
         super().__init__(settings, known)
-        self._datasets, self._known = self._read(), known.get("target")
-        self._streams = [self._stream(dataset) for dataset in self._datasets]
+        datasets, self._known = self._read(), known.get("target")
+        self._streams = [self._readable_stream(dataset) for dataset in datasets]
+        by_document = settings.val_split == "spread" and not settings.val_data
+        ends = np.fromiter(datasets[0].document_lengths() if by_document else (), np.int64).cumsum()
+        self._document_ends = ends.clip(
+            max=len(self._streams[0].ids)
+        )  # the last may lack its break
         self._encode()
         self._take(settings)
 
@@ -70,6 +76,17 @@ class TextTask(Task):
     def target_ids(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         return self.train_ids[:most], self.val_ids[:most]
 
+    def seen_share(self, trained: Self) -> float:
+        return seen_text(trained._texts[0], self._texts[1])
+
+    def _readable_stream(self, dataset: Dataset) -> Stream:
+        try:
+            return self._stream(dataset)
+        except UserError:
+            if not dataset.drop_unreadable():
+                raise
+        return self._stream(dataset)
+
     def _stream(self, dataset: Dataset) -> Stream:
         return load_stream(dataset.sources, str(dataset.reading))
 
@@ -80,7 +97,7 @@ class TextTask(Task):
         self.tokenizer = TOKENIZERS[settings.tokenizer].learn(
             self._known, train, first.alphabet + last.alphabet, settings.vocab_size
         )
-        self.vocabulary = {"target": self.tokenizer}
+        self.vocabulary, self._texts = {"target": self.tokenizer}, (train, validation)
         self.train_ids, self.val_ids = map(self._encoder().encode_corpus, (train, validation))
 
     def _encoder(self) -> Tokenizer:
@@ -99,11 +116,6 @@ class TextTask(Task):
             return divided(stream.ids, held)
         self.fingerprint, cut = stream.fingerprint, int(len(stream.ids) * (1 - fraction))
         return stream.ids[:cut], stream.ids[cut:]
-
-    @cached_property
-    def _document_ends(self) -> np.ndarray:
-        ends = np.fromiter(self._datasets[0].document_lengths(), np.int64).cumsum()
-        return ends.clip(max=len(self._streams[0].ids))  # the last may lack its line break
 
     def _check_length(self) -> None:
         train, val, block_size = len(self.train_ids), len(self.val_ids), self.settings.block_size

@@ -91,7 +91,13 @@ def _results(model: GPT, ids: Tensor, dtype: torch.dtype) -> list[Tensor]:
 def _named(name: str) -> torch.device:
     if name == "cuda":
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-    available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    gpus = torch.cuda.device_count()  # which counts those whose driver is too old as well
+    if name.startswith("cuda") and gpus and not torch.cuda.is_available():
+        raise UserError(
+            "There is a GPU, but this torch can't use it: its driver may be too old. Update that, "
+            "or pass --device cpu."
+        )
+    available = ["cpu", *(f"cuda:{index}" for index in range(gpus))]
     available += ["mps"] if torch.backends.mps.is_available() else []
     if name not in available:
         raise UserError(f"There is no device {name}. Pass --device with: {', '.join(available)}.")

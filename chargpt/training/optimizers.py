@@ -100,7 +100,9 @@ class Optimizer:
                 if group["rule"] == "adamw":
                     state |= {
                         "square": torch.zeros_like(parameter),
-                        "step": parameter.new_zeros(()),
+                        "step": parameter.new_zeros(
+                            (), dtype=torch.float32
+                        ),  # bfloat16 stops at 256
                     }
 
     def zero_grad(self) -> None:
@@ -111,6 +113,8 @@ class Optimizer:
     def step(self, lr_factor: float = 1.0) -> None:
         """Move the weights, at this share of the peak learning rate."""
         self.lr_factor = lr_factor
+        if self.found_inf is not None and self.found_inf.is_mps and self.found_inf:
+            return  # before torch 2.13, fused AdamW ignores it there
         for group in self.param_groups:
             if parameters := [p for p in group["params"] if p.grad is not None]:
                 rate = self.config.learning_rate * group["lr_scale"] * lr_factor

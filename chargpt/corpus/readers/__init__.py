@@ -4,12 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from chargpt.corpus.readers import json_records, tables
+from chargpt.corpus.readers import excel, json_records, parquet, tables
 from chargpt.corpus.readers.epub import Epub
 from chargpt.corpus.readers.lexicon import reads_as_lexicon
 from chargpt.corpus.readers.pdf import Pdf
 from chargpt.corpus.readers.prose import PlainText
 from chargpt.corpus.readers.source import Source
+from chargpt.corpus.readers.webpage import WebPage
 from chargpt.corpus.readers.word import Word
 from chargpt.corpus.reading import Reading
 from chargpt.corpus.textfile import TextFile, inner_suffix
@@ -27,7 +28,13 @@ TABLE, JSON = Reader(tables.read, records=True), Reader(json_records.read, recor
 READERS = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), TABLE),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), JSON),
-    **dict.fromkeys((".svg", ".html", ".htm", ".xhtml", ".xml"), Reader(PlainText, markup=True)),
+    ".js": Reader(json_records.read_script),
+    ".parquet": Reader(parquet.read, binary=True, records=True),
+    **dict.fromkeys(
+        (".xlsx", ".xlsm", ".xls", ".ods"), Reader(excel.read, binary=True, records=True)
+    ),
+    **dict.fromkeys((".html", ".htm", ".xhtml"), Reader(WebPage)),
+    **dict.fromkeys((".svg", ".xml"), Reader(PlainText, markup=True)),
     ".epub": Reader(Epub, binary=True),
     ".docx": Reader(Word, binary=True),
     ".pdf": Reader(Pdf, binary=True),
@@ -53,10 +60,8 @@ def read_as(file: TextFile, reading: Reading, as_table: bool = False) -> Source:
     reader = reader_of(file.path)
     if reading.raw:
         reader = PLAIN
-    elif reader is JSON or json_records.is_json_lines(file):
+    elif json_records.is_json_lines(file):
         reader = JSON
-    elif reading.pairs and not as_table and reads_as_lexicon(file, reading):
-        reader = PLAIN
-    elif reading.pairs or as_table:
-        reader = TABLE
+    elif reader.read in (PlainText, tables.read) and (reading.pairs or as_table):
+        reader = PLAIN if not as_table and reads_as_lexicon(file, reading) else TABLE
     return reader.read(file, reading)

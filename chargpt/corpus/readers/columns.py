@@ -1,7 +1,8 @@
 """Choosing the column that is the text, or the two that are a pair. In doubt, refuse."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from chargpt.errors import UserError
 
@@ -14,6 +15,8 @@ LANGUAGE_NAMES |= {"russian", "italian", "portuguese", "korean", "arabic", "hind
 LANGUAGE_NAMES |= {"en", "zh", "fr", "de", "es", "ja", "ru", "eng", "cmn", "fra", "deu", "spa"}
 OTHER_NAMES = {"id", "name", "text", "title", "item", "line", "sentence", "content", "lyric"}
 OTHER_NAMES |= {"polish", "czech", "swedish", "turkish", "greek", "ukrainian", "latin", "hebrew"}
+OTHER_NAMES |= {"tweet", "comment", "review", "quote", "message", "body", "poem", "caption"}
+TEXT_NAMES = {"text", "content", "body", "message", "lyric", "lyrics"}
 PLAIN_SHARE = 0.8  # of all the letters: a column with so many plainly is the text
 Records = Sequence[dict[str, str]]
 
@@ -43,13 +46,26 @@ def is_column_name(cell: str) -> bool:
 
 
 def named_columns(file: object, names: Sequence[str], wanted: Sequence[str]) -> list[str]:
-    """By name, in any letter case, or by number from 1."""
+    """By name or the end of a dotted one, in any letter case, or by number from 1."""
     known = {str(number): name for number, name in enumerate(names, 1)}
     known |= {name.casefold(): name for name in names} | {name: name for name in names}
-    for name in wanted:
-        if name not in known and name.casefold() not in known:
-            raise ColumnError(file, f"it has no column {name!r}", names, "Pass --column with one.")
-    return [known.get(name) or known[name.casefold()] for name in wanted]
+    found = []
+    for want in wanted:
+        exact = known.get(want) or known.get(want.casefold())
+        matches = (
+            [exact] if exact else [n for n in names if n.casefold().endswith(f".{want.casefold()}")]
+        )
+        if len(matches) != 1:
+            problem = (
+                f"several columns end in {want!r}" if matches else f"it has no column {want!r}"
+            )
+            raise ColumnError(file, problem, matches or names, "Pass --column with one.")
+        found += matches
+    return found
+
+
+def has_columns(names: Sequence[str], wanted: Sequence[str]) -> bool:
+    return all(any(f".{n}".casefold().endswith(f".{w.casefold()}") for n in names) for w in wanted)
 
 
 def is_list_title(cell: str) -> bool:
@@ -65,12 +81,17 @@ def text_column(file: object, names: Sequence[str], records: Records, items: boo
         return filled[0]
     if called_text := [name for name in filled if name.casefold() == "text"]:
         return called_text[0]
-    letters = {name: sum(_letters(record.get(name, "")) for record in records) for name in filled}
-    enough = max(1, PLAIN_SHARE * sum(letters.values()))
+    # A label or a line of boilerplate counts once, however many records repeat it.
+    letters = {name: sum(map(_letters, {r.get(name, "") for r in records})) for name in filled}
+    most = max(filled, key=letters.__getitem__, default="")
     rivals = {name for name in filled if items and name.casefold() in ("name", "names")}
-    for name, count in letters.items():
-        if count >= enough and rivals <= {name}:
-            return name
+    if letters.get(most) and rivals <= {most}:
+        plain = letters[most] >= PLAIN_SHARE * sum(letters.values())
+        if plain or [name for name in filled if _words(name)[-1] in TEXT_NAMES] == [most]:
+            return most
+        every = {name: sum(_letters(r.get(name, "")) for r in records) for name in filled}
+        if every[most] >= PLAIN_SHARE * sum(every.values()):
+            return most
     cure = "Pass --column with one, or --raw to learn the file as it stands."
     raise ColumnError(file, "no one column plainly is the text", names, cure)
 
@@ -98,6 +119,22 @@ def pair_columns(file: object, names: Sequence[str], records: Records, headed: b
 def unclear_pair(file: object, names: Sequence[str]) -> ColumnError:
     cure = "Pass --column with two of them, the source first."
     return ColumnError(file, "which columns are the source and the target is unclear", names, cure)
+
+
+def text_sizes(records: Iterable[dict[str, str]]) -> Counter[str]:
+    """The characters of text in each field: no ids, dates or links, and what repeats only once."""
+    cells: dict[str, set[str]] = {}
+    for record in records:
+        for name, cell in record.items():
+            cells.setdefault(name, set()).add(cell)
+    return Counter({name: sum(map(len, filter(_is_text, own))) for name, own in cells.items()})
+
+
+def _is_text(cell: str) -> bool:
+    start = cell[:100]
+    return not re.match(r"https?://\S+$|<.*>$", cell) and _letters(start) > 3 * sum(
+        map(str.isdigit, start)
+    )
 
 
 def _filled(names: Sequence[str], records: Records) -> list[str]:

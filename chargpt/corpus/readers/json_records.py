@@ -1,65 +1,112 @@
-"""JSON and JSON Lines files as records. A nested field has a dotted name."""
+"""JSON and JSON Lines files as records."""
 
 import json
 import re
-from collections.abc import Iterator
-from itertools import islice
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import count, islice
 from typing import Any
 
 from chargpt import limits
-from chargpt.corpus.readers.columns import PLAIN_SHARE, RecordsError
+from chargpt.corpus.readers.columns import RecordsError
+from chargpt.corpus.readers.fields import MENDED, Flattener, Number
+from chargpt.corpus.readers.libraries import parsed_once
+from chargpt.corpus.readers.nesting import find_records
+from chargpt.corpus.readers.pooling import Part, Pool
+from chargpt.corpus.readers.prose import PlainText
 from chargpt.corpus.readers.records import RecordSource
 from chargpt.corpus.readers.source import SAMPLED_RECORDS, Source
-from chargpt.corpus.reading import Reading, normalise
+from chargpt.corpus.reading import Reading
 from chargpt.corpus.textfile import TextFile, is_fence
 
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can spell one, as in a cut-off emoji
+ASSIGNMENT = re.compile(r"\s*(?:(?:var|let|const) +)?[\w$.]+ *= *(?=\s*[\[{])")  # as in tweets.js
+CURE = "Mend it, or pass --raw to learn the file as it stands."
 
 
 class JsonRecords:
     has_header = True
 
-    def __init__(self, file: TextFile, pairs: bool) -> None:
-        self.file, self.notes, self._pairs = file, list[str](), pairs
+    def __init__(
+        self, file: TextFile, pairs: bool, wanted: Sequence[str] = (), items: bool = False
+    ) -> None:
+        self.file, self._pairs, self._wanted = file, pairs, wanted
+        self._pool: Pool | None = None
         start = [line for _, line in islice(self._lines(), 2)]
-        # Whatever its suffix says, as the two are often mixed up.
-        self._by_line = bool(start[1:]) and is_json(start[0])
-        self.counted_in = "line" if self._by_line else "record"
-        first = [_fields(value, pairs) for _, value in islice(self._values(), SAMPLED_RECORDS)]
-        self.names = list(dict.fromkeys(name for fields in first for name in fields))
-        self.lists = {name for fields in first for name, texts in fields.items() if texts[1:]}
+        try:
+            if start[1:] and is_json(start[0]):  # whatever its suffix says: the two get mixed up
+                self._sample_lines()
+            else:
+                self._find_in_whole(apart=items or pairs)
+        except RecursionError:
+            raise RecordsError(file.path, f"it is nested too deeply. {CURE}") from None
+        self.lists = set(self._flattener.lists)
+
+    @property
+    def notes(self) -> list[str]:
+        return [MENDED] if self._flattener.mended else []
 
     def records(self) -> Iterator[tuple[int, dict[str, str]]]:
-        for number, value in self._values():
-            fields = _fields(value, self._pairs)
-            yield number, {name: _clean("\n".join(texts)) for name, texts in fields.items()}
+        if self._pool:
+            return self._pool.records()
+        flat = self._flattener.record
+        return ((number, flat(self._parse(line, number))) for number, line in self._lines())
 
-    def _values(self) -> Iterator[tuple[int, Any]]:
-        if self._by_line:
-            return ((number, self._parse(line, number)) for number, line in self._lines())
-        return enumerate(self._whole(), 1)
+    def _sample_lines(self) -> None:
+        values = [self._parse(line, n) for n, line in islice(self._lines(), SAMPLED_RECORDS)]
+        self._flattener = self._flattener_for(values)
+        self.names = list(
+            dict.fromkeys(n for value in values for n in self._flattener.record(value))
+        )
+        self.counted_in, self.elsewhere = "line", Counter[str]()
 
-    def _whole(self) -> list[Any]:
+    def _find_in_whole(self, apart: bool) -> None:
         cure, path = "Save it as JSON Lines, which is read a record at a time.", self.file.path
         size = f"{path} is not JSON Lines, and has {{}} bytes"
         limits.require_at_most(limits.JSON_BYTES, path.stat().st_size, size, cure)
-        lines = limits.bounded(self.file.lines(), limits.JSON_BYTES, path, cure)
-        text = "".join("\n" if is_fence(line) else line for line in lines)
-        return _listed(self._parse(text, 1)) if text.strip() else []
+
+        def parse() -> Any:
+            lines = limits.bounded(self.file.lines(), limits.JSON_BYTES, path, cure)
+            text = "".join("\n" if is_fence(line) else line for line in lines)
+            if assignment := ASSIGNMENT.match(text):
+                text = "\n" * assignment[0].count("\n") + text[assignment.end() :].rstrip("; \n")
+            return self._parse(text, 1) if text.strip() else []
+
+        self._parsed = parsed_once(path, ("json", self.file.encoding), parse)
+        found, numbers = list(find_records(self._parsed.value, apart)), count(1)
+        self._flattener = self._flattener_for([value for _, values in found for value in values])
+        parts = [
+            Part(place, [(next(numbers), self._flattener.record(value)) for value in values])
+            for place, values in found
+        ]
+        pool = self._pool = Pool(parts, self._wanted)
+        self.names, self.counted_in, self.elsewhere = pool.names, "record", pool.elsewhere
+
+    def _flattener_for(self, values: list[Any]) -> Flattener:
+        """Rows with numbers are a table's, and rows of many lengths the lines of texts."""
+        rows = [value for value in values if isinstance(value, list)]
+        if self._pairs or self._wanted:
+            return Flattener(whole=not self._pairs)
+        if any(isinstance(cell, Number) for row in rows for cell in row):
+            return Flattener(whole=False)
+        return Flattener(cells=len(set(map(len, rows))) == 1, whole=any(row[1:] for row in rows))
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         numbered = enumerate(self.file.lines(), 1)
         return ((number, line) for number, line in numbered if line.strip() and not is_fence(line))
 
     def _parse(self, text: str, first_line: int) -> Any:
-        try:  # numbers stay as they were written
-            return json.loads(text.rstrip(), parse_int=str, parse_float=str, strict=False)
+        try:
+            return json.loads(text.rstrip(), parse_int=Number, parse_float=Number, strict=False)
         except json.JSONDecodeError as error:
             line, fault = first_line + error.lineno - 1, error.msg.removesuffix(" at")
         except RecursionError:
             line, fault = first_line, "nested too deeply"
-        cure = "Mend it, or pass --raw to learn the file as it stands."
-        raise RecordsError(self.file.path, f"line {line}: not valid JSON ({fault}). {cure}")
+        raise NotJsonError(self.file.path, f"line {line}: not valid JSON ({fault}). {CURE}")
+
+
+class NotJsonError(RecordsError):
+    pass
 
 
 def is_json(line: str) -> bool:
@@ -70,56 +117,19 @@ def is_json(line: str) -> bool:
     return True
 
 
-def _listed(value: Any) -> list[Any]:
-    """The records of a whole file: its list, perhaps wrapped or keyed by id, or else itself."""
-    if not isinstance(value, dict):
-        return value if isinstance(value, list) else [value]
-    parts = list(value.values())
-    if len(parts) > 1 and all(isinstance(p, dict) and p.keys() == parts[0].keys() for p in parts):
-        return parts
-    sizes = [len(str(part)) for part in parts]
-    for part, size in zip(parts, sizes, strict=True):
-        # A list of strings beside other fields is one record's lines, not the records.
-        nested = isinstance(part, list) and (
-            len(parts) == 1 or any(isinstance(p, dict) for p in part)
-        )
-        if (nested or isinstance(part, dict)) and size >= PLAIN_SHARE * sum(sizes):
-            return _listed(part)
-    return [value]
-
-
-def _fields(value: Any, pairs: bool) -> dict[str, list[str]]:
-    if isinstance(value, list):  # a row without names, or the lines of one text
-        numbered = {str(number): cell for number, cell in enumerate(value, 1)}
-        value = numbered if pairs else {"all": value} | numbered
-    fields: dict[str, list[str]] = {}
-    for name, text in _leaves(value if isinstance(value, dict) else {"text": value}, ""):
-        fields.setdefault(name, []).append(text)
-    return fields
-
-
-def _leaves(value: Any, name: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _leaves(inner, f"{name}.{key}" if name else key)
-    elif isinstance(value, list):
-        for inner in value:
-            yield from _leaves(inner, name)
-    else:
-        yield name, value if isinstance(value, str) else "" if value is None else json.dumps(value)
-
-
-def _clean(text: str) -> str:
-    """What an escape spelled has not been normalised with the file."""
-    if not text.isascii():
-        text = _HALF_CHARACTER.sub("\ufffd", text).replace("\ufeff", "")
-    return normalise(text)
-
-
-def read(file: TextFile, reading: Reading) -> Source:
-    return RecordSource(file.path, reading, JsonRecords(file, reading.pairs), file.encoding)
-
-
 def is_json_lines(file: TextFile) -> bool:
     """By its first lines, whatever its name says."""
     return bool(re.match(r'\s*(\{\s*".*\}[ \t]*(\n+|$)){2}', next(file.chunks(), "")))
+
+
+def read(file: TextFile, reading: Reading) -> Source:
+    table = JsonRecords(file, reading.pairs, reading.column, reading.items)
+    return RecordSource(file.path, reading, table, file.encoding)
+
+
+def read_script(file: TextFile, reading: Reading) -> Source:
+    """A .js file is JSON behind an assignment, or else it is code, which is text."""
+    if ASSIGNMENT.match(next(file.chunks(), "")):
+        with suppress(NotJsonError):
+            return read(file, reading)
+    return PlainText(file, reading)

@@ -1,61 +1,55 @@
-"""What EPUB, DOCX and PDF files share: a library finds their paragraphs, all at once."""
+"""What books, Word files, PDFs and web pages share: a library finds their paragraphs at once."""
 
-import zipfile
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterator
-from importlib.util import find_spec
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from chargpt import limits
 from chargpt.corpus.encodings import NotTextError
+from chargpt.corpus.readers.libraries import Library, parsed_once, require_modest_size
 from chargpt.corpus.readers.prose import Prose
+from chargpt.corpus.readers.source import Omissions
 from chargpt.corpus.reading import Reading, normalise
-from chargpt.errors import UserError
+
+
+@dataclass
+class Findings:
+    text: str = ""
+    left_out: Counter[str] = field(default_factory=Counter)  # characters, by their place
+    notes: list[str] = field(default_factory=list)
 
 
 class Document(Prose):
-    kind: str  # as a sentence names it
-    module: str  # that reads it
-    package: str  # which has that module
+    library: Library
 
     def __init__(self, path: Path, reading: Reading) -> None:
-        self.require_library(path)
-        self._text = self.text_of(path)
+        self.path = path
+        with self.library.reading(path):
+            require_modest_size(path)
+            self._found = parsed_once(path, (type(self), reading.encoding), self._find)
         super().__init__(path, reading)
+        self.notes += self._found.value.notes
 
-    @staticmethod
     @abstractmethod
-    def paragraphs(path: Path) -> Iterator[str]: ...
-
-    @classmethod
-    def require_library(cls, path: Path) -> None:
-        if not find_spec(cls.module):
-            cure = 'To read it, run pip install ".[documents]" in the checkout, or pip install'
-            raise NotTextError(str(path), cls.kind, f"{cure} {cls.package}")
-
-    @classmethod
-    def text_of(cls, path: Path) -> str:
-        try:
-            size = path.stat().st_size
-            if zipfile.is_zipfile(path):
-                with zipfile.ZipFile(path) as archive:
-                    size = sum(entry.file_size for entry in archive.infolist())
-            what = f"{path} unpacks to {{}} bytes"
-            limits.require_at_most(limits.DOCUMENT_BYTES, size, what, "Export it to a .txt file.")
-            text = "".join(f"{paragraph}\n" for paragraph in cls.paragraphs(path))
-        except UserError:
-            raise
-        except Exception as error:  # each library has errors of its own for a broken file
-            problem = f"{path} can't be read as {cls.kind}: damaged, or locked? ({error})"
-            raise UserError(problem) from None
-        if not text.strip():
-            raise NotTextError(
-                str(path), f"{cls.kind} with no text in it", "A scan needs OCR first."
-            )
-        return normalise(text.encode(errors="replace").decode().replace("\ufeff", ""))
+    def paragraphs(self, findings: Findings) -> Iterator[str]:
+        """It counts in `findings` whatever text it does not give."""
 
     def describe(self) -> str:
-        return self.path.suffix[1:].upper()
+        return self.library.kind.split(maxsplit=1)[1]
+
+    def omissions(self) -> Omissions:
+        found, cut = self._found.value, super().omissions()
+        return Omissions(cut.read or len(found.text), cut.places + found.left_out, cut.cure)
+
+    def _find(self) -> Findings:
+        found = Findings()
+        text = "".join(f"{paragraph}\n" for paragraph in self.paragraphs(found))
+        if not text.strip():
+            kind = f"{self.library.kind} with no text in it"
+            raise NotTextError(str(self.path), kind, "A scan needs OCR first.")
+        found.text = normalise(text.encode(errors="replace").decode().replace("\ufeff", ""))
+        return found
 
     def _whole(self) -> Iterator[str]:
-        return iter([self._text])
+        return iter([self._found.value.text])

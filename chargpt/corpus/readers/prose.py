@@ -6,7 +6,7 @@ from pathlib import Path
 
 from chargpt.corpus.readers import gutenberg
 from chargpt.corpus.readers.lexicon import lexicon_rows
-from chargpt.corpus.readers.source import Pair, Source, checked_pair
+from chargpt.corpus.readers.source import Omissions, Pair, Source, checked_pair
 from chargpt.corpus.reading import Reading
 from chargpt.corpus.textfile import TextFile
 
@@ -21,6 +21,9 @@ class Prose(Source):
     def chunks(self) -> Iterator[str]:
         whole = self._whole()
         return filter(None, gutenberg.between_marks(whole)) if self._gutenberg else whole
+
+    def omissions(self) -> Omissions:
+        return gutenberg.omissions(self._whole()) if self._gutenberg else super().omissions()
 
     @abstractmethod
     def _whole(self) -> Iterator[str]: ...

@@ -1,17 +1,20 @@
 """Files of records, such as a table's rows. One field of each is the text, or two are a pair."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Set
 from itertools import islice
 from pathlib import Path
 from typing import Protocol
 
 from chargpt.corpus.readers import columns
-from chargpt.corpus.readers.source import SAMPLED_RECORDS, Pair, Source, checked_pair
+from chargpt.corpus.readers.source import SAMPLED_RECORDS, Omissions, Pair, Source, checked_pair
 from chargpt.corpus.reading import Reading, split_at
 from chargpt.corpus.textfile import CHUNK_BYTES
 
 log = logging.getLogger(__name__)
+
+SURVEYED_RECORDS = 20_000  # in which what is left out is counted
 
 
 class Records(Protocol):
@@ -19,8 +22,11 @@ class Records(Protocol):
 
     names: list[str]  # of the fields
     has_header: bool
-    notes: list[str]
     counted_in: str  # what the numbers of `records` count, such as "line"
+    elsewhere: Counter[str]  # the characters of the file's text that are in no record, by place
+
+    @property
+    def notes(self) -> list[str]: ...
 
     @property
     def lists(self) -> Set[str]:
@@ -35,12 +41,11 @@ class RecordSource(Source):
     def __init__(self, path: Path, reading: Reading, table: Records, form: str) -> None:
         super().__init__(path, reading)
         self.table, self.form = table, form
-        self.notes, self.columns, self._counted = list(table.notes), list[str](), False
         first = [record for _, record in islice(table.records(), SAMPLED_RECORDS)]
+        self.notes, self.columns, self._counted = list(table.notes), list[str](), False
         if not first:
             return
-        titles = {name.casefold() for name in table.names}
-        if reading.column and (reading.strict or titles >= set(map(str.casefold, reading.column))):
+        if reading.column and (reading.strict or columns.has_columns(table.names, reading.column)):
             self.columns = columns.named_columns(self.path, table.names, reading.column)
         elif not reading.pairs:
             self.columns = [columns.text_column(self.path, table.names, first, reading.items)]
@@ -56,6 +61,20 @@ class RecordSource(Source):
 
     def describe(self) -> str:
         return f"records, {self.form}, {self._named()}"
+
+    def omissions(self) -> Omissions:
+        read, unread = 0, []
+        for _, record in islice(self.table.records(), SURVEYED_RECORDS):
+            texts = [record.get(name, "") for name in self.columns]
+            read += sum(map(len, texts))
+            known = "".join("".join(texts).split())  # an export may hold a text in two forms
+            others = (cell for cell in record.items() if cell[0] not in self.columns)
+            unread.append({k: v for k, v in others if "".join(v.split()) not in known})
+        places = Counter({f"in {name!r}": n for name, n in columns.text_sizes(unread).items()})
+        cure = "--column picks another"
+        if len(unread) == SURVEYED_RECORDS:
+            cure = f"counted in the first {SURVEYED_RECORDS:,} records; {cure}"
+        return Omissions(read, places + self.table.elsewhere, cure)
 
     def chunks(self) -> Iterator[str]:
         texts: list[str] = []
@@ -80,14 +99,21 @@ class RecordSource(Source):
                 yield checked_pair(f"{self.path}, {self.table.counted_in} {line}", cells)
 
     def texts(self) -> Iterator[str]:
-        lacking = 0
+        lacking, instead = 0, Counter[str]()
         for _, record in self.table.records():
             if (text := record.get(self.columns[0], "")).strip():
                 yield text
-            else:
-                lacking += any(record.values())
+            elif any(record.values()):
+                lacking += 1
+                instead.update(columns.text_sizes([record]))
         if lacking and not self._counted:
-            log.warning(f"{self.path}: {lacking:,} records have nothing in {self._named()}.")
+            most = "".join(
+                f" They have {n:,} characters in {k!r}." for k, n in (+instead).most_common(1)
+            )
+            log.warning(f"{self.path}: {lacking:,} records have nothing in {self._named()}.{most}")
+        for note in (note for note in self.table.notes if note not in self.notes):
+            self.notes.append(note)  # it showed only after the first records
+            log.warning(f"{self.path}: {note}.")
         self._counted = True
 
     def _named(self) -> str:

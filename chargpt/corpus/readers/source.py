@@ -1,6 +1,7 @@
 """What every reader gives: one file, as running text, as the items of a list, or as pairs."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from chargpt.corpus.reading import Reading, split_at
 from chargpt.errors import UserError
 
 SAMPLED_RECORDS = 500  # or lines, from which a file's form is told
+TRIFLE, NO_TRIFLE = 20, 1000  # characters left out; between the two, a hundredth decides
 
 
 class Pair(NamedTuple):
@@ -17,8 +19,29 @@ class Pair(NamedTuple):
     target: str
 
 
+class Omissions(NamedTuple):
+    """In characters of text: what is read, and by its place what is not."""
+
+    read: int
+    places: Counter[str]
+    cure: str = ""  # how to have it read
+
+    def sentence(self) -> str | None:
+        """None if it is a trifle."""
+        lost = self.places.total()
+        if lost < max(TRIFLE, min(self.read / 100, NO_TRIFLE)):
+            return None
+        largest = [(place, size) for place, size in self.places.most_common(4) if size >= lost / 20]
+        where = ", ".join(
+            f"{size:,} {place}" for place, size in largest or self.places.most_common(3)
+        )
+        share = f"{lost / (lost + self.read):.0%}" if 100 * lost >= self.read else "under 1%"
+        cure = f" ({self.cure})" if self.cure else ""
+        return f"{lost:,} characters are left out, {share} of its text: {where}{cure}"
+
+
 class Source(ABC):
-    """`notes` say what was decided about the file that its owner should know."""
+    """Text is read, or counted in `omissions`. `notes` say what was decided about the file."""
 
     def __init__(self, path: Path, reading: Reading) -> None:
         self.path, self.reading = path, reading
@@ -31,6 +54,9 @@ class Source(ABC):
     @abstractmethod
     def chunks(self) -> Iterator[str]:
         """Its text, piece by piece."""
+
+    def omissions(self) -> Omissions:
+        return Omissions(0, Counter())
 
     def items(self) -> Iterator[str]:
         chunks = limits.bounded(self.chunks(), limits.HELD_BYTES, self.path, "Use a part of it.")

@@ -1,25 +1,53 @@
-"""Word's .docx files."""
+"""Word's .docx files: the body, as it would be with every tracked change accepted."""
 
+import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from chargpt.corpus.readers.paragraphs import Document
+from chargpt.corpus.readers.libraries import Library
+from chargpt.corpus.readers.paragraphs import Document, Findings
+
+W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
+GONE = {W + "del", W + "moveFrom"}
+ASIDES = {"footnotes": "in footnotes", "endnotes": "in endnotes", "comments": "in comments"}
+ASIDES |= {"header": "in headers and footers", "footer": "in headers and footers"}
+TEXT_BOXES = ".//w:txbxContent[not(ancestor::*[local-name()='Fallback'])]//w:t/text()"
 
 
 class Word(Document):
-    kind, module, package = "a Word file", "docx", "python-docx"
+    library = Library("a Word file", "docx", "python-docx", "documents")
 
-    @staticmethod
-    def paragraphs(path: Path) -> Iterator[str]:
+    def paragraphs(self, findings: Findings) -> Iterator[str]:
         import docx
-        from docx.table import Table
+        from docx.oxml import parse_xml
 
-        def paragraphs(container: Any) -> Iterator[str]:
-            for part in container.iter_inner_content():
-                if isinstance(part, Table):
-                    yield from ("\t".join(cell.text for cell in row.cells) for row in part.rows)
-                else:
-                    yield part.text
+        document = docx.Document(str(self.path))
+        findings.left_out["in text boxes"] = sum(map(len, document.element.xpath(TEXT_BOXES)))
+        for part in document.part.package.iter_parts():
+            name = re.fullmatch(r"/word/([a-z]+)\d*\.xml", part.partname)
+            if place := name and ASIDES.get(name[1]):
+                texts = parse_xml(part.blob).iter(W + "t")
+                findings.left_out[place] += sum(len(text.text or "") for text in texts)
+        return _blocks(document.element.body)
 
-        return paragraphs(docx.Document(str(path)))
+
+def _blocks(container: Any) -> Iterator[str]:
+    """python-docx's own walk misses insertions and inner tables, and repeats a merged cell."""
+    for block in _within(container, "p", "tbl"):
+        if block.tag == W + "p":
+            text = "".join(run.text for run in _within(block, "r"))
+            if text or block.find(f"{W}pPr/{W}rPr/{W}del") is None:
+                yield text
+            continue
+        for row in _within(block, "tr"):
+            if row.find(f"{W}trPr/{W}del") is None:
+                yield "\t".join("\n".join(_blocks(cell)) for cell in _within(row, "tc"))
+
+
+def _within(element: Any, *names: str) -> Iterator[Any]:
+    """The outermost elements so named, through links, insertions and content controls."""
+    for child in element:
+        if child.tag in [W + name for name in names]:
+            yield child
+        elif child.tag not in GONE:
+            yield from _within(child, *names)

@@ -72,8 +72,12 @@ def plan_run(
 
 
 def read_corpus(settings: Settings, known: Vocabulary) -> Task:
+    with quiet("chargpt.corpus"):  # the task will give their notices
+        datasets = Task.datasets(settings)  # while these are held, no file is parsed again
+        items = (
+            [item for each in datasets for item in each.items()] if settings.task == "lines" else []
+        )
     if settings.task == "lines":
-        items = [item for each in Task.datasets(settings) for item in each.items()]
         context = rule.list_context([len(item) for item in items])
         return load_task(rule.chosen(settings, block_size=context), known)
     task = load_task(replace(settings, block_size=1), known)  # no text is too short for that

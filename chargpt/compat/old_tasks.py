@@ -1,9 +1,10 @@
-"""The tasks of format-1 runs, which have `legacy_reading`: their files, ids and splits."""
+"""The tasks of earlier releases' runs, which keep the files and splits that they began with."""
 
 from functools import cache
 from typing import Any
 
 from chargpt.compat.format1_files import LegacyMaterial
+from chargpt.compat.format2_files import Format2Dataset
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.stream import Stream, load_stream
 from chargpt.corpus.tokenizers import Tokenizer
@@ -13,12 +14,18 @@ from chargpt.settings import Settings
 
 def as_it_began(kind: type, settings: Settings | None) -> Any:
     """The class of task that reads as the run with these settings did: for today's, `kind`."""
-    return _mixed_into(kind) if settings and settings.legacy_reading else kind
+    if settings and (settings.legacy_reading or settings.legacy_folders):
+        return _mixed(_Format1 if settings.legacy_reading else _Format2, kind)
+    return kind
 
 
 @cache
-def _mixed_into(kind: type) -> type:
-    return kind if issubclass(kind, _Format1) else type(kind.__name__, (_Format1, kind), {})
+def _mixed(ways: type, kind: type) -> type:
+    return kind if issubclass(kind, ways) else type(kind.__name__, (ways, kind), {})
+
+
+class _Format2:
+    dataset_class = Format2Dataset
 
 
 class _Format1:

@@ -1,0 +1,26 @@
+"""The limits that Linux puts on a container or a job, which the machine's own figures miss."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+ROOT, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def memory_limits() -> Iterator[int]:
+    """In bytes."""
+    for folder in _groups("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):  # version 2, and version 1
+            with suppress(ValueError, OSError):
+                yield int((folder / name).read_bytes())
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """This process's group and each one above it, since the limits of all of them hold."""
+    yield ROOT
+    with suppress(ValueError, OSError):
+        for line in MEMBERSHIP.read_text("utf-8").splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                path = Path(group.lstrip("/"))
+                yield from (ROOT / controllers / above for above in (path, *path.parents))

@@ -1,0 +1,49 @@
+"""The lines of text in HTML, for the chapters of a book and for saved pages."""
+
+import re
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from itertools import islice
+from typing import Any
+
+BLOCKS = ["p", "div", "li", "tr", "blockquote", "pre", "dt", "dd", *(f"h{n}" for n in range(1, 7))]
+UNSEEN = {"head", "script", "style", "rt"}
+# In an epub:type, a role or a class: a page's number, or the mark that points to a note.
+MARK = re.compile(r"(?i)page[-_]?(break|num|no\b)|noteref|fnanchor|fnref|footnote[-_]?(ref|anchor)")
+NOTE_SIGN = re.compile(r"[\[(]?(\d{1,4}|[*†‡§]+)[\])]?")
+LONGEST_MARK, MOST_PARTS = 20, 12  # more than that is text, whatever it is called
+
+
+def html_lines(
+    page: bytes | str, blocks: Collection[str] = BLOCKS, skip: Callable[[Any], bool] | None = None
+) -> Iterator[str]:
+    """One walk that changes nothing, since each change to the tree costs a search of it."""
+    from bs4 import BeautifulSoup, CData, NavigableString, Tag
+
+    with warnings.catch_warnings(action="ignore"):  # it doubts that XHTML is HTML
+        waiting: list[tuple[Any, bool]] = [(BeautifulSoup(page, "html.parser"), False)]
+    pieces = []
+    while waiting:
+        node, verbatim = waiting.pop()
+        if type(node) in (str, CData) or (type(node) is NavigableString and verbatim):
+            pieces.append(node)
+        elif type(node) is NavigableString:
+            pieces.append(re.sub(r"[ \t\r\n]+", " ", node))
+        elif isinstance(node, Tag) and node.name not in UNSEEN and not _is_mark(node):
+            edge = "\n" if node.name == "br" or node.name in blocks else ""
+            inside = [] if skip and skip(node) else node.contents
+            parts = [edge, *inside, " " if node.name in ("td", "th") else edge]
+            waiting += [(part, verbatim or node.name == "pre") for part in reversed(parts)]
+    return filter(None, map(str.strip, "".join(pieces).split("\n")))
+
+
+def _is_mark(tag: Any) -> bool:
+    named = MARK.search(" ".join(str(tag.get(key, "")) for key in ("epub:type", "role", "class")))
+    link = tag.name == "a" and "#" in tag.get("href", "")
+    if not (named or link) or len(list(islice(tag.descendants, MOST_PARTS))) == MOST_PARTS:
+        return False
+    text = tag.get_text().strip()
+    if named:
+        return len(text) <= LONGEST_MARK
+    raised = tag.parent.name == "sup" or tag.sup is not None
+    return bool(NOTE_SIGN.fullmatch(text)) and (raised or not text.isdigit())
