@@ -134,6 +134,7 @@ def test_columns_by_number_follow_the_first_files_order(cli):
 QUESTION = "What did you hear in the wood (a sentence is plenty, or two)?"
 HEADERS = {
     "a Series": [("", 0), *enumerate(LINES)],
+    "a Series and a spare comma": [("", 0, ""), *((*row, "") for row in enumerate(LINES))],
     "a named Series": [("", "heard"), *enumerate(LINES)],
     "a Series with no index": [(0,), *zip(LINES)],
     "a frame with no names": [("", 0, 1), *((n, 5, line) for n, line in enumerate(LINES))],
@@ -150,6 +151,11 @@ def test_a_header_is_never_learnt_and_the_choice_is_said(cli, kind):
     result = cli("data", saved("a.csv", table(HEADERS[kind])), "--text")
     assert result.out.splitlines() == LINES
     assert ("--header yes" if kind.startswith("none") else "--header no") in result.err
+
+
+def test_ids_and_labels_are_not_learnt_for_a_text_that_is_missing(cli):
+    cli("data", saved("a.csv", "id,said\n1,\n2,\n")).refused("nothing in 'said'")
+    cli("data", saved("b.csv", "text,mood\n" + ",calm\n" * 9)).refused("nothing in 'text'")
 
 
 def parquet(rows):
@@ -205,9 +211,9 @@ def test_more_kinds_are_read_or_name_their_extra(cli, monkeypatch, name):
 
 
 def test_sheets_that_are_not_read_are_counted(cli):
-    saved("a.xlsx", workbook(Songs=[["id", "said"], *ROWS], Notes=[["text"], [TEXT[:60]]]))
+    saved("a.xlsx", workbook(Songs=[["id", "said"], *ROWS], Notes=[["text"], [TEXT[:120]]]))
     assert "in 'Notes.text'" in cli("data", "a.xlsx").out
-    assert cli("data", "a.xlsx", "--column=notes.text", "--text").out.strip() == TEXT[:60].strip()
+    assert cli("data", "a.xlsx", "--column=notes.text", "--text").out.strip() == TEXT[:120].strip()
 
 
 def book(body):
@@ -262,11 +268,11 @@ def test_a_word_file_is_read_with_its_changes_accepted_and_its_asides_counted(cl
     grid = document.add_table(2, 2)
     grid.cell(0, 0).merge(grid.cell(0, 1)).text = "wide"
     grid.cell(1, 0).add_table(1, 1).cell(0, 0).text = "inner"
-    document.sections[0].header.paragraphs[0].text = LINES[0]
+    document.sections[0].header.paragraphs[0].text = LINES[0] * 4
     document.save("a.docx")
     result = cli("data", "a.docx", "--text")
     assert result.out.split() == ["new", "wide", "inner"]
-    assert f"{len(LINES[0])} in headers and footers" in result.err
+    assert f"{4 * len(LINES[0])} in headers and footers" in result.err
 
 
 def test_text_after_gutenbergs_licence_is_counted(cli):

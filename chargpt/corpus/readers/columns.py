@@ -77,6 +77,16 @@ def is_list_title(cell: str) -> bool:
 def text_column(file: object, names: Sequence[str], records: Records, items: bool) -> str:
     """`items` is for a list, which is as likely to be the names as the longer notes on them."""
     filled = _filled(names, records)
+    cure = "Pass --column with one, or --raw to learn the file as it stands."
+    empty = [name for name in names if name not in filled and not name.isdigit()]
+    only_ids = all(is_number(record.get(name) or "0") for record in records for name in filled)
+    no_prose = only_ids or all(
+        len({r.get(name) for r in records}) < len(records) / 4 for name in filled
+    )
+    if empty and no_prose and (only_ids or "text" in map(str.casefold, empty)):
+        raise ColumnError(
+            file, f"it has only ids and labels, and nothing in {empty[0]!r}", names, cure
+        )
     if len(filled) == 1:
         return filled[0]
     if called_text := [name for name in filled if name.casefold() == "text"]:
@@ -92,7 +102,6 @@ def text_column(file: object, names: Sequence[str], records: Records, items: boo
         every = {name: sum(_letters(r.get(name, "")) for r in records) for name in filled}
         if every[most] >= PLAIN_SHARE * sum(every.values()):
             return most
-    cure = "Pass --column with one, or --raw to learn the file as it stands."
     raise ColumnError(file, "no one column plainly is the text", names, cure)
 
 

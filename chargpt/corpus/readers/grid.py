@@ -77,14 +77,14 @@ def _find_header(rows: list[Row], header: str, wanted: tuple[str, ...], pairs: b
                 return rows[index]
         elif len(titles) > 1 and not cells[0].startswith("# "):  # what was above it was a title
             return rows[index] if header == "yes" or _heads(cells, below, pairs) else None
-        elif not cells[0] and len(cells) == 2 and _are_values(_column(below, 0)):
+        elif not cells[0] and cells[1] and _are_values(_column(below, 0)):
             return rows[index]  # a Series of pandas, whose index has no name
     return None
 
 
 def _is_numbering(cells: list[str], below: list[list[str]]) -> bool:
     """pandas calls columns without names 0, 1, 2, and writes that above them."""
-    titles = cells[1:] if not cells[0] else cells
+    titles = [cell for cell in cells if cell]
     above_text = any(not _are_values(_column(below, i)) for i in range(len(cells)))
     return titles == list(map(str, range(len(titles)))) and bool(below) and above_text
 

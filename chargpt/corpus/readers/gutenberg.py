@@ -10,13 +10,12 @@ from chargpt.corpus.readers.source import Omissions
 HEADER_WITHIN = 100_000  # characters
 # The second form of each is that of the 1990s.
 START = re.compile(
-    r"(?im)^[ \t]*(\*\*\* ?START OF (THE|THIS) PROJECT GUTENBERG[^*]{0,300}\*\*\*"
+    r"(?im)^[ \t]*(\*\*\*\s?START\sOF\s(THE|THIS)\sPROJECT\sGUTENBERG[^*]{0,300}\*\*\*"
     r"|\*END\*THE SMALL PRINT).*\n"
 )
 END = re.compile(
-    r"(?im)^[ \t]*(\*\*\* ?END OF (THE|THIS) PROJECT GUTENBERG"
-    r"|End of (the )?Project Gutenberg('s)? Etext)"
-    r"([^*\n]{0,300}\*\*\*)?"
+    r"(?im)^[ \t]*(\*\*\*\s?END\sOF\s(THE|THIS)\sPROJECT\sGUTENBERG"
+    r"|End of (the )?Project Gutenberg('s)? Etext)([^*\n]{0,300}\*\*\*)?"
 )
 LICENCE_END = re.compile(r"hear\s+about\s+new\s+eBooks\.?")
 LONGEST_MARK, USUAL_HEADER, LONGEST_LICENCE = 1000, 2000, 25_000

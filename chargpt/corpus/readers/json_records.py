@@ -4,7 +4,6 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import count, islice
 from typing import Any
 
@@ -20,7 +19,7 @@ from chargpt.corpus.readers.source import SAMPLED_RECORDS, Source
 from chargpt.corpus.reading import Reading
 from chargpt.corpus.textfile import TextFile, is_fence
 
-ASSIGNMENT = re.compile(r"\s*(?:(?:var|let|const) +)?[\w$.]+ *= *(?=\s*[\[{])")  # as in tweets.js
+ASSIGNMENT = re.compile(r"\s*(?:(?:var|let|const)\s+)?[\w$.]+\s*=(?=\s*[\[{])")  # as in tweets.js
 CURE = "Mend it, or pass --raw to learn the file as it stands."
 
 
@@ -129,7 +128,9 @@ def read(file: TextFile, reading: Reading) -> Source:
 
 def read_script(file: TextFile, reading: Reading) -> Source:
     """A .js file is JSON behind an assignment, or else it is code, which is text."""
-    if ASSIGNMENT.match(next(file.chunks(), "")):
-        with suppress(NotJsonError):
-            return read(file, reading)
-    return PlainText(file, reading)
+    try:
+        return (read if ASSIGNMENT.match(next(file.chunks(), "")) else PlainText)(file, reading)
+    except NotJsonError as error:
+        code = PlainText(file, reading)
+        code.notes.append(f"it is learnt as code ({error.reason.removesuffix(f'. {CURE}')})")
+        return code

@@ -11,7 +11,7 @@ from chargpt.corpus.reading import Reading, split_at
 from chargpt.errors import UserError
 
 SAMPLED_RECORDS = 500  # or lines, from which a file's form is told
-TRIFLE, NO_TRIFLE = 20, 1000  # characters left out; between the two, a hundredth decides
+TRIFLE, NO_TRIFLE = 100, 1000  # characters left out; between the two, a hundredth decides
 
 
 class Pair(NamedTuple):
