@@ -1,10 +1,13 @@
 """Trained models, ready to use from Python: what `chargpt.load` returns."""
 
+import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,24 +16,28 @@ import torch
 
 from chargpt import limits
 from chargpt.compat.migrations import corrections_since
-from chargpt.corpus.batches import Batch, in_groups, next_token_batch, scoring_windows
+from chargpt.corpus.batches import Batch, in_groups
 from chargpt.corpus.dataset import Dataset
+from chargpt.corpus.items import BOUNDARY, boundary_of, mark_id
 from chargpt.corpus.readers.source import Pair
 from chargpt.corpus.reading import normalise, split_at
+from chargpt.corpus.stand_ins import with_stand_ins
 from chargpt.corpus.tokenizers import Tokenizer, name_tokens
 from chargpt.errors import UserError
 from chargpt.inference.attention import attention_of
 from chargpt.inference.beam import translate_ids
 from chargpt.inference.filters import Sampling
-from chargpt.inference.generation import stream_text
+from chargpt.inference.generation import joined, start_ids, stream_text
+from chargpt.inference.passages import Passage, Scorer
 from chargpt.inference.scoring import Score, Tally
+from chargpt.inference.search import Wish, search
 from chargpt.monitor.progress import with_progress
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint
 from chargpt.storage.folders import find_checkpoint
 from chargpt.storage.reference_outputs import disagreement
 from chargpt.tasks import TASKS, load_task
-from chargpt.tasks.base import SCORING_TOKENS, Task
-from chargpt.tasks.lines import boundary_of, item_hashes
+from chargpt.tasks.base import Task
+from chargpt.tasks.lines import item_hashes
 from chargpt.tasks.pairs import (
     PairsTask,
     fitting_pairs,
@@ -40,6 +47,19 @@ from chargpt.tasks.pairs import (
 )
 from chargpt.training.devices import choose_device
 from chargpt.training.evaluation import mean_loss
+
+log = logging.getLogger(__name__)
+
+USUAL_LENGTH, LONGEST_ITEM = 500, 20_000  # tokens in a sample, unless a length is asked for
+SCORED_TOGETHER = 4096  # lines of `score_each`
+# Each of these says how a file becomes documents, so one that is given rules out the model's own.
+RIVALS: dict[str, dict[str, Any]] = {
+    "raw": {"column": (), "template": ""},
+    "column": {"raw": False, "template": ""},
+    "template": {"raw": False, "column": ()},
+    "separator": {"whole_files": False},
+    "whole_files": {"separator": ""},
+}
 
 
 class LoadedModel:
@@ -81,10 +101,11 @@ class LoadedModel:
     def _dataset(self, paths: Sequence[str], encoding: str, given: dict[str, Any]) -> Dataset:
         """Files are read as the model's own were, unless `given` says otherwise."""
         usual: dict[str, Any] = {"encoding": encoding, "header": "auto"}
-        if given.get("raw") or given.get("column"):  # each rules the other out
-            usual |= {"raw": False, "column": ()}
+        for name in filter(given.get, RIVALS):
+            usual |= RIVALS[name]
         reading = replace(self.settings, **usual | given).reading
-        dataset = Dataset(list(map(str, paths)), replace(reading, strict="column" in given))
+        strict = any(map(given.get, ("column", "template")))
+        dataset = Dataset(list(map(str, paths)), replace(reading, strict=strict))
         what, cure = f"{dataset.name} has {{}} bytes to score", "Score a part of it."
         limits.require_at_most(limits.SCORED_BYTES, dataset.size, what, cure)
         dataset.announce()
@@ -108,8 +129,12 @@ class PointsModel(LoadedModel):
 class LanguageModel(LoadedModel):
     """A GPT of running text.
 
-    Options for sampling: `temperature`, `top_k`, `top_p`, `min_p`, `stop`, `seed` and `cache`.
+    Options for sampling are the flags of sample.py: `temperature`, `top_k`, `top_p`, `min_p`,
+    `no_repeat`, `stop`, `seed`, `cache`, `echo`, `match` and, for a list, `only_new`.
     """
+
+    mark: int | None = None  # in a list, the id that starts an item and ends it
+    usual_length, longest_item = USUAL_LENGTH, 0  # in tokens
 
     def __new__(
         cls, path: Path | None = None, checkpoint: Checkpoint | None = None, *_: Any, **__: Any
@@ -118,45 +143,67 @@ class LanguageModel(LoadedModel):
         kind: Any = KINDS[checkpoint.settings.task] if checkpoint else cls
         return super().__new__(kind if issubclass(kind, cls) else cls)
 
-    def generate(self, prompt: str = "", max_new_tokens: int = 500, **options: Any) -> str:
+    def generate(self, prompt: str = "", max_new_tokens: int | None = None, **options: Any) -> str:
         """The text that follows the prompt."""
         return "".join(self.stream(prompt, max_new_tokens, **options))
 
-    def stream(self, prompt: str = "", max_new_tokens: int = 500, **options: Any) -> Iterator[str]:
+    def stream(
+        self, prompt: str = "", max_new_tokens: int | None = None, **options: Any
+    ) -> Iterator[str]:
         steps = self.stream_batch(prompt, 1, max_new_tokens, **options)
         return (piece for (piece,) in steps if piece)
+
+    def samples(self, num_samples: int, prompt: str = "", **options: Any) -> list[str]:
+        """What sample.py prints: each begins with the prompt, unless `echo` is False."""
+        options.setdefault("echo", True)
+        return joined(self.stream_batch(prompt, num_samples, **options))
 
     def stream_batch(
         self,
         prompt: str,
         num_samples: int,
-        max_new_tokens: int = 500,
+        max_new_tokens: int | None = None,
         *,
         stop: str | Sequence[str] = (),
         seed: int | None = None,
         cache: bool = True,
+        echo: bool = False,
+        only_new: bool = False,
+        match: str | re.Pattern[str] | None = None,
         **sampling: Any,
     ) -> Iterator[list[str]]:
-        """At each step, a list of the next piece of every sample."""
-        prompt, stops = self._framed(prompt, [stop] if isinstance(stop, str) else list(stop))
-        return stream_text(
-            self.model,
-            self.tokenizer,
-            prompt,
-            max_new_tokens,
-            Sampling(**sampling),
-            num_samples=num_samples,
-            stop=stops,
-            seed=seed,
-            cache=cache,
-        )
+        """At each step, a list of the next piece of every sample.
+
+        With `only_new` or `match` they come whole, in one step, and there may be fewer.
+        """
+        prompt, rules = with_stand_ins(prompt, self.tokenizer), Sampling(**sampling)
+        stops = [stop] if isinstance(stop, str) else stop
+        stops = [with_stand_ins(text, self.tokenizer) for text in stops]
+        length = self.usual_length if max_new_tokens is None else max_new_tokens
+        draw = partial(stream_text, self.model, self.tokenizer, prompt, length, rules)
+        draw = partial(draw, stop=stops, cache=cache, mark=self.mark)
+        if only_new and self.mark is None:
+            raise UserError("--only-new is for a list, and this is a model of running text.")
+        if only_new or match is not None:
+            wish = Wish(
+                num_samples, match, self.is_new if only_new else None, self.mark is not None
+            )
+            parameters = sum(weight.numel() for weight in self.model.parameters())
+            found = search(draw, prompt, wish, seed, parameters, rules.is_greedy)
+            steps, num_samples = iter([found]), len(found)
+        else:
+            unasked = self.mark is not None and max_new_tokens is None
+            warn = partial(_warn_of_cut_items, length) if unasked else None
+            steps = draw(num_samples=num_samples, seed=seed, when_cut_off=warn)
+        return chain([[prompt] * num_samples] * echo, steps)
 
     def attention(self, text: str) -> torch.Tensor:
         """[layers that attend, heads, T, T]: how much each token (row) looks at each (column).
 
         For a list, the first token is the mark that starts an item.
         """
-        ids, most = self.tokenizer.encode(self._framed(text, [])[0]), self.settings.block_size
+        ids = self.tokenizer.encode(with_stand_ins(text, self.tokenizer))
+        ids, most = ids if self.mark is None else [self.mark, *ids], self.settings.block_size
         if not 1 <= len(ids) <= most:
             raise UserError(f"This model attends over 1 to {most} tokens, not {len(ids):,}.")
         return attention_of(self.model, ids)
@@ -168,54 +215,94 @@ class LanguageModel(LoadedModel):
         hashes = item_hashes(normalise(item).strip() for item in items)
         return (~torch.isin(hashes, self.checkpoint.data["item_hashes"])).tolist()
 
-    def score(self, text: str) -> Score:
-        """The loss on a text, measured as validation is. Unknown characters are left out."""
-        return self._score_passages([text])
+    def score(self, text: str, stride: int | None = None) -> Score:
+        """The loss on a text, measured as validation is. Unknown characters are left out.
 
-    def score_files(self, paths: Sequence[str], encoding: str = "auto", **reading: Any) -> Score:
-        """`reading` is any of `column`, `header`, `separator` and `raw`."""
-        dataset = self._dataset(paths, encoding, reading)
-        cure = "Score a part of it."
-        return self.score(
-            "".join(limits.bounded(dataset.chunks(), limits.SCORED_BYTES, dataset.name, cure))
-        )
+        With a `stride`, windows start that many tokens apart, so that each has more context.
+        """
+        return self._score_texts([text], stride)
+
+    def score_validation(self, stride: int | None = None) -> Score:
+        scorer = self._scorer(stride)
+        return scorer.together(list(map(Passage, self.training_task().held_out_ids())))
+
+    def score_files(
+        self,
+        paths: Sequence[str],
+        encoding: str = "auto",
+        stride: int | None = None,
+        **reading: Any,
+    ) -> Score:
+        """`reading` is any of `column`, `template`, `header`, `separator`, `whole_files`, `raw`."""
+        dataset, cure = self._dataset(paths, encoding, reading), "Score a part of it."
+        chunks = limits.bounded(dataset.chunks(), limits.SCORED_BYTES, dataset.name, cure)
+        return self.score("".join(chunks), stride)
+
+    def score_each(self, texts: Iterable[str], stride: int | None = None) -> Iterator[Score]:
+        """Each as a line or an item of its own, in order. One with nothing known has loss nan."""
+        if isinstance(texts, str):
+            raise UserError("score_each takes a list of texts. For one, call score.")
+        scorer = self._scorer(stride)
+        before = start_ids(self.tokenizer) if self.mark is None else [self.mark]
+        groups = in_groups((self._passage(text, before) for text in texts), SCORED_TOGETHER)
+        return chain.from_iterable(map(scorer.each, groups))
+
+    def items_in(self, paths: Sequence[str], encoding: str = "auto", **reading: Any) -> list[str]:
+        """The lines, records or items of some files, read as `score_files` reads them."""
+        return self._dataset(paths, encoding, reading).items()
 
     def copied_share(self, texts: Sequence[str]) -> float:
         """How much of these samples lies in long stretches that the training text has too."""
         return self.training_task().copy_finder().share(texts)
 
-    def _score_passages(self, passages: list[str]) -> Score:
-        tokenizer, block_size = self.tokenizer, self.settings.block_size
-        unknown = [token for passage in passages for token in tokenizer.unknown(passage)]
-        encoded = (tokenizer.encode(passage, skip_unknown=True) for passage in passages)
-        windows = [w for ids in encoded for w in scoring_windows(np.array(ids), block_size)]
-        if not windows:
-            left_out = f" It has no {name_tokens(unknown)}." if unknown else ""
-            raise UserError(f"Scoring needs 2 characters that the model knows.{left_out}")
-        groups = list(in_groups(windows, max(1, SCORING_TOKENS // block_size)))
-        return self._score(map(next_token_batch, with_progress(groups)), unknown)
+    def _scorer(self, stride: int | None) -> Scorer:
+        return Scorer(self.model, self.tokenizer, self.mark, stride)
 
-    def _framed(self, prompt: str, stops: list[str]) -> tuple[str, list[str]]:
-        return prompt, stops
+    def _passage(self, text: str, before: list[int]) -> Passage:
+        ids = self.tokenizer.encode(text, skip_unknown=True)
+        end = [self.mark] if ids and self.mark is not None else []
+        return Passage(np.array(before + ids + end), self.tokenizer.unknown(text))
+
+    def _score_texts(self, texts: Iterable[str], stride: int | None) -> Score:
+        scorer, before = self._scorer(stride), [] if self.mark is None else [self.mark]
+        score = scorer.together([self._passage(text, before) for text in texts])
+        if not score.tokens:
+            left_out = f" It has no {name_tokens(score.unknown)}." if score.unknown else ""
+            raise UserError(f"Scoring needs 2 characters that the model knows.{left_out}")
+        return score
 
 
 class ListModel(LanguageModel):
     """A GPT of a list. Each sample is one item, and a text is scored item by item."""
 
-    def score(self, text: str) -> Score:
-        separator = self.settings.separator or boundary_of(self.tokenizer)
-        return self._score_items(split_at(normalise(text), separator))
+    def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
+        super().__init__(path, checkpoint)
+        self.mark, kept = mark_id(self.tokenizer), checkpoint.data
+        # Earlier releases kept neither, and learnt no item that was longer than the context.
+        self.multiline = bool(kept.get("multiline", boundary_of(self.tokenizer) == BOUNDARY))
+        self.longest_item = int(kept.get("longest_item", 0))
+        lengths = USUAL_LENGTH, self.settings.block_size, min(2 * self.longest_item, LONGEST_ITEM)
+        self.usual_length = max(lengths)
 
-    def score_files(self, paths: Sequence[str], encoding: str = "auto", **reading: Any) -> Score:
-        return self._score_items(self._dataset(paths, encoding, reading).items())
+    def score(self, text: str, stride: int | None = None) -> Score:
+        separator = self.settings.separator or (BOUNDARY if self.multiline else "\n")
+        return self._score_texts(split_at(normalise(text), separator), stride)
 
-    def _score_items(self, items: Iterable[str]) -> Score:
-        mark = boundary_of(self.tokenizer)
-        return self._score_passages([f"{mark}{item}{mark}" for item in items])
+    def score_files(
+        self,
+        paths: Sequence[str],
+        encoding: str = "auto",
+        stride: int | None = None,
+        **reading: Any,
+    ) -> Score:
+        return self._score_texts(self.items_in(paths, encoding, **reading), stride)
 
-    def _framed(self, prompt: str, stops: list[str]) -> tuple[str, list[str]]:
-        mark = boundary_of(self.tokenizer)
-        return f"{mark}{prompt}", [*stops, mark]
+
+def _warn_of_cut_items(length: int, rows: set[int]) -> None:
+    log.warning(
+        f"{len(rows):,} of these had not ended after {length:,} tokens, and are cut off. "
+        "--max-new-tokens allows more."
+    )
 
 
 class Translator(LoadedModel):
@@ -266,7 +353,7 @@ class Translator(LoadedModel):
 
     def _encode_source(self, text: str, line: int) -> list[int]:
         try:
-            ids = self.source_tokenizer.encode(text.strip())
+            ids = self.source_tokenizer.encode(with_stand_ins(text.strip(), self.source_tokenizer))
         except UserError as error:
             raise UserError(f"Source on line {line}: {error}") from None
         if len(ids) >= self.settings.block_size:

@@ -120,9 +120,13 @@ def separator(argument: str) -> str:
     return normalise(verbatim_text(argument)).replace("\\n", "\n") or "\n\n"
 
 
+def template(argument: str) -> str:
+    return normalise(verbatim_text(argument)).replace("\\n", "\n").replace("\\t", "\t")
+
+
 def add_setting_flags(parser: argparse.ArgumentParser) -> None:
     if isinstance(parser, Parser):
-        parser.verbatim = (*parser.verbatim, "--separator")  # it may well be ---
+        parser.verbatim = (*parser.verbatim, "--separator", "--template")  # which may begin with --
     parser.add_argument(
         "--config",
         metavar="NAME|FILE",
@@ -138,8 +142,8 @@ def add_setting_flags(parser: argparse.ArgumentParser) -> None:
                 shape = {"nargs": "?", "const": "true", "metavar": "true|false"}
             elif field.name in LISTS:
                 shape = {"nargs": "+", "action": "extend", "metavar": LISTS[field.name]}
-            elif field.name == "separator":
-                shape = {"type": separator, "metavar": "TEXT"}
+            elif typed := {"separator": separator, "template": template}.get(field.name):
+                shape = {"type": typed, "metavar": "TEXT"}
             default = " ".join(field.default) if isinstance(field.default, tuple) else field.default
             section.add_argument(
                 f"--{field.name.replace('_', '-')}",

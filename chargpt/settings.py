@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin, g
 from chargpt.architectures.encoder_decoder import StackConfig
 from chargpt.corpus.encodings import parse_encoding
 from chargpt.corpus.reading import Reading
+from chargpt.corpus.template import Template
 from chargpt.errors import UserError
 from chargpt.model import GPTConfig, LayerConfig, setting
 
@@ -35,12 +36,14 @@ class DataSettings:
     val_data: tuple[str, ...] = setting((), "Files to validate on, in place of a share of data.")
     column: tuple[str, ...] = setting((), "The field of a CSV or JSON file to read; two for pairs.")
     separator: str = setting("", r"Cut files into items at this text; \n\n is a blank line.")
+    template: str = setting("", "Make each record one item from its fields: '{mood}: {text}'.")
+    whole_files: bool = setting(False, "Make each file one item, such as a poem.")
     raw: bool = setting(False, "Learn files as they stand: markup, licences and all.")
     legacy_reading: bool = setting(False, "Set by itself, to read the files of a format-1 run.")
     legacy_folders: bool = setting(False, "Set by itself, to pick the files of a format-2 run.")
     encoding: str = setting("auto", "The files' encoding, such as cp1252 or utf-8:replace.")
     tokenizer: Literal["char", "byte", "bpe", "whitespace"] = setting(
-        "char", "How text, or a pair's source, is cut. byte and bpe: text; whitespace: pairs."
+        "char", "How text, or a pair's source, is cut. byte and bpe: a GPT; whitespace: pairs."
     )
     vocab_size: int = setting(0, "How many subwords bpe learns; 0 means 1,024.", high=2**18)
     target_tokenizer: Literal["char", "whitespace"] = setting("char", "How a pair's target is cut.")
@@ -161,6 +164,8 @@ class Settings(RunSettings, TrainingSettings, ModelSettings, DataSettings):
             items=self.task == "lines",
             pairs=self.task == "pairs",
             lexicon=self.target_tokenizer == "whitespace",
+            template=self.template,
+            whole_files=self.whole_files,
         )
 
     def model_config(self, kind: type[Config], **sizes: Any) -> Config:
@@ -212,8 +217,11 @@ def _check(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
             checked[name] = _check_value(name, value)
         except ValueError as error:
             problems.append(f"{name} must be {error}, not {value!r}.")
-    if checked.get("separator") and checked.get("task", "text") == "text":
+    cut = checked.get("separator") or checked.get("whole_files")
+    if cut and checked.get("task", "text") == "text":
         checked["task"] = "lines"  # cutting text into items is what makes it a list
+    elif checked.get("template") and "task" not in values:
+        checked["task"] = "lines"  # --task text joins the records, as a chat's messages want
     defaults = {name: field.default for name, field in FIELDS.items() if name not in values}
     undecided = checked.get("choose", ())
     decided = {name: value for name, value in (defaults | checked).items() if name not in undecided}
@@ -277,8 +285,8 @@ def _conflicts(values: dict[str, Any]) -> Iterator[str]:
             yield f"n_head ({heads}) must divide n_embd ({width})."
         elif get("position") == "rotary" and width // heads % 2:
             yield f"Rotary positions need an even n_embd / n_head, not {width} / {heads}."
-    if (task := get("task")) and get("tokenizer") in ("byte", "bpe") and task != "text":
-        yield f"tokenizer {get('tokenizer')} is only for task text."
+    if (task := get("task")) in ("pairs", "points") and get("tokenizer") in ("byte", "bpe"):
+        yield f"tokenizer {get('tokenizer')} is only for task text or lines."
     if 0 < get("vocab_size", 0) <= 256:
         yield "vocab_size must be over 256: bpe starts with one token for each byte."
     if task and get("tokenizer") == "whitespace" and task != "pairs":
@@ -289,6 +297,10 @@ def _conflicts(values: dict[str, Any]) -> Iterator[str]:
         yield "raw takes a file as it stands, so it has no column and no pairs."
     if get("separator") and task == "pairs":
         yield "separator cuts text into items. For a table's delimiter, begin it with sep=;"
+    if get("whole_files") and (get("separator") or task in ("pairs", "points")):
+        yield "whole_files makes a list of files, so it has no separator, pairs or points."
+    if get("template") and (get("column") or get("raw") or task in ("pairs", "points")):
+        yield "template names its own fields for a GPT, so it has no column, raw, pairs or points."
     if get("choose") and task in ("pairs", "points"):
         yield f"auto is for running text and lists. Task {task} has presets of its own: see --help."
     if task == "points" and get("causal") is False:
@@ -297,8 +309,9 @@ def _conflicts(values: dict[str, Any]) -> Iterator[str]:
         yield f"device must be auto, cpu, mps, cuda or cuda:N, not {get('device')!r}."
     if not re.fullmatch(r"[^/\\]*[^/\\.][^/\\]*", get("name", "run")):
         yield f"name must be usable as a folder's name, not {get('name')!r}."
-    if get("encoding", "auto") != "auto":
-        try:
-            parse_encoding(values["encoding"])
-        except UserError as error:
-            yield str(error)
+    for name, parse in (("encoding", parse_encoding), ("template", Template)):
+        if name in values and values[name] != FIELDS[name].default:
+            try:
+                parse(values[name])
+            except UserError as error:
+                yield str(error)

@@ -155,7 +155,7 @@ def test_any_flag_wins(cli, names):
 
 def test_one_freak_line_does_not_set_a_lists_context(cli):
     Path("names.txt").write_text(LISTS["words"] + "\n" + "x" * 1500)
-    assert "left out" in cli(*AUTO, *SMALL, "--data=names.txt", "--max-iters=1").err
+    assert "1 too long" in cli(*AUTO, *SMALL, "--data=names.txt", "--max-iters=1").out
     assert load_settings("run/config.toml").block_size == 1 + max(map(len, WORDS))
 
 

@@ -258,7 +258,7 @@ def test_a_download_is_checked_and_cached(monkeypatch):
 def test_a_list_is_split_learned_and_sampled_by_item(cli):
     items = ["anna", "bob", "carla"] * 30
     saved(b"ann\nbo", "held.txt")
-    saved("\r\n\r\n".join([*items, "x" * 40]).encode())
+    saved("\r\n\r\n".join(items).encode())
     values = {
         "data": "file.txt",
         "max_iters": 80,
@@ -267,9 +267,7 @@ def test_a_list_is_split_learned_and_sampled_by_item(cli):
         "dropout": 0,
     }
     result = cli("train", "--config=names", *flags(**values))
-    assert (
-        "90 to train on, 2 to validate" in result.out and "1 of 91 items are too long" in result.err
-    )
+    assert "90 to train on, 2 to validate" in result.out
     sampled = cli(
         "sample", "--checkpoint=checkpoints/names/last.safetensors", "--seed=0", "--min-p=0.3"
     )

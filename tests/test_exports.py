@@ -117,12 +117,20 @@ def test_llama_cpp_has_our_chances_and_gives_the_added_tokens_none(cli):
 
 @pytest.mark.external
 @pytest.mark.parametrize(
-    ("separator", "prompt"), [("", "\nan"), ("", "<|begin|>an"), ("\n\n", "an")], ids=repr
+    ("separator", "prompt", "tokenizer"),
+    [
+        ("", "\nan", "char"),
+        ("", "<|begin|>an", "char"),
+        ("\n\n", "an", "char"),
+        ("", "an", "bpe"),
+        ("", "an", "byte"),
+    ],
+    ids=repr,
 )
-def test_a_list_model_stops_at_the_end_of_an_item_in_llama_cpp(cli, separator, prompt):
+def test_a_list_model_stops_at_the_end_of_an_item_in_llama_cpp(cli, separator, prompt, tokenizer):
     names = [f"{a}{separator[:1]}{b}" for a in ("an", "bel", "cor") for b in ("na", "ton", "dre")]
     Path("text.txt").write_text((separator or "\n").join(names))
-    lm = chargpt.load(train(**LEARNS, task="lines", separator=separator))
+    lm = chargpt.load(train(**LEARNS, task="lines", separator=separator, tokenizer=tokenizer))
     with in_llama_cpp(cli) as ask:
         reply = ask(prompt, 40)
     assert reply["stop_type"] == "eos"

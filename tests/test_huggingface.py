@@ -191,6 +191,17 @@ def test_a_batch_of_list_items_ends_each_at_its_end_mark(cli):
     assert [row[0]["generated_text"] for row in written] == ["the", "\nthe"]
 
 
+@pytest.mark.parametrize("tokenizer", ["byte", "bpe"])
+def test_a_list_of_subwords_starts_and_ends_at_its_end_token(cli, tokenizer):
+    lm = chargpt.load(train(task="lines", block_size=64, tokenizer=tokenizer))
+    assert cli("export", "--format=hf", "--out=hf").status == 0
+    write = transformers.pipeline("text-generation", "hf", device="cpu", trust_remote_code=True)
+    prompt = [lm.mark, *lm.tokenizer.encode("To be")]
+    assert write.tokenizer(["To be", ""]).input_ids == [prompt, prompt[:1]]
+    favour = {"sequence_bias": [[[lm.mark], 1e4]], "max_new_tokens": 5}
+    assert write("To be", **favour)[0]["generated_text"] == "To be"
+
+
 def test_the_wrapper_generates_through_its_cache(cli):
     theirs, ids, read = exported(cli, **FORMS["wrapper"]).model, torch.tensor([[5, 6, 7]]), []
     theirs.gpt.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].size(1)))

@@ -144,6 +144,15 @@ def test_a_format_2_run_keeps_its_files_when_more_kinds_are_read(cli, in_format_
     assert cli("data", "all", "--text").out.endswith("more\nand more\n")
 
 
+def test_a_format_2_list_keeps_the_items_that_it_began_with(cli, in_format_2):
+    Path("a.txt").write_text("\n".join([*map(str, range(20)), "x" * 40]))
+    in_format_2(data="a.txt", task="lines")
+    for steps in (2, 3):
+        result = cli("train", "--resume", "--out-dir=run", f"--max-iters={steps}")
+        assert "20 items (18 to train on" in result.out and "They are left out" in result.err
+    assert "21 items" in cli("train", *flags(data="a.txt", task="lines")).out
+
+
 def test_a_format_2_run_on_a_misread_file_is_told_what_changed_and_how_to_go_on(cli, in_format_2):
     Path("a.html").write_text(TEXT)
     in_format_2(data="a.html")

@@ -124,7 +124,7 @@ def test_a_comparison_from_before_bits_were_logged_is_judged_by_the_character(cl
 
 
 def test_what_bpe_cannot_do_is_refused(cli, monkeypatch):
-    cli("train", *flags(**BPE, task="lines")).refused("only for task text")
+    cli("train", *flags(**BPE, task="pairs")).refused("only for task text or lines")
     cli("train", *flags(tokenizer="bpe", vocab_size=100)).refused("over 256")
     cli("train", *flags(vocab_size=300)).refused("--tokenizer bpe")
     assert "only enough repeats" in cli("train", *flags(tokenizer="bpe", vocab_size=9000)).err

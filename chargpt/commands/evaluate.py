@@ -1,45 +1,67 @@
 """Score a model on its validation split, or on any file."""
 
 import json
-from collections.abc import Sequence
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from chargpt.cli import Parser, say
+from chargpt.cli import Parser, printable, say
 from chargpt.corpus.tokenizers import name_tokens
 from chargpt.errors import UserError
-from chargpt.loaded import PointsModel, Translator, load
-from chargpt.options import boolean, separator
+from chargpt.inference.scoring import Score
+from chargpt.loaded import LanguageModel, PointsModel, Translator, load
+from chargpt.options import boolean, separator, template
 from chargpt.training.hardware import keep_freed_memory
 
-READING = ("column", "separator", "header", "raw")
+READING = ("column", "template", "separator", "whole_files", "header", "raw")
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = Parser(__doc__, verbatim=("--separator",))
+    parser = Parser(__doc__, verbatim=("--separator", "--template"))
     add = parser.add_argument
     parser.add_checkpoint_argument()
     add("--data", nargs="+", metavar="PATH", help="Score all of this, not the validation split.")
     add("--encoding", default="auto", help="The encoding of --data.")
     add("--column", nargs="+", metavar="NAME", help="As in training, for --data; and so are:")
+    add("--template", type=template, metavar="TEXT")
+    add("--whole-files", type=boolean, nargs="?", const=True, metavar="true|false")
     add("--separator", type=separator, metavar="TEXT")
     add("--header", choices=("auto", "yes", "no"))
     add("--raw", type=boolean, nargs="?", const=True, metavar="true|false")
+    add("--each", action="store_true", help="Score each line or item of --data, in order.")
+    add("--stride", type=int, metavar="N", help="Start windows N tokens apart, as papers do.")
     add("--beam-size", type=int, default=1, help="Encoder-decoders: 1 is greedy. (default: 1)")
     add("--device", default="cpu", help="cpu, mps, cuda or auto. (default: cpu)")
-    add("--json", action="store_true", help="Print one JSON object.")
+    add("--json", action="store_true", help="Print one JSON object; with --each, one a line.")
     arguments = parser.parse_args(argv)
 
     model = load(arguments.checkpoint, device=arguments.device)
-    search = {"beam_size": arguments.beam_size} if isinstance(model, Translator) else {}
-    if not search and arguments.beam_size != 1:
+    method: dict[str, Any] = {}
+    if isinstance(model, Translator):
+        method["beam_size"] = arguments.beam_size
+    elif arguments.beam_size != 1:
         raise UserError("--beam-size is for encoder-decoders. Leave it out.")
+    if isinstance(model, LanguageModel):
+        method["stride"] = arguments.stride
+    elif arguments.each or arguments.stride is not None:
+        raise UserError("--each and --stride are for models of text or lists. Leave them out.")
     reading = {name: value for name in READING if (value := getattr(arguments, name)) is not None}
     keep_freed_memory()
+    if arguments.each and isinstance(model, LanguageModel):
+        if not arguments.data:
+            raise UserError("--each scores the lines or items of a file. Pass that as --data.")
+        if not (items := model.items_in(arguments.data, arguments.encoding, **reading)):
+            raise UserError(f"There is nothing to score in {', '.join(arguments.data)}.")
+        scores = zip(items, model.score_each(items, arguments.stride), strict=True)
+        return print_json_lines(scores) if arguments.json else print_table(scores)
     if arguments.data:
-        score = model.score_files(arguments.data, arguments.encoding, **search, **reading)
+        score = model.score_files(arguments.data, arguments.encoding, **method, **reading)
     elif reading:
-        raise UserError(f"--{next(iter(reading))} says how to read --data. Pass that too.")
+        flag = next(iter(reading)).replace("_", "-")
+        raise UserError(f"--{flag} says how to read --data. Pass that too.")
     else:
-        score = model.score_validation(**search)
+        score = model.score_validation(**method)
 
     figures = score.to_json()
     if isinstance(model, PointsModel):  # a squared error has no bits or perplexity
@@ -55,3 +77,20 @@ def main(argv: Sequence[str]) -> None:
             )
     if score.unknown:
         print(f"Left out {figures['unknown']:,} unknown characters: {name_tokens(score.unknown)}")
+
+
+def print_json_lines(scores: Iterable[tuple[str, Score]]) -> None:
+    for text, score in scores:
+        figures = score.to_json().items()
+        known = {k: None if isinstance(v, float) and math.isnan(v) else v for k, v in figures}
+        print(json.dumps({"text": text} | known))
+
+
+def print_table(scores: Iterable[tuple[str, Score]]) -> None:
+    """A row is one line, and begins with its loss, so that `sort -n` ranks them."""
+    print(f"{'loss':>7}  {'bits/char':>9}  text")
+    for text, score in scores:
+        figures = (f"{n:.3f}" if score.tokens else "-" for n in (score.loss, score.bits_per_char))
+        mark = f"  (left out, as unknown: {name_tokens(score.unknown)})" if score.unknown else ""
+        line = printable(re.sub("[\n\u2028\u2029]", r"\\n", text))
+        print("{:>7}  {:>9}  {}{}".format(*figures, line, mark))

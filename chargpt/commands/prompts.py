@@ -10,7 +10,6 @@ from chargpt.corpus.reading import normalise
 from chargpt.errors import UserError
 from chargpt.files import cache_folder
 from chargpt.loaded import LanguageModel, ListModel
-from chargpt.tasks.lines import boundary_of
 
 NOTABLE_SHARE = 0.25
 SHORTEST_JUDGED = 100  # characters: a shorter sample is often one common phrase
@@ -32,7 +31,7 @@ def typed(model: object, text: str) -> str:
 
 def item_start(model: ListModel, prompt: str) -> str:
     """A line break at the end of a prompt would end an item of one line."""
-    return prompt.strip("\n") if boundary_of(model.tokenizer) == "\n" else prompt.lstrip("\n")
+    return prompt.lstrip("\n") if model.multiline else prompt.strip("\n")
 
 
 def remark_on_copying(lm: LanguageModel, samples: list[str]) -> None:

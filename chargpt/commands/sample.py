@@ -3,43 +3,49 @@
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from chargpt.cli import Parser, say, verbatim_text, write
 from chargpt.commands.prompts import item_start, remark_on_copying, typed
+from chargpt.corpus.stand_ins import with_stand_ins
 from chargpt.corpus.textfile import TextFile
 from chargpt.errors import UserError
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined
 from chargpt.inference.sanity_checks import sampling_flaw
-from chargpt.loaded import LanguageModel, ListModel, Translator, load
+from chargpt.loaded import USUAL_LENGTH, LanguageModel, ListModel, Translator, load
 from chargpt.options import boolean
 
 SEPARATOR = "\n---------------\n"
-LIST_ITEMS, USUAL_LENGTH = 20, 500
-OPTIONS = ("stop", "seed", "cache", *vars(Sampling()))  # the flags that a LanguageModel takes
+LIST_ITEMS = 20
+# The flags that a LanguageModel takes.
+OPTIONS = ("stop", "seed", "cache", "only_new", "match", *vars(Sampling()))
 
 
 def write_text(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) -> None:
     """The first sample appears as it is drawn; the others, drawn in the same batch, follow it."""
     steps = start_sampling(lm, prompt, arguments, usual_count=1)
-    write(prompt)
+    write(shown := prompt if getattr(arguments, "echo", True) else "")
     drawn = []
     for pieces in steps:
         write(pieces[0])
         drawn.append(pieces)
     texts = joined(iter(drawn))
     for text in texts[1:]:
-        write(SEPARATOR + prompt + text)
+        write(SEPARATOR + shown + text)
     write("\n")
     remark_on_copying(lm, texts)
 
 
 def write_items(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) -> None:
-    if len(prompt) >= lm.settings.block_size:
-        raise UserError(f"This model's items have under {lm.settings.block_size} characters.")
-    items = [prompt + end for end in joined(start_sampling(lm, prompt, arguments, LIST_ITEMS))]
-    write((SEPARATOR if any("\n" in item for item in items) else "\n").join(items) + "\n")
+    most = max(lm.settings.block_size, lm.longest_item)
+    if len(lm.tokenizer.encode(prompt)) >= most:
+        raise UserError(f"This model's items have under {most} {lm.tokenizer.unit}s.")
+    ends = joined(start_sampling(lm, prompt, arguments, LIST_ITEMS))
+    items = [prompt + end for end in ends]
+    shown = items if getattr(arguments, "echo", True) else ends
+    write((SEPARATOR if any("\n" in item for item in shown) else "\n").join(shown) + "\n")
     say(f"{sum(lm.is_new(items))} of {len(items)} are new: not in the training file.", sys.stderr)
 
 
@@ -55,8 +61,12 @@ def write_translations(translator: Translator, prompt: str, arguments: argparse.
     if not prompt.strip():
         raise UserError("This model translates: pass --prompt, --prompt-file or --interactive.")
     sources = prompt.removesuffix("\n").split("\n")
-    cache = getattr(arguments, "cache", True)
-    targets = translator.translate(sources, arguments.beam_size, arguments.max_new_tokens, cache)
+    for flag in ("only_new", "match", "no_repeat"):
+        if getattr(arguments, flag, None):
+            raise UserError(f"--{flag.replace('_', '-')} is for a GPT, and this model translates.")
+    cache, length = getattr(arguments, "cache", True), arguments.max_new_tokens
+    length = USUAL_LENGTH if length is None else length
+    targets = translator.translate(sources, arguments.beam_size, length, cache)
     write("\n".join(targets) + "\n")
 
 
@@ -69,9 +79,11 @@ def respond(model: object, prompt: str, arguments: argparse.Namespace) -> None:
                 "--beam-size is for encoder-decoders. For greedy text: --temperature 0."
             )
         case ListModel():
-            write_items(model, item_start(model, prompt), arguments)
+            write_items(
+                model, with_stand_ins(item_start(model, prompt), model.tokenizer), arguments
+            )
         case LanguageModel():
-            write_text(model, prompt, arguments)
+            write_text(model, with_stand_ins(prompt, model.tokenizer), arguments)
         case _:
             raise UserError("This model works on points and writes no text. Try `chargpt eval`.")
 
@@ -91,25 +103,27 @@ def converse(model: object, arguments: argparse.Namespace) -> None:
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
-    parser = Parser(__doc__, verbatim=("--prompt", "--stop"))
+    parser = Parser(__doc__, verbatim=("--prompt", "--stop", "--match"))
     add, add_prompt = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add_switch = partial(add, type=boolean, nargs="?", const=True, metavar="true|false")
     parser.add_checkpoint_argument()
     add_prompt("--prompt", type=verbatim_text, default="", help="Text to continue or translate.")
     add_prompt(
         "--prompt-file", type=Path, help="The same from a file; to translate, a source a line."
     )
     add_prompt("--interactive", action="store_true", help="Read prompts from the keyboard.")
-    add(
-        "--max-new-tokens",
-        type=int,
-        default=USUAL_LENGTH,
-        help="Length of a sample. (default: 500)",
-    )
+    add("--max-new-tokens", type=int, help="Length of a sample. (default: 500, or a whole item)")
     add("--num-samples", type=int, help=f"Drawn as one batch. (default: 1; lists: {LIST_ITEMS})")
     add("--temperature", type=float, help="0 is greedy. (default: %(default)s)")
     add("--top-k", type=int, help="Keep the K likeliest tokens; 0 is off.")
     add("--top-p", type=float, help="Keep the fewest tokens with total chance P.")
     add("--min-p", type=float, help="Drop tokens under P times the likeliest.")
+    add("--no-repeat", type=int, metavar="N", help="Let no run of N tokens occur twice; 0 is off.")
+    add_switch(
+        "--only-new", default=False, help="Lists: none from the training file, and none twice."
+    )
+    add("--match", type=verbatim_text, metavar="REGEX", help="Keep only samples that match.")
+    add_switch("--echo", default=True, help="false leaves the prompt out of the output.")
     add("--stop", type=verbatim_text, action="append", default=[], help="End before this text.")
     add("--seed", type=int, help="Makes samples repeatable. (default: a new one each time)")
     add("--cache", type=boolean, default=True, help="false: read it all again for each token.")
@@ -127,8 +141,6 @@ def main(argv: Sequence[str]) -> None:
     if flaw := sampling_flaw(model.model, arguments.cache):
         say(flaw, sys.stderr)
     arguments.stop = [typed(model, text) for text in arguments.stop]
-    if isinstance(model, ListModel) and arguments.max_new_tokens == USUAL_LENGTH:
-        arguments.max_new_tokens = max(USUAL_LENGTH, model.settings.block_size)  # whole items
     if arguments.interactive:
         converse(model, arguments)
     elif arguments.prompt_file:

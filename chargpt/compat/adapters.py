@@ -13,6 +13,7 @@ from chargpt.compat.aliases import PREFIX
 from chargpt.compat.moved import MODULES, NAMES
 from chargpt.corpus.copying import CopyFinder, copied_positions, copy_span
 from chargpt.corpus.dataset import Dataset
+from chargpt.corpus.items import boundary_of
 from chargpt.corpus.readers import read_as
 from chargpt.corpus.readers.prose import PlainText
 from chargpt.corpus.readers.source import Pair
@@ -48,7 +49,6 @@ from chargpt.storage.checkpoint import Checkpoint
 from chargpt.storage.code import remove_empty_folders
 from chargpt.storage.folders import files_of_run
 from chargpt.tasks.base import Task
-from chargpt.tasks.lines import boundary_of
 from chargpt.tasks.pairs import without_stress
 from chargpt.training.trainer import Trainer
 

@@ -83,6 +83,7 @@ NAMES = [
     ("monitor.metrics", "storage.status", "EXPLODED status_of"),
     ("page.probes", "compat.adapters", "copying"),
     ("page.probes", "corpus.baselines", "ngram_losses"),
+    ("tasks.lines", "corpus.items", "BOUNDARY"),
     ("page.probes", "corpus.copying", "COPY_NATS copied_positions"),
     ("page.report", "commands.report", "main"),
     ("page.report", "compat.adapters", "PAGE"),

@@ -1,5 +1,6 @@
 """The tasks of earlier releases' runs, which keep the files and splits that they began with."""
 
+import logging
 from functools import cache
 from typing import Any
 
@@ -10,6 +11,8 @@ from chargpt.corpus.stream import Stream, load_stream
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import UserError
 from chargpt.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 def as_it_began(kind: type, settings: Settings | None) -> Any:
@@ -24,14 +27,33 @@ def _mixed(ways: type, kind: type) -> type:
     return kind if issubclass(kind, ways) else type(kind.__name__, (ways, kind), {})
 
 
-class _Format2:
+class _Earlier:
+    """Each method, here and below, takes the place of one in tasks/."""
+
+    settings: Settings
+
+    def _fitting(self, parts: list[list[str]]) -> list[list[str]]:
+        """An item that the context can't hold is left out."""
+        block_size, kept = self.settings.block_size, []
+        for items in parts:
+            kept.append(fitting := [item for item in items if len(item) < block_size])
+            if len(fitting) < len(items):
+                message = (
+                    f"{len(items) - len(fitting):,} of {len(items):,} items are too long for "
+                    f"block_size {block_size}; --block-size {max(map(len, items)) + 1} "
+                    "would hold them all."
+                )
+                if len(fitting) < 2:
+                    raise UserError(message)
+                log.warning(f"{message} They are left out.")
+        return kept
+
+
+class _Format2(_Earlier):
     dataset_class = Format2Dataset
 
 
-class _Format1:
-    """Each method takes the place of one in tasks/."""
-
-    settings: Settings
+class _Format1(_Earlier):
     tokenizer: Tokenizer
     _hold_out: Any
 

@@ -82,6 +82,14 @@ class BpeTokenizer(BytePieces):
     def stop_id(self) -> int | None:
         return self.ids.get(END_OF_TEXT)
 
+    def with_end_token(self) -> "BpeTokenizer":
+        if self.stop_id is not None:
+            return self
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        token = {"id": self.vocab_size, "content": END_OF_TEXT, "special": True} | flags
+        added = [*self.definition["added_tokens"], token]
+        return BpeTokenizer(self.definition | {"added_tokens": added})
+
     @property
     def merges(self) -> list[str]:
         pairs = self.definition["model"]["merges"]

@@ -166,8 +166,8 @@ class Dataset:
 
     def _add(self, path: Path, any_records: bool) -> None:
         named, reader = path in self._named, reader_of(path)
-        # --column says that there is a table, even where no file's name does.
-        as_table = self.reading.strict and bool(self.reading.column) and not any_records
+        # A field's name says that there is a table, even where no file's name does.
+        as_table = self.reading.strict and bool(self.reading.wanted) and not any_records
         no_table = inner_suffix(path) == ".md" or (any_records and not reader.records)
         markup = reader.markup and not self.reading.raw
         if reason := self._taken.get(_identity(path)):
@@ -196,7 +196,7 @@ class Dataset:
 
     def _align_columns(self) -> None:
         """Files that have the same columns in another order go the first one's way."""
-        by_number = any(map(str.isdigit, self.reading.column))
+        by_number = any(map(str.isdigit, self.reading.wanted))
         orders: dict[frozenset[str], list[str]] = {}
         for source in self.sources:
             if isinstance(source, RecordSource) and source.table.has_header:

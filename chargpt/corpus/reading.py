@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from chargpt.corpus.template import Template
+
 
 def normalise(text: str) -> str:
     """LF line ends, and composed Unicode."""
@@ -24,6 +26,13 @@ class Reading:
     items: bool = False  # the documents are those of a list
     pairs: bool = False
     lexicon: bool = False  # pairs may come as lines of `word PHONE PHONE`
+    template: str = ""
+    whole_files: bool = False
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        """The fields that are asked for by name."""
+        return Template(self.template).fields if self.template else self.column
 
 
 def split_at(text: str, separator: str) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Text to ids and back."""
 
 import codecs
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -165,8 +166,12 @@ class MissingTokenizer(Tokenizer):
 
 def name_tokens(tokens: Iterable[str], most: int = 8) -> str:
     """Distinct tokens for a message. Code points show what a terminal may not."""
-    names = [
-        f"{token!r} (U+{ord(token):04X})" if len(token) == 1 else repr(token)
-        for token in dict.fromkeys(tokens)
-    ]
+    names = [_named(t) if len(t) == 1 else repr(t) for t in dict.fromkeys(tokens)]
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def _named(character: str) -> str:
+    """One that leaves no mark of its own goes by its name in Unicode."""
+    name, code = unicodedata.name(character, ""), f"U+{ord(character):04X}"
+    invisible = unicodedata.category(character)[0] in "CZM" or name.endswith(("FILLER", "BLANK"))
+    return f"{name} ({code})" if name and invisible else f"{character!r} ({code})"

@@ -24,8 +24,8 @@ from chargpt.training.optimizers import choose_optimizer
 log = logging.getLogger(__name__)
 
 CURVE_POINTS = 10  # at least this many evaluations, unless eval_interval is given
-CHANGE_THE_MEASURE = {"task", "data", "val_fraction", "val_items"}
-CHANGE_THE_MEASURE |= {"val_data", "column", "separator", "raw", "val_split"}
+CHANGE_THE_MEASURE = {"task", "data", "val_fraction", "val_items", "val_data", "val_split"}
+CHANGE_THE_MEASURE |= {"column", "separator", "raw", "template", "whole_files"}
 CHANGE_THE_TOKENS = {"tokenizer", "target_tokenizer", "vocab_size"}
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from chargpt import parity
 from chargpt.cli import quiet
 from chargpt.corpus.bpe import END_OF_TEXT, BpeTokenizer
+from chargpt.corpus.items import boundary_of
 from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
 from chargpt.errors import EditedModelError, UserError
 from chargpt.files import BUNDLE
@@ -33,7 +34,6 @@ from chargpt.settings import ARCHITECTURE
 from chargpt.staging import Stage, write_together
 from chargpt.storage.checkpoint import Checkpoint
 from chargpt.storage.code import RUNNING, read_code
-from chargpt.tasks.lines import boundary_of
 
 log = logging.getLogger(__name__)
 
@@ -198,7 +198,8 @@ def _tokenizer_json(tokenizer: Tokenizer, pad: dict[str, Any]) -> dict[str, Any]
 
 def _starting_with(mark: str, tokenizer: Tokenizer) -> dict[str, Any]:
     """Every item of a list follows its mark: once, whether or not the prompt begins with it."""
-    typed = {"type": "Replace", "pattern": {"Regex": rf"\A{mark}"}, "content": ""}
+    pattern = r"\A" + mark.replace("|", r"\|")
+    typed = {"type": "Replace", "pattern": {"Regex": pattern}, "content": ""}
     start = {"SpecialToken": {"id": "start", "type_id": 0}}
     first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
     return {
@@ -248,7 +249,9 @@ def _model_card(checkpoint: Checkpoint, remote_code: bool) -> str:
     rows = "\n".join(f"| {name} | {getattr(settings, name)} |" for name in names)
     trust = ", trust_remote_code=True" if remote_code else ""
     tokenizer = checkpoint.vocabulary["target"]
-    prompt = boundary_of(tokenizer) if settings.task == "lines" else _start(tokenizer)
+    prompt = _start(tokenizer)
+    if settings.task == "lines":  # the tokenizer puts the mark first
+        prompt = boundary_of(tokenizer) if tokenizer.stop_id is None else ""
     # As character references, its signs are neither Markdown nor HTML.
     title = re.sub(r"[^\w -]|_", lambda sign: f"&#{ord(sign[0])};", settings.name)
     return f"""---

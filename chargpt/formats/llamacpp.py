@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chargpt.corpus.bpe import BpeTokenizer
+from chargpt.corpus.items import BOUNDARY, boundary_of
 from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
 from chargpt.errors import UserError, needs_extra
 from chargpt.files import atomic_path
@@ -23,7 +24,6 @@ from chargpt.formats.stock import constants
 from chargpt.formats.textbook import obstacles
 from chargpt.inference.generation import start_ids
 from chargpt.storage.checkpoint import Checkpoint
-from chargpt.tasks.lines import BOUNDARY, boundary_of
 
 SPACE = "\u2581"  # as the llama tokenizer spells one
 BEGIN = "<|begin|>"  # the last token. It is read as what our own samples start from
@@ -119,7 +119,7 @@ def _add_vocabulary(writer: Any, kinds: Any, tokenizer: Tokenizer, mark: str | N
     writer.add_unk_token_id(unknown)
     writer.add_eos_token_id(stop if end is None else end)
     writer.add_bos_token_id(begin)
-    writer.add_add_bos_token(mark == BOUNDARY)  # nobody can type that mark
+    writer.add_add_bos_token(mark not in (None, "\n"))  # nobody would type that mark
     return len(tokens) - tokenizer.vocab_size
 
 

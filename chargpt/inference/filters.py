@@ -1,6 +1,8 @@
 """The options of sampling, and the tokens that they rule out."""
 
 import math
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +12,7 @@ from chargpt.errors import UserError
 from chargpt.sample import TEMPERATURE
 
 COLDEST, HOTTEST = 1e-6, 1e30  # temperatures: under one is greedy, and over the other overflows
+LONGEST_RUN = 1000
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Sampling:
     top_k: int = 0  # 0 is off
     top_p: float = 1.0  # 1 is off
     min_p: float = 0.0  # 0 is off
+    no_repeat: int = 0  # 0 is off; see RepeatBan
 
     def __post_init__(self) -> None:
         rules = {
@@ -25,9 +29,14 @@ class Sampling:
             "top_k must be 0 (off) or more": self.top_k >= 0,
             "top_p must be above 0 and at most 1 (off)": 0 < self.top_p <= 1,
             "min_p must be from 0 (off) to 1": 0 <= self.min_p <= 1,
+            f"no_repeat must be from 0 (off) to {LONGEST_RUN}": 0 <= self.no_repeat <= LONGEST_RUN,
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise UserError("; ".join(broken) + ".")
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < COLDEST or self.top_k == 1 or self.min_p == 1
 
     def adjust(self, logits: Tensor, ids: Tensor) -> Tensor:
         """The hook of sample.py's loop: top-k, then top-p and min-p. The likeliest token stays."""
@@ -44,6 +53,51 @@ class Sampling:
             lowest = logits.amax(-1, keepdim=True) + math.log(self.min_p)
             logits = logits.masked_fill(logits < lowest, -math.inf)
         return logits
+
+
+class RepeatBan:
+    """Rules out each token that would end a run of `length` tokens that its text has already.
+
+    It remembers all of a text, which the model does not. The token `end` is never ruled out.
+    """
+
+    def __init__(self, length: int, prompt: Sequence[int], texts: int, end: int | None) -> None:
+        self._end, self._prompt = end, _Runs(length - 1, ())
+        for token in prompt:
+            self._prompt.add(token)
+        self._texts = [_Runs(length - 1, self._prompt.latest) for _ in range(texts)]
+        self.cornered: set[int] = set()  # the texts that no token could follow, so they must end
+
+    def note(self, drawn: Sequence[int]) -> None:
+        for text, token in zip(self._texts, drawn, strict=True):
+            text.add(token)
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        places = [
+            row * logits.size(1) + token
+            for row, text in enumerate(self._texts)
+            for runs in (self._prompt, text)
+            for token in runs.followers.get(text.key, ())
+            if token != self._end
+        ]
+        allowed = logits.flatten().index_fill(0, torch.tensor(places).long(), -math.inf)
+        cornered = allowed.view_as(logits).isneginf().all(-1, keepdim=True)
+        self.cornered.update(cornered.nonzero()[:, 0].tolist())
+        return torch.where(cornered, logits, allowed.view_as(logits))
+
+
+class _Runs:
+    """What has followed each run of `length` tokens in a text. A run goes by its hash."""
+
+    def __init__(self, length: int, before: Sequence[int]) -> None:
+        self.latest = deque(before, maxlen=length)
+        self.key = hash(tuple(self.latest))
+        self.followers: dict[int, set[int]] = {}
+
+    def add(self, token: int) -> None:
+        self.followers.setdefault(self.key, set()).add(token)
+        self.latest.append(token)
+        self.key = hash(tuple(self.latest))
 
 
 def _only(logits: Tensor, tokens: Tensor) -> Tensor:

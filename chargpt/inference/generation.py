@@ -1,20 +1,24 @@
 """Around the loop of sample.py: the KV cache, a context of any length, and text in and out."""
 
+import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from chargpt import limits, parity, sample
+from chargpt.corpus.bpe import BpeTokenizer
 from chargpt.corpus.reading import normalise
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import DivergedError, UserError
 from chargpt.inference.fast_path import fast_twin
-from chargpt.inference.filters import HOTTEST, Sampling
+from chargpt.inference.filters import HOTTEST, RepeatBan, Sampling
 from chargpt.inference.sanity_checks import cache_agrees
 from chargpt.inference.stops import StopFilter
 from chargpt.model import GPT, KVCache
+
+log = logging.getLogger(__name__)
 
 MOST_SAMPLES = limits.SAMPLES
 
@@ -86,35 +90,79 @@ def stream_text(
     stop: Sequence[str] = (),
     seed: int | None = None,
     cache: bool = True,
+    mark: int | None = None,
+    when_cut_off: Callable[[set[int]], None] | None = None,
 ) -> Iterator[list[str]]:
-    """At each step, the next piece of every sample. Bad arguments are refused at the call."""
+    """At each step, the next piece of every sample. Bad arguments are refused at the call.
+
+    `mark` is the id that begins and ends an item of a list. `when_cut_off` is told of the samples
+    that had not ended by max_new_tokens, if there are any.
+    """
     if max_new_tokens < 0 or not 1 <= num_samples <= MOST_SAMPLES:
         raise UserError(
             f"max_new_tokens must be 0 or more, and num_samples from 1 to {MOST_SAMPLES:,}."
         )
+    typed, end = tokenizer.encode(prompt), tokenizer.stop_id if mark is None else mark
+    space = _LastSpace(tokenizer, typed)
+    context = space.rest if mark is None else [mark, *space.rest]
     # Cut before it is copied for every sample: the model would see no more of it.
-    context = tokenizer.encode(prompt)[-model.config.block_size :] or start_ids(tokenizer)
+    context = context[-model.config.block_size :] or start_ids(tokenizer)
     filters = [StopFilter([normalise(text) for text in stop]) for _ in range(num_samples)]
-    rows = [(tokenizer.stream_decoder(), stop_filter) for stop_filter in filters]
+    decoders = [tokenizer.stream_decoder() for _ in range(num_samples)]
+    ban = sampling.no_repeat and RepeatBan(sampling.no_repeat, space.rest, num_samples, end)
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
 
+    def adjust(logits: Tensor, ids: Tensor) -> Tensor:
+        logits = space.owe(logits)
+        return sampling.adjust(ban(logits) if ban else logits, ids)
+
+    def piece(row: int, token: int) -> str:
+        if ban and row in ban.cornered and not filters[row].stopped:
+            log.warning(
+                f"A sample ends early: any token would repeat a run of {sampling.no_repeat}."
+            )
+            return filters[row].finish()
+        if token == end:
+            return filters[row].finish()
+        return filters[row].feed(decoders[row](token).removeprefix(space.owed))
+
     def pieces() -> Iterator[list[str]]:
-        decoder, stop_id = Decoder(model, len(context) + max_new_tokens, cache), tokenizer.stop_id
+        decoder = Decoder(model, len(context) + max_new_tokens, cache)
         ids = torch.tensor([context]).expand(num_samples, -1)
         heat = min(sampling.temperature, HOTTEST)
-        for drawn in sample.generate(
-            decoder, ids, max_new_tokens, heat, sampling.adjust, generator
-        ):
-            yield [
-                stops.finish() if token == stop_id else stops.feed(decode(token))
-                for (token,), (decode, stops) in zip(drawn.tolist(), rows, strict=True)
-            ]
+        for drawn in sample.generate(decoder, ids, max_new_tokens, heat, adjust, generator):
+            tokens = [token for (token,) in drawn.tolist()]
+            yield [piece(row, token) for row, token in enumerate(tokens)]
+            space.owed = ""
             if all(stops.stopped for stops in filters):
                 break
+            if ban:
+                ban.note(tokens)
+        cut_off = {row for row, stops in enumerate(filters) if not stops.stopped}
+        if cut_off and when_cut_off:
+            when_cut_off(cut_off)
         yield [stops.finish() for stops in filters]
 
     return pieces()
+
+
+class _LastSpace:
+    """A subword holds the space before it, so a model has hardly seen one alone, as in "Bob: ".
+
+    That space is taken off the prompt, and the first token drawn must begin with it.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
+        self._pieces = tokenizer.pieces if isinstance(tokenizer, BpeTokenizer) else []
+        alone = bool(self._pieces and prompt) and self._pieces[prompt[-1]] == b" "
+        self.owed, self.rest = (" ", prompt[:-1]) if alone else ("", prompt)
+
+    def owe(self, logits: Tensor) -> Tensor:
+        if not self.owed:
+            return logits
+        others = torch.tensor([not piece.startswith(b" ") for piece in self._pieces])
+        return logits.masked_fill(others, -math.inf)
 
 
 def joined(steps: Iterator[list[str]]) -> list[str]:

@@ -44,8 +44,10 @@ class Score:
 class Tally:
     """Counts the characters that the targets of passing batches spell."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.lengths, self.characters = tokenizer.lengths, 0
+    def __init__(self, tokenizer: Tokenizer, mark: int | None = None) -> None:
+        self.lengths, self.characters = tokenizer.lengths.copy(), 0
+        if mark is not None:  # an item's end counts as one, however its token is spelled
+            self.lengths[mark] = 1
 
     def counting(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         for inputs, targets in batches:

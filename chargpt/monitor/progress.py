@@ -53,10 +53,10 @@ class ProgressBar:
             self._bar = None
 
 
-def with_progress(batches: Iterable[Item]) -> Iterable[Item]:
+def with_progress(batches: Iterable[Item], count: int | None = None) -> Iterable[Item]:
     """A bar on stderr, if scoring them takes long enough to want one."""
     pause = 0.1 if sys.stderr.isatty() else SECONDS_BETWEEN_LINES
-    return tqdm(batches, "Scoring", unit="batch", leave=False, delay=2, mininterval=pause)
+    return tqdm(batches, "Scoring", count, unit="batch", leave=False, delay=2, mininterval=pause)
 
 
 class Display:

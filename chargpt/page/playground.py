@@ -6,12 +6,12 @@ import numpy as np
 import torch
 
 from chargpt import limits, parity, sample
+from chargpt.corpus.stand_ins import stand_ins
 from chargpt.errors import EditedModelError, UserError
 from chargpt.formats.stock import StockGPT, constants
 from chargpt.inference.generation import start_ids
 from chargpt.loaded import LanguageModel, ListModel
 from chargpt.monitor.metrics import Record
-from chargpt.tasks.lines import boundary_of
 
 CONFIG = ("n_layer", "n_head", "n_embd", "block_size", "ngram_rows")
 CONFIG_SWITCHES = ("activation", "position", "norm", "qk_norm", "causal")
@@ -38,7 +38,7 @@ def describe_model(lm: LanguageModel, name: str) -> Record:
         raise EditedModelError(
             f"model.py has been edited, and the page's engine can't follow: {difference}."
         )
-    start = tokenizer.ids[boundary_of(tokenizer)] if items else start_ids(tokenizer)[0]
+    start = start_ids(tokenizer)[0] if lm.mark is None else lm.mark
     return {
         "name": name,
         "parameters": parameters,
@@ -54,6 +54,9 @@ def describe_model(lm: LanguageModel, name: str) -> Record:
             "items": items,
             "start": start,
             "stop": start if items else tokenizer.stop_id,
+            "longest": max(lm.settings.block_size, lm.longest_item),
+            "length": lm.usual_length,
+            "stand_ins": stand_ins(tokenizer),
         },
         "check": check,
     }

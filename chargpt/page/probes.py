@@ -12,11 +12,10 @@ from torch import Tensor
 from chargpt.architectures.encoder_decoder import CrossAttention
 from chargpt.corpus.batches import IGNORE, Batch
 from chargpt.corpus.copying import CopyFinder
+from chargpt.corpus.items import BOUNDARY
 from chargpt.corpus.tokenizers import Tokenizer
-from chargpt.inference.generation import joined
 from chargpt.loaded import LanguageModel, ListModel, LoadedModel, Translator
 from chargpt.model import Attention
-from chargpt.tasks.lines import BOUNDARY
 from chargpt.training.hardware import map_tensors
 from chargpt.training.trainer import call
 
@@ -84,7 +83,9 @@ def attention_maps(loaded: LoadedModel, batch: Batch) -> list[dict[str, Any]]:
 
 def copies_in_sample(lm: LanguageModel, finder: CopyFinder) -> dict[str, Any]:
     if isinstance(lm, ListModel):
-        items = joined(lm.stream_batch("", SAMPLE_ITEMS, lm.settings.block_size, seed=0))
+        length = min(max(lm.settings.block_size, lm.longest_item), 2 * SAMPLE_TOKENS)
+        count = max(2, min(SAMPLE_ITEMS, 4 * SAMPLE_TOKENS // length))
+        items = lm.samples(count, max_new_tokens=length, seed=0)
         texts = [f"{item}\n" for item in items]
     else:
         texts = [lm.generate("", SAMPLE_TOKENS, seed=0)]

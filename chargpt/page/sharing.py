@@ -20,7 +20,7 @@ from chargpt.settings import FIELDS
 log = logging.getLogger(__name__)
 
 HIDDEN = "░"
-PRIVATE = {"data", "val_data", "init_from", "out_dir", "column", "separator", "name"}
+PRIVATE = {"data", "val_data", "init_from", "out_dir", "column", "separator", "template", "name"}
 
 
 def export_page(lm: LanguageModel, path: Path) -> None:

@@ -43,7 +43,8 @@ log = logging.getLogger(__name__)
 HIGHEST_PRETRAINED_RATE = 0.002
 THE_SPLIT = ("val_fraction", "val_split", "val_items", "eval_tokens")
 FIXED_ON_RESUME = (*ARCHITECTURE, "vocab_size", "task", "optimizer", *THE_SPLIT)
-ABOUT_THE_FILES = ("encoding", "header", "column", "separator", "raw", "val_data")
+ABOUT_THE_FILES: tuple[str, ...] = ("encoding", "header", "column", "separator", "raw", "val_data")
+ABOUT_THE_FILES += ("template", "whole_files")
 FIXED_ON_FINE_TUNING = (*(name for name in ARCHITECTURE if name != "block_size"), "vocab_size")
 
 
@@ -72,6 +73,8 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
         inherited |= {"name": f"{inherited['name']}-tuned", "out_dir": "", "pace": ()}
         if "data" in flags:  # these described the old files
             inherited |= {name: FIELDS[name].default for name in ABOUT_THE_FILES}
+        if flags.get("template"):
+            del inherited["task"]  # which the template decides
         values = (values or inherited) | {name: inherited[name] for name in FIXED_ON_FINE_TUNING}
         values["block_size"] = inherited["block_size"]
     elif not config:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from chargpt.compat.old_tasks import as_it_began
 from chargpt.corpus.baselines import ngram_losses
-from chargpt.corpus.batches import IGNORE, Batch, Item, one_place_on, spread
+from chargpt.corpus.batches import IGNORE, Batch, Ids, Item, one_place_on, spread
 from chargpt.corpus.copying import MOST_CORPUS_TOKENS, CopyFinder
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.tokenizers import MissingTokenizer, Tokenizer
@@ -46,6 +46,7 @@ class Task(ABC):
     summary: str  # the data in one line
     longest: int  # positions in the longest example
     validation_size: int  # targets in the whole validation split
+    mark_id: int | None = None  # in a list, the id that starts an item and ends it
     training_size = 0  # and in the training split; 0 where they are not counted
     examples: float = math.inf  # in one pass over the training split
 
@@ -90,6 +91,10 @@ class Task(ABC):
     def target_ids(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         """What the model predicts, as one run of at most `most` ids from each split."""
         raise UserError(f"Task {self.settings.task} has no tokens.")
+
+    def held_out_ids(self) -> Iterable[Ids]:
+        """For a GPT: each passage or item of the validation split."""
+        raise UserError(f"Task {self.settings.task} is not for a GPT.")
 
     def keepsakes(self) -> dict[str, Tensor]:
         """What a checkpoint must hold of the data, besides its vocabulary."""
@@ -143,7 +148,7 @@ class Task(ABC):
         """Of the targets in the validation split."""
         if not self.vocabulary or self.vocabulary["target"].kind == "char":
             return 1.0
-        tally = Tally(self.vocabulary["target"])
+        tally = Tally(self.vocabulary["target"], self.mark_id)
         tokens = sum(count_targets(targets) for _, targets in tally.counting(self.validation()))
         return max(1, tally.characters) / tokens
 

@@ -1,7 +1,6 @@
-"""Lists: names, songs, recipes. One mark both starts an item and ends it."""
+"""Lists: names, songs, recipes."""
 
 import hashlib
-import logging
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Self
@@ -10,26 +9,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chargpt.corpus.batches import IGNORE, Batch, Epochs, in_groups, one_place_on, pad
+from chargpt.corpus.batches import (
+    IGNORE,
+    Batch,
+    Epochs,
+    Ids,
+    in_groups,
+    next_token_batch,
+    pad,
+    scoring_windows,
+)
 from chargpt.corpus.dataset import Dataset
+from chargpt.corpus.items import EncodedItems, Parts, boundary_of, item_tokenizer
 from chargpt.corpus.overlap import seen_items
 from chargpt.corpus.reading import split_at
-from chargpt.corpus.tokenizers import Tokenizer
-from chargpt.errors import UserError
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text
 from chargpt.model import GPT
 from chargpt.settings import Settings
-from chargpt.tasks.base import SCORING_TOKENS, Task, Vocabulary, fingerprint_of, grow
+from chargpt.tasks.base import SCORING_TOKENS, Task, Vocabulary, fingerprint_of
 
-log = logging.getLogger(__name__)
-
-BOUNDARY = "\ufdd0"  # the mark, where items have line breaks; Unicode keeps it for such uses
-SHORT_ITEM = 256  # an evaluation samples an item this long whole, whatever sample_tokens is
-
-
-def boundary_of(tokenizer: Tokenizer) -> str:
-    return BOUNDARY if BOUNDARY in tokenizer.ids else "\n"
+SHORT_ITEM = 256  # an evaluation samples this many characters of an item, whatever sample_tokens is
 
 
 def split_items(text: str) -> list[str]:
@@ -51,59 +51,70 @@ class LinesTask(Task):
         parts = [dataset.items() for dataset in self._read()]
         self.fingerprint = fingerprint_of(parts if settings.val_data else parts[0])
         items = [item for part in parts for item in part]
-        characters = set("".join(items))
-        if BOUNDARY in characters:
-            raise UserError(f"The list holds U+{ord(BOUNDARY):X}, which marks an item's end here.")
-        characters.add(BOUNDARY if "\n" in characters else "\n")
-        self.tokenizer = grow(known.get("target"), settings.tokenizer, characters)
-        self.vocabulary, self.mark = {"target": self.tokenizer}, boundary_of(self.tokenizer)
         self._hashes = item_hashes(items).unique()
-
-        parts = [self._fitting(part) for part in parts]
-        self.train_items, self.val_items = self._divide_items(parts, len(items))
+        self.train_items, self.val_items = self._divide_items(self._fitting(parts), len(items))
         self._held_out_hashes = item_hashes(self.val_items).unique()
-        fitting = self.train_items + self.val_items
-        self.epochs = Epochs(len(self.train_items), settings.seed)
-        self.examples = len(self.train_items)
-        self.training_size = sum(len(item) + 1 for item in self.train_items)
-        self.longest = max(map(len, fitting)) + 1
-        self.validation_size = sum(len(item) + 1 for item in self.val_items)
+        self._multiline = any("\n" in item for item in items)
+
+        self.tokenizer = item_tokenizer(
+            known.get("target"), settings.tokenizer, settings.vocab_size, self.train_items, items
+        )
+        self.vocabulary, self.mark = {"target": self.tokenizer}, boundary_of(self.tokenizer)
+        self.mark_id = self.tokenizer.ids[self.mark]
+        self._train, self._val = (EncodedItems(split, self.tokenizer) for split in self._splits)
+        self._lengths = np.concatenate((self._train.lengths, self._val.lengths))
+        self.longest_item = int(self._lengths.max())  # in tokens, with its end mark
+        self.training_size, self.validation_size = len(self._train.ids) - 1, len(self._val.ids) - 1
+        self._take(settings)
+
+    def _take(self, settings: Settings) -> None:
+        super()._take(settings)
+        self._parts = Parts(self._train, settings.block_size)
+        self.examples, self.epochs = len(self._parts), Epochs(len(self._parts), settings.seed)
+        self.longest = min(self.longest_item, settings.block_size)
         self.summary = (
-            f"{len(fitting):,} items "
+            f"{len(self._lengths):,} items "
             f"({len(self.train_items):,} to train on, {len(self.val_items):,} to validate)"
         )
+        if too_long := int((self._lengths > settings.block_size).sum()):
+            self.summary += (
+                f"; {too_long:,} too long for block_size {settings.block_size}, and learnt in parts"
+            )
 
     def rows(self, step: int, progress: float) -> Tensor:
         size = self.settings.examples_per_step
-        return self._padded([self.train_items[i] for i in self.epochs.take(step * size, size)])
+        numbers = self.epochs.take(step * size, size)
+        return pad(self._parts.take(numbers, (self.settings.seed, step)), IGNORE)
 
     def validation(self, most: int = 0) -> Iterator[Batch]:
-        items = sorted(self._subset(self.val_items, most), key=len)
-        groups = in_groups(items, max(1, SCORING_TOKENS // self.longest))
-        return map(one_place_on, map(self._padded, groups))
+        windows = [w for ids in self._val for w in scoring_windows(ids, self.settings.block_size)]
+        by_length = sorted(self._subset(windows, most), key=len)
+        return map(next_token_batch, in_groups(by_length, max(1, SCORING_TOKENS // self.longest)))
 
     def sample(self, model: GPT) -> str:
-        count = max(1, min(8, self.settings.sample_tokens // self.longest))
-        length = min(self.longest, max(self.settings.sample_tokens, SHORT_ITEM))
+        count = max(1, min(8, self.settings.sample_tokens // self.longest_item))
+        least = SHORT_ITEM if self.tokenizer.kind != "bpe" else 0
+        length = min(self.longest_item, max(self.settings.sample_tokens, least))
         return self.shown(self.sample_items(model, count, length))
 
     def sample_items(self, model: GPT, count: int, length: int) -> list[str]:
         steps = stream_text(
             model,
             self.tokenizer,
-            self.mark,
+            "",
             length,
             Sampling(),
             num_samples=count,
-            stop=[self.mark],
             seed=self.settings.seed,
+            mark=self.mark_id,
         )
         return joined(steps)
 
     def target_ids(self, most: int) -> tuple[np.ndarray, np.ndarray]:
-        texts = (self.mark.join(["", *items[:most], ""])[:most] for items in self._splits)
-        train, validation = (np.array(self.tokenizer.encode(text)) for text in texts)
-        return train, validation
+        return self._train.ids[:most].astype(np.int64), self._val.ids[:most].astype(np.int64)
+
+    def held_out_ids(self) -> Iterable[Ids]:
+        return self._val
 
     def excerpts(self, tokens: int) -> list[str]:
         return [self.shown(items[:5])[:tokens] for items in self._splits]
@@ -113,7 +124,12 @@ class LinesTask(Task):
         return (f"{item}\n" for item in dataset.items())
 
     def keepsakes(self) -> dict[str, Tensor]:
-        return {"item_hashes": self._hashes, "held_out_hashes": self._held_out_hashes}
+        return {
+            "item_hashes": self._hashes,
+            "held_out_hashes": self._held_out_hashes,
+            "longest_item": torch.tensor([self.longest_item]),
+            "multiline": torch.tensor([int(self._multiline)]),
+        }
 
     def seen_share(self, trained: Self) -> float:
         return seen_items(trained.train_items, self.val_items)
@@ -134,7 +150,7 @@ class LinesTask(Task):
         return self.train_items, self.val_items
 
     def shown(self, items: list[str]) -> str:
-        return ("\n\n" if self.mark == BOUNDARY else "\n").join(items)
+        return ("\n\n" if self._multiline else "\n").join(items)
 
     def _divide_items(self, parts: list[list[str]], count: int) -> tuple[list[str], list[str]]:
         """`count` is of all the items, those that are too long included."""
@@ -146,20 +162,6 @@ class LinesTask(Task):
     def _known_items(self, held_out: bool) -> list[str]:
         return self.train_items + (self.val_items if held_out else [])
 
-    def _fitting(self, items: list[str]) -> list[str]:
-        block_size = self.settings.block_size
-        fitting = [item for item in items if len(item) < block_size]
-        if len(fitting) < len(items):
-            message = (
-                f"{len(items) - len(fitting):,} of {len(items):,} items are too long for "
-                f"block_size {block_size}; --block-size {max(map(len, items)) + 1} "
-                "would hold them all."
-            )
-            if len(fitting) < 2:
-                raise UserError(message)
-            log.warning(f"{message} They are left out.")
-        return fitting
-
-    def _padded(self, items: list[str]) -> Tensor:
-        marked = (f"{self.mark}{item}{self.mark}" for item in items)
-        return pad(list(map(self.tokenizer.encode, marked)), IGNORE)
+    def _fitting(self, parts: list[list[str]]) -> list[list[str]]:
+        """All of them do, in parts. Runs of earlier releases left out the long ones."""
+        return parts

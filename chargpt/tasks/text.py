@@ -1,6 +1,6 @@
 """Running text: predict each character from those before it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Self
 
 import numpy as np
@@ -75,6 +75,9 @@ class TextTask(Task):
 
     def target_ids(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         return self.train_ids[:most], self.val_ids[:most]
+
+    def held_out_ids(self) -> Iterable[Ids]:
+        return [self.val_ids]
 
     def seen_share(self, trained: Self) -> float:
         return seen_text(trained._texts[0], self._texts[1])

@@ -45,7 +45,9 @@ def is_column_name(cell: str) -> bool:
     return len(words) <= 2 and any({word, word.removesuffix("s")} & known for word in words)
 
 
-def named_columns(file: object, names: Sequence[str], wanted: Sequence[str]) -> list[str]:
+def named_columns(
+    file: object, names: Sequence[str], wanted: Sequence[str], cure: str = "Pass --column with one."
+) -> list[str]:
     """By name or the end of a dotted one, in any letter case, or by number from 1."""
     known = {str(number): name for number, name in enumerate(names, 1)}
     known |= {name.casefold(): name for name in names} | {name: name for name in names}
@@ -59,7 +61,7 @@ def named_columns(file: object, names: Sequence[str], wanted: Sequence[str]) -> 
             problem = (
                 f"several columns end in {want!r}" if matches else f"it has no column {want!r}"
             )
-            raise ColumnError(file, problem, matches or names, "Pass --column with one.")
+            raise ColumnError(file, problem, matches or names, cure)
         found += matches
     return found
 

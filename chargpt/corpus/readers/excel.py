@@ -19,7 +19,7 @@ class Sheet(Grid):
 
     def __init__(self, rows: list[Row], reading: Reading) -> None:
         self.rows = rows
-        super().__init__(reading.header, reading.column, reading.pairs)
+        super().__init__(reading.header, reading.wanted, reading.pairs)
 
     def _rows(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -37,7 +37,7 @@ class Workbook:
             self._parsed = parsed_once(path, "workbook", lambda: _rows_by_sheet(path))
         sheets = {name: Sheet(rows, reading) for name, rows in self._parsed.value.items() if rows}
         parts = [Part((name,), list(sheet.records())) for name, sheet in sheets.items()]
-        pool = Pool(parts, reading.column)
+        pool = Pool(parts, reading.wanted)
         self.names, self.elsewhere, self.records = pool.names, pool.elsewhere, pool.records
         taken = {name: sheets[name] for (name,), _ in pool.taken}
         self.has_header = any(sheet.has_header for sheet in taken.values())

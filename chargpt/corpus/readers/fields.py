@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from chargpt.corpus.reading import normalise
@@ -15,6 +15,25 @@ _UTF8_BYTES = re.compile("[\xc2-\xf4][\x80-\xbf]")
 
 class Number(str):
     """A number, as it was written."""
+
+
+class NestedRecord(dict[str, str]):
+    """A record with lists in it. It keeps their shape, so that a template can take each turn."""
+
+    def __init__(self, cells: dict[str, str], value: Any, flattener: "Flattener") -> None:
+        super().__init__(cells)
+        self.value, self.flattener = value, flattener
+        self.paths: dict[str, str] = {}  # of the fields that have been given other names
+
+    def turns(self, names: Sequence[str]) -> tuple[list[str], list[dict[str, str]]]:
+        """The names that lie in a list of objects, and a record for each object of the longest."""
+        paths = {name: self.paths.get(name, name) for name in names}
+        wanted = list(paths.values())
+        found = {name: list(_each_turn(self.value, paths[name], wanted)) for name in names}
+        longest: list[Any] = max(found.values(), key=len)
+        records = map(self.flattener.record, longest)
+        turns = [{name: record.get(paths[name], "") for name in names} for record in records]
+        return [name for name in names if found[name][1:]], turns
 
 
 class Flattener:
@@ -32,8 +51,9 @@ class Flattener:
         fields: dict[str, list[str]] = {}
         for name, text in _leaves(value if isinstance(value, dict) else {"text": value}, ""):
             fields.setdefault(name, []).append(text if text.isascii() else self._clean(text))
-        self.lists.update(name for name, texts in fields.items() if texts[1:])
-        return {name: normalise(_joined(texts)) for name, texts in fields.items()}
+        self.lists.update(lists := [name for name, texts in fields.items() if texts[1:]])
+        record = {name: normalise(_joined(texts)) for name, texts in fields.items()}
+        return NestedRecord(record, value, self) if lists else record
 
     def _clean(self, text: str) -> str:
         if _UTF8_BYTES.search(text):
@@ -73,6 +93,24 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, str]]:
             name,
             "" if value is None else json.dumps(value) if type(value) is bool else str(value),
         )
+
+
+def _each_turn(value: Any, path: str, wanted: Sequence[str], at: str = "") -> Iterator[Any]:
+    """`value` once for each object in the lists on the way to a field, cut to what is wanted."""
+    if isinstance(value, list):
+        for part in value:
+            yield from _each_turn(part, path, wanted, at)
+    elif not isinstance(value, dict):
+        yield value
+    else:
+        needed = {
+            k: v for k, v in value.items() if any(f"{w}.".startswith(f"{at}{k}.") for w in wanted)
+        }
+        if (key := next((k for k in needed if path.startswith(f"{at}{k}.")), None)) is None:
+            yield needed
+            return
+        for inner in _each_turn(value[key], path, wanted, f"{at}{key}."):
+            yield needed | {key: inner}
 
 
 def _joined(texts: list[str]) -> str:

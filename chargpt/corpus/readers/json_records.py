@@ -27,9 +27,15 @@ class JsonRecords:
     has_header = True
 
     def __init__(
-        self, file: TextFile, pairs: bool, wanted: Sequence[str] = (), items: bool = False
+        self,
+        file: TextFile,
+        pairs: bool,
+        wanted: Sequence[str] = (),
+        items: bool = False,
+        turns: bool = False,
     ) -> None:
-        self.file, self._pairs, self._wanted = file, pairs, wanted
+        """With `turns`, a list of objects in a list is one record, as a conversation is."""
+        self.file, self._pairs, self._wanted, self._turns = file, pairs, wanted, turns
         self._pool: Pool | None = None
         start = [line for _, line in islice(self._lines(), 2)]
         try:
@@ -72,7 +78,7 @@ class JsonRecords:
             return self._parse(text, 1) if text.strip() else []
 
         self._parsed = parsed_once(path, ("json", self.file.encoding), parse)
-        found, numbers = list(find_records(self._parsed.value, apart)), count(1)
+        found, numbers = list(find_records(self._parsed.value, apart, turns=self._turns)), count(1)
         self._flattener = self._flattener_for([value for _, values in found for value in values])
         parts = [
             Part(place, [(next(numbers), self._flattener.record(value)) for value in values])
@@ -84,6 +90,8 @@ class JsonRecords:
     def _flattener_for(self, values: list[Any]) -> Flattener:
         """Rows with numbers are a table's, and rows of many lengths the lines of texts."""
         rows = [value for value in values if isinstance(value, list)]
+        if self._turns and any(isinstance(cell, dict) for row in rows for cell in row):
+            return Flattener(cells=False)
         if self._pairs or self._wanted:
             return Flattener(whole=not self._pairs)
         if any(isinstance(cell, Number) for row in rows for cell in row):
@@ -122,7 +130,7 @@ def is_json_lines(file: TextFile) -> bool:
 
 
 def read(file: TextFile, reading: Reading) -> Source:
-    table = JsonRecords(file, reading.pairs, reading.column, reading.items)
+    table = JsonRecords(file, reading.pairs, reading.wanted, reading.items, bool(reading.template))
     return RecordSource(file.path, reading, table, file.encoding)
 
 

@@ -19,10 +19,13 @@ FEWEST_ENTRIES = 8  # of an object of texts, before its keys are taken for title
 MOST_COLUMNS = 50  # an object with more inner keys than this, and few outer ones, is by column
 
 
-def find_records(value: Any, apart: bool, place: Place = ()) -> Found:
-    """`apart` makes a record of each string of a list that stands beside other fields."""
+def find_records(value: Any, apart: bool, place: Place = (), turns: bool = False) -> Found:
+    """`apart` makes a record of each string of a list that stands beside other fields.
+
+    `turns` keeps a list of objects together, where it is in a list itself.
+    """
     if isinstance(value, list):
-        yield place, list(_elements(value))
+        yield place, list(_elements(value, turns))
     elif not isinstance(value, dict):
         yield place, [value]
     elif (rows := _rows(value)) is not None:
@@ -32,17 +35,18 @@ def find_records(value: Any, apart: bool, place: Place = ()) -> Found:
         yield from (
             [(place, [value])]
             if is_pieces(key, inner)
-            else find_records(inner, apart, (*place, key))
+            else find_records(inner, apart, (*place, key), turns)
         )
     else:
-        yield from _opened(value, apart, place)
+        yield from _opened(value, apart, place, turns)
 
 
-def _elements(values: list[Any]) -> Iterator[Any]:
+def _elements(values: list[Any], turns: bool) -> Iterator[Any]:
     """A list of plain values is a row. Any other list in a list is only more of it."""
     for value in values:
-        if isinstance(value, list) and not _is_plain(value):
-            yield from _elements(value)
+        inner = list if turns else (list, dict)
+        if isinstance(value, list) and any(isinstance(part, inner) for part in value):
+            yield from _elements(value, turns)
         else:
             yield value
 
@@ -70,7 +74,7 @@ def _rows(value: dict[str, Any]) -> list[Any] | None:
     return None
 
 
-def _opened(value: dict[str, Any], apart: bool, place: Place) -> Found:
+def _opened(value: dict[str, Any], apart: bool, place: Place, turns: bool) -> Found:
     lists = {key: part for key, part in value.items() if part and _is_plain(part)}
     texts = {key: part for key, part in lists.items() if Number not in map(type, part)}
     columns = len(lists) > 1 and len(set(map(len, lists.values()))) == 1
@@ -82,7 +86,7 @@ def _opened(value: dict[str, Any], apart: bool, place: Place) -> Found:
         elif key in lists and apart:
             yield from () if columns else [(place, [{key: cell} for cell in part])]
         elif key not in lists and isinstance(part, list | dict) and not is_pieces(key, part):
-            yield from find_records(part, apart, (*place, key))
+            yield from find_records(part, apart, (*place, key), turns)
         else:
             own[key] = part
     if columns and apart:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from chargpt.corpus.readers.columns import text_sizes
-from chargpt.corpus.readers.fields import WHOLE_ROW
+from chargpt.corpus.readers.fields import WHOLE_ROW, NestedRecord
 
 
 class Part(NamedTuple):
@@ -64,5 +64,11 @@ def _renaming(part: Part, wanted: Sequence[str]) -> dict[str, str] | None:
 
 
 def _renamed(part: Part, names: dict[str, str]) -> Part:
-    records = [(n, {names.get(k, k): v for k, v in record.items()}) for n, record in part.records]
-    return Part(part.place, records)
+    def renamed(record: dict[str, str]) -> dict[str, str]:
+        cells = {names.get(name, name): cell for name, cell in record.items()}
+        if isinstance(record, NestedRecord):
+            cells = NestedRecord(cells, record.value, record.flattener)
+            cells.paths = {new: old for old, new in names.items()}
+        return cells
+
+    return Part(part.place, [(number, renamed(record)) for number, record in part.records])

@@ -1,4 +1,4 @@
-"""Files of records, such as a table's rows. One field of each is the text, or two are a pair."""
+"""Files of records, such as a table's rows. A field or a template is the text; two are a pair."""
 
 import logging
 from collections import Counter
@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Protocol
 
 from chargpt.corpus.readers import columns
+from chargpt.corpus.readers.fields import NestedRecord
 from chargpt.corpus.readers.source import SAMPLED_RECORDS, Omissions, Pair, Source, checked_pair
-from chargpt.corpus.reading import Reading, split_at
+from chargpt.corpus.reading import Reading, normalise, split_at
+from chargpt.corpus.template import Template
 from chargpt.corpus.textfile import CHUNK_BYTES
 
 log = logging.getLogger(__name__)
@@ -43,10 +45,14 @@ class RecordSource(Source):
         self.table, self.form = table, form
         first = [record for _, record in islice(table.records(), SAMPLED_RECORDS)]
         self.notes, self.columns, self._counted = list(table.notes), list[str](), False
+        self._template: Template | None = None
         if not first:
             return
-        if reading.column and (reading.strict or columns.has_columns(table.names, reading.column)):
-            self.columns = columns.named_columns(self.path, table.names, reading.column)
+        wanted = reading.wanted
+        if wanted and (reading.strict or columns.has_columns(table.names, wanted)):
+            cure = "Name those in --template." if reading.template else "Pass --column with one."
+            self.columns = columns.named_columns(self.path, table.names, wanted, cure)
+            self._template = Template(reading.template) if reading.template else None
         elif not reading.pairs:
             self.columns = [columns.text_column(self.path, table.names, first, reading.items)]
         elif len(table.names) < 2:
@@ -55,7 +61,7 @@ class RecordSource(Source):
             self.columns = columns.pair_columns(self.path, table.names, first, table.has_header)
             if table.lists & set(self.columns):  # such as the roles and turns of a chat
                 raise columns.unclear_pair(self.path, table.names)
-        guessed = not (reading.column and reading.strict)
+        guessed = not ((wanted and reading.strict) or self._template)
         if guessed and (len(table.names) > len(self.columns) or table.has_header):
             self.notes.append(f"reading {self._named()} (--column picks another)")
 
@@ -71,7 +77,7 @@ class RecordSource(Source):
             others = (cell for cell in record.items() if cell[0] not in self.columns)
             unread.append({k: v for k, v in others if "".join(v.split()) not in known})
         places = Counter({f"in {name!r}": n for name, n in columns.text_sizes(unread).items()})
-        cure = "--column picks another"
+        cure = "--template can name them" if self._template else "--column picks another"
         if len(unread) == SURVEYED_RECORDS:
             cure = f"counted in the first {SURVEYED_RECORDS:,} records; {cure}"
         return Omissions(read, places + self.table.elsewhere, cure)
@@ -101,7 +107,7 @@ class RecordSource(Source):
     def texts(self) -> Iterator[str]:
         lacking, instead = 0, Counter[str]()
         for _, record in self.table.records():
-            if (text := record.get(self.columns[0], "")).strip():
+            if (text := self._document(record)).strip():
                 yield text
             elif any(record.values()):
                 lacking += 1
@@ -116,5 +122,24 @@ class RecordSource(Source):
             log.warning(f"{self.path}: {note}.")
         self._counted = True
 
+    def _document(self, record: dict[str, str]) -> str:
+        if not (template := self._template):
+            return record.get(self.columns[0], "")
+        names = dict(zip(template.fields, self.columns, strict=True))
+
+        def cells(own: dict[str, str]) -> dict[str, str]:
+            return {field: own.get(name, "").strip() for field, name in names.items()}
+
+        if not any(cells(record).values()):
+            return ""
+        inner, turns = record.turns(self.columns) if isinstance(record, NestedRecord) else ([], [])
+        if not inner:
+            return normalise(template.fill(cells(record)))
+        fields = [field for field, name in names.items() if name in inner]
+        spoken = (turn for turn in map(cells, turns) if any(turn[field] for field in fields))
+        return normalise(template.fill_turns(cells(record), fields, spoken))
+
     def _named(self) -> str:
+        if self._template:
+            return f"columns {', '.join(map(repr, self.columns))}"
         return f"column {' -> '.join(map(repr, self.columns))}" if self.columns else "no rows"

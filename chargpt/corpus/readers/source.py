@@ -60,7 +60,10 @@ class Source(ABC):
 
     def items(self) -> Iterator[str]:
         chunks = limits.bounded(self.chunks(), limits.HELD_BYTES, self.path, "Use a part of it.")
-        return split_at("".join(chunks), self.reading.separator or "\n")
+        text = "".join(chunks)
+        if self.reading.whole_files:
+            return filter(None, [text.strip()])
+        return split_at(text, self.reading.separator or "\n")
 
     def pairs(self) -> Iterator[Pair]:
         raise UserError(f"{self.path} is no table. Pairs come from a TSV, CSV or JSON file.")

@@ -89,5 +89,5 @@ def _agreeing_rows(lines: list[str], delimiter: str) -> float:
 
 
 def read(file: TextFile, reading: Reading) -> Source:
-    table = Table(file, reading.header, reading.column, reading.pairs)
+    table = Table(file, reading.header, reading.wanted, reading.pairs)
     return RecordSource(file.path, reading, table, file.encoding)

@@ -88,6 +88,9 @@
  * @property {boolean} items Whether the model writes the items of a list.
  * @property {number} start The id before every item, and in place of an empty prompt.
  * @property {number | null} stop The id that ends a sample.
+ * @property {number} longest Every item that the model learnt has fewer tokens than this.
+ * @property {number} length An item that has not ended after so many tokens is cut off.
+ * @property {Record<string, [atWordStart: string, elsewhere: string]>} stand_ins For characters that the model lacks.
  */
 
 export {};

@@ -147,18 +147,23 @@ export class Playground {
   }
 
   begin() {
-    const { items, start, stop } = this.model.vocabulary;
-    const blockSize = this.model.config.block_size;
-    const { ids, unknown } = this.tokenizer.encode(
+    const { items, start, stop, longest, length } = this.model.vocabulary;
+    const { ids, unknown, changes } = this.tokenizer.encode(
       items ? this.prompt.value.replace(/^\n+|\n+$/g, "") : this.prompt.value,
     );
     this.message.textContent = unknown.length
       ? `The model has never seen ${unknown.slice(0, 8).map(visible).join(" ")}. Leave that out.`
-      : items && (ids.length >= blockSize || ids.includes(start))
-        ? `Type the start of one item, in under ${blockSize} characters.`
+      : items && (ids.length >= longest || ids.includes(start))
+        ? `Type the start of one item, in under ${longest} characters.`
         : "";
     this.message.className = this.message.textContent ? "warning" : "note";
     if (this.message.textContent) return;
+    if (changes.size) {
+      const [typed, read] = [changes.keys(), changes.values()].map((characters) =>
+        [...characters].slice(0, 8).map(visible).join(" "),
+      );
+      this.message.textContent = `The model has never seen ${typed}, so it reads ${read}.`;
+    }
 
     const hidden = items || !ids.length ? 1 : 0;
     this.beginning = { ids: hidden ? [start, ...ids] : ids, hidden };
@@ -170,7 +175,7 @@ export class Playground {
     this.stop.disabled = false;
     const amount = this.length.valueAsNumber;
     const size = items
-      ? { samples: amount, length: blockSize - ids.length }
+      ? { samples: amount, length }
       : { samples: 1, length: amount };
     const order = {
       prompt: this.beginning.ids,

@@ -13,19 +13,27 @@ export class Tokenizer {
     this.ids = new Map(vocabulary.tokens.map((token, id) => [token, id]));
   }
 
-  /** @type {(typed: string) => { ids: number[], unknown: string[] }} */
+  /** @type {(typed: string) => { ids: number[], unknown: string[], changes: Map<string, string> }} */
   encode(typed) {
     const text = typed.replaceAll("\ufeff", "").normalize("NFC");
+    const changes = new Map();
     if (this.vocabulary.kind === "byte") {
       return {
         ids: Array.from(new TextEncoder().encode(text), (byte) => FIRST_BYTE + byte),
         unknown: [],
+        changes,
       };
     }
-    const characters = [...text];
+    const characters = [...text].map((character, index, all) => {
+      const standIns = this.vocabulary.stand_ins[character];
+      if (!standIns) return character;
+      changes.set(character, standIns[/[\s([{]/.test(all[index - 1] ?? " ") ? 0 : 1]);
+      return changes.get(character);
+    });
     return {
       ids: characters.flatMap((character) => this.ids.get(character) ?? []),
       unknown: [...new Set(characters.filter((character) => !this.ids.has(character)))],
+      changes,
     };
   }
 

@@ -12,6 +12,7 @@ from chargpt.tasks.base import Task
 from chargpt.tasks.lines import LinesTask
 
 SAMPLE_TOKENS, SAMPLE_ITEMS, SHOWN_TOKENS = 400, 20, 600
+LONGEST_SHOWN = 2048  # tokens of one item
 
 
 def describe_outcome(task: Task, model: Any, state: RunState, last: Record) -> str:
@@ -23,7 +24,9 @@ def describe_outcome(task: Task, model: Any, state: RunState, last: Record) -> s
     if task.settings.sample_tokens:
         sample, copied = _items(task, model) if isinstance(task, LinesTask) else _text(task, model)
         lines += ["", textwrap.indent(sample.strip("\n"), "    | ", lambda _: True), "", copied]
-    if state.step >= rule.most_steps(task.settings, task.steps_per_pass):
+    if state.step >= rule.most_steps(
+        task.settings, task.steps_per_pass, rule.text_of(task).long_items
+    ):
         lines.append(
             "It has learnt what it can from this: more time would not help. More text would."
         )
@@ -40,7 +43,7 @@ def _text(task: Task, model: Any) -> tuple[str, str]:
 
 
 def _items(task: LinesTask, model: Any) -> tuple[str, str]:
-    count = max(2, min(SAMPLE_ITEMS, SHOWN_TOKENS * int(task.examples) // task.training_size))
-    items = task.sample_items(model, count, task.longest)
+    count = max(2, min(SAMPLE_ITEMS, SHOWN_TOKENS * len(task.train_items) // task.training_size))
+    items = task.sample_items(model, count, min(task.longest_item, LONGEST_SHOWN))
     copied = sum(task.copy_finder().wholly_copied(items))
     return task.shown(items), f"{copied} of these {count} are copied from the training items."

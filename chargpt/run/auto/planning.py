@@ -5,10 +5,13 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain, islice
 
 from chargpt.cli import counted, quiet
 from chargpt.compat.aliases import unnamed_loop
+from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.lists import is_list
+from chargpt.corpus.readers.records import RecordSource
 from chargpt.errors import UserError
 from chargpt.monitor.progress import Display
 from chargpt.run.assembly import build_trainer
@@ -28,7 +31,8 @@ from chargpt.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
-LOOKED_AT = 200_000  # characters, to tell a list by
+LOOKED_AT, LOOKED_AT_CELLS = 200_000, 200  # characters or records, to tell a list by
+FEWEST_WORKS = 3
 LARGEST_LIST = 50_000_000  # characters: a list is held in memory, and running text is not
 SLOW_MACHINE = (
     5e9  # of rule.cost a second: the first size to be timed must not waste a short budget
@@ -82,7 +86,8 @@ def read_corpus(settings: Settings, known: Vocabulary) -> Task:
         return load_task(rule.chosen(settings, block_size=context), known)
     task = load_task(replace(settings, block_size=1), known)  # no text is too short for that
     size = task.training_size + task.validation_size
-    if _may_be_list(settings) and size < LARGEST_LIST and is_list(task.excerpts(LOOKED_AT)[0]):
+    may_be_list = _may_be_list(settings) and size < LARGEST_LIST
+    if may_be_list and (_holds_works(datasets[0]) or is_list(task.excerpts(LOOKED_AT)[0])):
         with quiet("chargpt.corpus"):  # its notices have been given
             return read_corpus(replace(settings, task="lines"), known)
     share = min(settings.val_fraction, float(f"{rule.MOST_VALIDATION / size:.2g}"))
@@ -93,13 +98,23 @@ def _may_be_list(settings: Settings) -> bool:
     return "task" in settings.choose and settings.tokenizer == "char"
 
 
+def _holds_works(dataset: Dataset) -> bool:
+    """Whether it is a table whose cells have several lines each, as songs and recipes do."""
+    tables = [source for source in dataset.sources if isinstance(source, RecordSource)]
+    with quiet("chargpt.corpus"):
+        cells = list(
+            islice(chain.from_iterable(table.texts() for table in tables), LOOKED_AT_CELLS)
+        )
+    several_lines = sum("\n" in cell.strip() for cell in cells)
+    return tables == dataset.sources and several_lines > max(FEWEST_WORKS - 1, len(cells) / 2)
+
+
 def _plan(
     task: Task, step_seconds: Callable[[Task], float], processes: int, seconds: float
 ) -> tuple[Settings, int, str]:
     """The settings, the most steps that are worth taking, and the plan in words."""
     given, began = task.settings, time.monotonic()
-    item_length = task.training_size / task.examples if given.task == "lines" else 0
-    text = rule.Text(task.training_size, task.vocab_size, item_length)
+    text = rule.text_of(task)
     step_limit = math.inf if "max_iters" in given.choose else given.max_iters
 
     # A larger model uses the machine better, so the size that looks best is timed in its turn.
@@ -113,7 +128,7 @@ def _plan(
         size = rule.largest_size(text, work, step_limit)
     task = task.with_settings(rule.with_size(given, size, text, processes))
 
-    most = rule.most_steps(given, task.steps_per_pass)
+    most = rule.most_steps(given, task.steps_per_pass, text.long_items)
     most = most if step_limit == math.inf else given.max_iters
     fitting = (seconds - (time.monotonic() - began)) / timings[size]
     steps = int(min(most, max(1, fitting)))
@@ -139,7 +154,8 @@ def _describe(
         kind, other = "a list, whose items stand alone", "--task text reads it as running text"
     else:
         kind, other = "running text", "--task lines reads each line as an item of a list"
-    hint = f" ({other})" if _may_be_list(given) and not settings.separator else ""
+    cut = settings.separator or settings.whole_files
+    hint = f" ({other})" if _may_be_list(given) and not cut else ""
     return (
         f"Plan    This is {kind}{hint}.\n"
         f"        {counted(settings.n_layer, 'block')} of width {settings.n_embd}, context "

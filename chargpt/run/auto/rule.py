@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from chargpt.settings import Settings
+from chargpt.tasks.base import Task
+from chargpt.tasks.lines import LinesTask
 
 
 class Size(NamedTuple):
@@ -34,6 +36,7 @@ FINE_TUNING_PASSES = 4
 FINE_TUNING = {"muon_lr_scale": 4.0, "weight_decay": 0.05, "dropout": 0.1}
 FINE_TUNING |= {"embedding_lr_scale": 5.0, "eval_tokens": 8192}
 LONGEST_ITEM = 2048
+LONG_ITEMS = 128  # tokens, on average: such items, as poems are, train as running text does
 MUON_RATE = 0.02
 DECAY_IN_A_PASS = 0.7  # so that what is only seen once a pass has half faded by the next
 MOST_VALIDATION = 100_000  # tokens; more would take time from training, and tell no more
@@ -44,7 +47,14 @@ class Text(NamedTuple):
 
     tokens: int  # to train on
     alphabet: int
-    item_length: float  # a list's mean; 0 for running text
+    item_length: float  # a list's mean; 0 for running text, and for long items
+    long_items: float = 0  # their mean
+
+
+def text_of(task: Task) -> Text:
+    mean = task.training_size / len(task.train_items) if isinstance(task, LinesTask) else 0
+    short, long = (mean, 0.0) if mean <= LONG_ITEMS else (0.0, mean)
+    return Text(task.training_size, task.vocab_size, short, long)
 
 
 def cost(size: Size, text: Text) -> float:
@@ -79,22 +89,24 @@ def with_size(settings: Settings, size: Size, text: Text, processes: int = 1) ->
     settings = chosen(settings, short_context_fraction=0.7 if size.block_size > 64 else 0.0)
     most, steps = (size.step_tokens / 3, 30) if text.item_length else (size.step_tokens, 50)
     step_tokens = _within(256, text.tokens / steps, most)  # a small text, in small steps
-    examples = step_tokens / (text.item_length or settings.block_size)
+    examples = step_tokens / min(
+        text.item_length or text.long_items or math.inf, settings.block_size
+    )
     examples /= settings.gradient_accumulation_steps
     return chosen(settings, batch_size=max(processes, round(examples)))
 
 
 def list_context(lengths: list[int]) -> int:
-    """Room for every item but a freak, to whose length each batch that drew it would be padded."""
+    """Room for every item but a freak, to whose length a batch would be padded."""
     usual = sorted(lengths)[len(lengths) * 19 // 20] if lengths else 0
     limit = _within(128, 4 * usual, LONGEST_ITEM)
     return 1 + max((length for length in lengths if length < limit), default=LONGEST_ITEM - 1)
 
 
-def most_steps(settings: Settings, steps_per_pass: float) -> int:
+def most_steps(settings: Settings, steps_per_pass: float, long_items: float = 0) -> int:
     if settings.init_from:
         return max(40, round(FINE_TUNING_PASSES * steps_per_pass))
-    return max(200, round(MOST_PASSES[settings.task] * steps_per_pass))
+    return max(200, round(MOST_PASSES["text" if long_items else settings.task] * steps_per_pass))
 
 
 def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: float) -> Settings:
