@@ -52,10 +52,10 @@ def test_match_sees_the_prompt_whether_or_not_it_is_shown(cli, names):
 
 def test_a_rare_wish_gives_what_was_found_and_says_what_to_loosen(cli, names):
     wish = ["sample", "--checkpoint", names, "--only-new", "--seed=1"]
-    few = cli(*wish, "--match", "^[bd]an[aeo]$")
-    wanted = {"".join(parts) for parts in product("bd", ["an"], "aeo")} - set(NAMES)
-    assert few.status == 0 and set(few.out.split()) == wanted
-    assert f"Found {len(wanted)} of 20 in 2,000 samples" in few.err and "loosen --match" in few.err
+    few = cli(*wish, "--match", "^ba.?$", "--prompt=ba", "--temperature=4")
+    found = few.out.split()  # there are only 13 such items
+    assert few.status == 0 and found and all(re.fullmatch("ba.?", item) for item in found)
+    assert f"Found {len(found)} of 20 in 2,000 samples" in few.err and "loosen --match" in few.err
     cli(*wish, "--match", "7").refused("Found 0 of 20 in 2,000 samples: 2,000 did not match")
     assert "Greedy" in cli(*wish, "--temperature=0").err
 

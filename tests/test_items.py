@@ -118,9 +118,11 @@ def test_the_parts_of_an_item_hold_its_start_and_its_end_and_nothing_of_another(
 
 
 def test_auto_takes_a_table_of_songs_for_a_list(cli):
-    write_table("songs.csv", [("title", "lyrics"), *enumerate(POEMS)])
+    songs = [poem * 4 for poem in POEMS[:6]]
+    write_table("songs.csv", [("title", "lyrics"), *enumerate(songs)])
     assert "a list" in cli("train", "--config=auto", "--data=songs.csv", "--max-iters=2").out
-    assert chargpt.load().is_new([POEMS[0], POEMS[0][:19]]) == [False, True]
+    assert chargpt.load().is_new([songs[0], songs[0][:19]]) == [False, True]
+    assert chargpt.load().settings.block_size == len(songs[0]) + 1
 
 
 @pytest.mark.parametrize("tokenizer", ["byte", "bpe"])

@@ -84,7 +84,10 @@ def with_size(settings: Settings, size: Size, text: Text, processes: int = 1) ->
     if "n_embd" not in settings.choose:
         heads = next(n for n in range(heads, 0, -1) if n == 1 or given["n_embd"] % (2 * n) == 0)
     settings = chosen(settings, n_layer=size.n_layer, n_embd=width, n_head=heads)
-    if not text.item_length:
+    if text.long_items:  # `settings` has room for them whole, which a short run can't afford
+        room = min(settings.block_size, max(size.block_size, FIRST_GUESS.block_size))
+        settings = chosen(settings, block_size=room)
+    elif not text.item_length:
         settings = chosen(settings, block_size=min(size.block_size, max(1, text.tokens // 8)))
     settings = chosen(settings, short_context_fraction=0.7 if size.block_size > 64 else 0.0)
     most, steps = (size.step_tokens / 3, 30) if text.item_length else (size.step_tokens, 50)
