@@ -81,13 +81,13 @@ class LoadedModel:
     def training_task(self) -> Task:
         """The data that the model was trained on, if it is still there and unchanged."""
         cure = "Pass --data to score another file."
-        if "fingerprint" not in self.checkpoint.state:
+        if not (fingerprint := self.checkpoint.state.get("fingerprint")):
             raise UserError(f"{self.path} was imported, so it has no validation split. {cure}")
         try:
-            task = load_task(self.settings, self.checkpoint.vocabulary)
+            task = load_task(self.settings, self.checkpoint.vocabulary, fingerprint)
         except UserError as error:
             raise UserError(f"The model's own corpus can't be read: {error}") from None
-        if task.fingerprint != self.checkpoint.state["fingerprint"]:
+        if task.fingerprint != fingerprint:
             names, since = ", ".join(self.settings.data), corrections_since(self.settings)
             raise UserError(f"The text of {names} has changed since training.{since} {cure}")
         return task

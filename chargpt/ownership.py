@@ -78,8 +78,8 @@ def is_ours(path: Path) -> bool:
         return _marked(folder / CONFIG) and b"\ntensorboard = true" in _head(folder / CONFIG)
     if name.endswith(VOCABULARY) and name != VOCABULARY:
         return _is_vocabulary(path)
-    if name in EXPORT_FILES and holds_export(folder):
-        return True
+    if name in EXPORT_FILES and holds_export(folder):  # only some exports carry code
+        return path.suffix != ".py" or b'"auto_map"' in _head(folder / "config.json")
     if name == CONFIG:  # it may have been edited by hand
         return holds_run(folder) and b"n_layer" in _head(path)
     # Inside a run, a checkpoint may be damaged. An empty log is where a run was killed at once.

@@ -72,6 +72,9 @@ def write_together(stage: Stage, files: Mapping[str, bytes | str], old: Iterable
         for name, content in files.items():
             write_atomically(stage.new / name, content)
         stage.commit(old)
+    except KeyboardInterrupt:  # nothing else would come to finish it
+        stage.settle()
+        raise
     finally:
         if not stage.is_committed:
             stage.settle()

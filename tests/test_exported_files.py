@@ -34,6 +34,12 @@ SHAPES = {
     "by id": {f"k{n}": record | {f"x{n % 2}": n} for n, record in enumerate(RECORDS)},
     "by title": {f"No. {n}": line for n, line in enumerate(LINES)},
     "columns": {"id": dict(enumerate(range(9))), "said": BY_ROW},
+    "columns by name": {
+        "n": dict(zip("abcdefghi", range(9), strict=True)),
+        "said": dict(zip("abcdefghi", LINES, strict=True)),
+    },
+    "numbered columns": {0: dict(enumerate(range(9))), 1: BY_ROW},
+    "groups of lists": {"north": {"said": LINES[:4], "n": 1}, "south": {"said": LINES[4:], "n": 2}},
     "one column": {"said": BY_ROW},
     "index": dict(enumerate(RECORDS)),
     "split": {"columns": ["id", "said"], "index": [*range(9)], "data": [*enumerate(LINES)]},
@@ -139,6 +145,13 @@ HEADERS = {
     "a Series with no index": [(0,), *zip(LINES)],
     "a frame with no names": [("", 0, 1), *((n, 5, line) for n, line in enumerate(LINES))],
     "a form": [("When", QUESTION), *(("3/1/2024 9:00:00", line) for line in LINES)],
+    "a form with names": [("Email", QUESTION), *(("a@b.org", line) for line in LINES)],
+    "Qualtrics": [
+        ("Start", "Q1"),
+        ("Start Date", QUESTION),
+        ('{"ImportId":"a"}', '{"ImportId":"b"}'),
+        *(("3/1/2024", line) for line in LINES),
+    ],
     "one question": [(QUESTION,), *zip(LINES)],
     "one word": [("heard",), *zip(LINES)],
     "none": [("3/1/2024", line) for line in LINES],
@@ -241,6 +254,38 @@ def test_marks_inside_a_books_sentences_are_not_text(mark):
     assert dataset("a.epub", book(body)).items() == ["We rowed 3 m2."]
 
 
+def test_text_that_is_only_styled_as_a_page_break_is_read():
+    body = '<h2 class="pagebreak">IV</h2><p class="nopagebreak">No. See <a href="#e">(3)</a>.</p>'
+    assert dataset("a.epub", book(body)).items() == ["IV", "No. See (3)."]
+
+
+def test_a_page_needs_no_end_to_its_head_and_keeps_the_layout_of_its_code():
+    page = "<html><head><title>T</title><body><p> Run<pre>if a:\n    b()\n\nc()</pre>"
+    assert "".join(dataset("a.html", page).chunks()) == "Run\nif a:\n    b()\n\nc()\n"
+
+
+def test_posts_in_html_and_titles_above_a_header_are_counted(cli):
+    rows = [(LINES[0] * 5,), ("text", "body"), *(("Hi", f"<p>{line}</p>") for line in LINES)]
+    said = cli("data", saved("a.csv", table(rows)), "--text").err
+    assert "in 'body'" in said and f"{5 * len(LINES[0])} above the header" in said
+
+
+def test_messages_that_are_keyed_by_their_ids_are_the_turns_of_their_record(cli):
+    def chat(lines):
+        turns = {f"id-{line}": {"who": "me", "parts": [line]} for line in lines}
+        return {"mapping": {key: {"id": key, "message": turn} for key, turn in turns.items()}}
+
+    path = saved("a.json", json.dumps([chat(LINES[:4]), chat(LINES[4:])]))
+    assert cli("data", path, "--text", "--column=parts").out.splitlines() == LINES
+    turns = cli("data", path, "--text", "--template={who}: {parts}").out
+    assert turns.splitlines() == [f"me: {line}" for line in LINES]
+
+
+def test_a_file_of_only_a_header_does_not_set_the_others_columns(cli):
+    saved("all/a.csv", "id,text\n"), saved("all/b.csv", table([("id", "text"), *enumerate(LINES)]))
+    assert cli("data", "all", "--text", "--column=2").out.splitlines() == LINES
+
+
 def test_a_pdfs_typesetting_is_undone(monkeypatch):
     import pypdf
 
@@ -263,6 +308,8 @@ def test_a_word_file_is_read_with_its_changes_accepted_and_its_asides_counted(cl
     changes = "<w:del><w:r><w:delText>old</w:delText></w:r></w:del>"
     changes += "<w:moveFrom><w:r><w:t>moved</w:t></w:r></w:moveFrom>"
     changes += "<w:ins><w:r><w:t>new</w:t></w:r></w:ins>"
+    ruby = "<w:rt><w:r><w:t>ri</w:t></w:r></w:rt><w:rubyBase><w:r><w:t>ly</w:t></w:r></w:rubyBase>"
+    changes += f"<w:r><w:ruby>{ruby}</w:ruby></w:r>"
     control = f"<w:sdt {nsdecls('w')}><w:sdtContent><w:p>{changes}</w:p></w:sdtContent></w:sdt>"
     document.element.body.insert(0, parse_xml(control))
     grid = document.add_table(2, 2)
@@ -271,7 +318,7 @@ def test_a_word_file_is_read_with_its_changes_accepted_and_its_asides_counted(cl
     document.sections[0].header.paragraphs[0].text = LINES[0] * 4
     document.save("a.docx")
     result = cli("data", "a.docx", "--text")
-    assert result.out.split() == ["new", "wide", "inner"]
+    assert result.out.split() == ["newly", "wide", "inner"]
     assert f"{4 * len(LINES[0])} in headers and footers" in result.err
 
 
@@ -302,10 +349,13 @@ def test_wrapped_sequences_are_no_list(titled):
     bases = "".join(random.Random(0).choices("ACGT", k=400))
     wrapped = "".join(f"{bases[start : start + 60]}\n" for start in range(0, 400, 60))
     assert not is_list((">moss\n" * titled + wrapped) * 4)
+    assert is_list("\n".join([">_<", *(f"name{number}" for number in range(99))]))
 
 
-def test_a_separator_of_signs_cuts_only_where_it_is_a_line():
+def test_a_separator_of_signs_cuts_only_where_it_is_a_line(caplog):
     assert [*split_at("a --- b\n---\nc---\n ----- \nd", "---")] == ["a --- b", "c---", "d"]
+    assert not caplog.text and [*split_at("a # b # c\n#\nd", "#")] == ["a # b # c", "d"]
+    assert "2 of its 3 are not" in caplog.text
     assert [*split_at("a;b;c", ";")] == [*split_at("a<|end|>b\n<|end|>\nc", "<|end|>")] == [*"abc"]
 
 

@@ -3,6 +3,7 @@
 import bz2
 import inspect
 import json
+import re
 import shlex
 import shutil
 import time
@@ -142,6 +143,19 @@ def test_a_format_2_run_keeps_its_files_when_more_kinds_are_read(cli, in_format_
         assert result.status == 0 and f"{2 * len(TEXT) + 1:,} characters" in result.out
     assert cli("eval", "--checkpoint=run").status == 0
     assert cli("data", "all", "--text").out.endswith("more\nand more\n")
+
+
+def test_a_format_2_run_goes_on_without_json_that_it_could_not_read(cli, in_format_2):
+    Path("all").mkdir()
+    Path("all/a.json").write_text(json.dumps([{"text": TEXT}]))
+    in_format_2(data="all")
+    Path("all/b.json").write_text(json.dumps({"train": [{"q": "abc"}], "test": [{"q": "def"}]}))
+    for steps in (2, 3):
+        result = cli("train", "--resume", "--out-dir=run", f"--max-iters={steps}")
+        assert result.status == 0 and re.search(r"began without \S*b.json,", result.err)
+    assert cli("eval", "--checkpoint=run").status == 0
+    Path("all/a.json").write_text(json.dumps([{"text": TEXT[1:]}]))
+    cli("train", "--resume", "--out-dir=run").refused("has changed")
 
 
 def test_a_format_2_list_keeps_the_items_that_it_began_with(cli, in_format_2):

@@ -5,13 +5,14 @@ import itertools
 import os
 import shlex
 import shutil
+from itertools import count
 from pathlib import Path
 
 import pytest
 from conftest import TEXTBOOK, AtStep, flags, posix_only, records, same_weights, train
 
 import chargpt
-from chargpt import files
+from chargpt import files, staging
 from chargpt.__main__ import dispatch
 from chargpt.cli import run_command
 from chargpt.run.recorder import Recorder
@@ -172,6 +173,32 @@ def test_an_export_that_cannot_replace_its_weights_changes_nothing(cli, monkeypa
     monkeypatch.setattr(os, "replace", mapped)
     monkeypatch.setattr(files, "REPLACE_PAUSES", [])
     assert "has the file open" in cli(*export).err and visible("hf") == before
+
+
+def test_an_export_spares_a_model_py_that_it_did_not_write(cli):
+    train(**TEXTBOOK)
+    export = ["export", "--format=hf", "--out=out", "--overwrite"]
+    assert cli(*export).status == 0 and not Path("out/model.py").exists()
+    Path("out/model.py").write_text("mine")
+    assert cli(*export).status == 0
+    train()
+    cli(*export).refused("its own model.py")
+    assert Path("out/model.py").read_text() == "mine"
+
+
+def test_ctrl_c_while_an_export_is_put_in_place_lets_it_finish(cli, monkeypatch):
+    train()
+    export = ["export", "--format=hf", "--out=out", "--overwrite"]
+    cli(*export)
+    whole, calls, rename = visible("out"), count(), staging.rename
+
+    def interrupted(source, target):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        rename(source, target)
+
+    monkeypatch.setattr(staging, "rename", interrupted)
+    assert cli(*export).status == 130 and visible("out").keys() == whole.keys()
 
 
 def test_a_report_never_takes_the_place_of_a_shared_page(cli):

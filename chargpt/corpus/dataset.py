@@ -199,7 +199,7 @@ class Dataset:
         by_number = any(map(str.isdigit, self.reading.wanted))
         orders: dict[frozenset[str], list[str]] = {}
         for source in self.sources:
-            if isinstance(source, RecordSource) and source.table.has_header:
+            if isinstance(source, RecordSource) and source.table.has_header and source.columns:
                 alike = frozenset(source.table.names if by_number else source.columns)
                 if (order := orders.setdefault(alike, source.columns)) != source.columns:
                     source.columns, named = order, " -> ".join(map(repr, order))

@@ -32,7 +32,9 @@ def is_list(text: str) -> bool:
     margin, at_margin = Counter(lengths).most_common(1)[0]
     ends = sum(len(line) < margin for line in lines[1:-1])
     wrapped |= margin >= 40 and at_margin > 0.6 * len(lines) and ends > 1
-    wrapped |= lines[0][0] == ">" and statistics.fmean(line[0] == ">" for line in lines) <= 0.6
+    wrapped |= (
+        lines[0][0] == ">" and 0.05 < statistics.fmean(line[0] == ">" for line in lines) <= 0.6
+    )
     # A blank line after some lines makes paragraphs or stanzas. After every line, it is a style.
     in_paragraphs = 0.05 < (len(every_line) - len(lines)) / len(lines) < 0.9
     terse = statistics.fmean(len(line.encode()) for line in lines) <= TERSE_BYTES

@@ -1,11 +1,14 @@
 """The settings that say how files are read, and the one spelling that all text is given."""
 
+import logging
 import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from chargpt.corpus.template import Template
+
+log = logging.getLogger(__name__)
 
 
 def normalise(text: str) -> str:
@@ -41,5 +44,11 @@ def split_at(text: str, separator: str) -> Iterator[str]:
     if re.fullmatch(r"[^\w\n]+|_+", separator) and (signs := re.escape(separator.strip())):
         # Signs that make a line of their own, as --- does, are punctuation anywhere else.
         rule = rf"(?m)^[^\S\n]*{signs}[{signs}]*[^\S\n]*$"
-        pattern = rule if re.search(rule, text) else pattern
+        if alone := len(re.findall(rule, text)):
+            pattern, inside = rule, re.sub(rule, "", text).count(separator)
+            if inside > alone:
+                log.warning(
+                    f"{separator!r} cuts only where it is a line of its own, and {inside:,} of "
+                    f"its {inside + alone:,} are not. To cut at those, delete the lines that are."
+                )
     return filter(None, map(str.strip, re.split(pattern, text)))

@@ -67,7 +67,7 @@ def open_training(
                 settings, known, hardware, group, started, display, make_optimizer, loop
             )
         else:
-            task = load_task(settings, known)
+            task = load_task(settings, known, saved.state["fingerprint"] if saved else "")
             state = continuation.resumed_state(saved, task) if saved else RunState(task.fingerprint)
             if not parent and (misfit := messages.misfit(task)):
                 log.warning(misfit)

@@ -1,5 +1,8 @@
 """For each kind of task: settings to model, loss, batches, validation and samples."""
 
+from functools import partial
+
+from chargpt.compat.format2_files import with_its_own_files
 from chargpt.settings import Settings
 from chargpt.tasks.base import Task, Vocabulary
 from chargpt.tasks.lines import LinesTask
@@ -15,9 +18,13 @@ TASKS: dict[str, type[Task]] = {
 }
 
 
-def load_task(settings: Settings, known: Vocabulary | None = None) -> Task:
-    """Read the data. Tokens in `known` keep their ids, and any others follow them."""
-    return TASKS[settings.task](settings, known or {})
+def load_task(settings: Settings, known: Vocabulary | None = None, fingerprint: str = "") -> Task:
+    """Read the data. Tokens in `known` keep their ids, and any others follow them.
+
+    `fingerprint` is that of a stored run's data.
+    """
+    load = partial(TASKS[settings.task], settings, known or {})
+    return with_its_own_files(load, settings, fingerprint) if fingerprint else load()
 
 
 def least_parameters(settings: Settings, vocab_size: int) -> int:

@@ -94,15 +94,16 @@ def text_column(file: object, names: Sequence[str], records: Records, items: boo
     if called_text := [name for name in filled if name.casefold() == "text"]:
         return called_text[0]
     # A label or a line of boilerplate counts once, however many records repeat it.
-    letters = {name: sum(map(_letters, {r.get(name, "") for r in records})) for name in filled}
+    cells = _distinct_cells(records)
+    letters = {name: sum(map(_letters, cells.get(name, ()))) for name in filled}
     most = max(filled, key=letters.__getitem__, default="")
     rivals = {name for name in filled if items and name.casefold() in ("name", "names")}
     if letters.get(most) and rivals <= {most}:
         plain = letters[most] >= PLAIN_SHARE * sum(letters.values())
         if plain or [name for name in filled if _words(name)[-1] in TEXT_NAMES] == [most]:
             return most
-        every = {name: sum(_letters(r.get(name, "")) for r in records) for name in filled}
-        if every[most] >= PLAIN_SHARE * sum(every.values()):
+        every = sum(_letters(cell) for record in records for cell in record.values())
+        if sum(_letters(record.get(most, "")) for record in records) >= PLAIN_SHARE * every:
             return most
     raise ColumnError(file, "no one column plainly is the text", names, cure)
 
@@ -134,18 +135,21 @@ def unclear_pair(file: object, names: Sequence[str]) -> ColumnError:
 
 def text_sizes(records: Iterable[dict[str, str]]) -> Counter[str]:
     """The characters of text in each field: no ids, dates or links, and what repeats only once."""
+    cells = _distinct_cells(records)
+    return Counter({name: sum(map(len, filter(_is_text, own))) for name, own in cells.items()})
+
+
+def _distinct_cells(records: Iterable[dict[str, str]]) -> dict[str, set[str]]:
     cells: dict[str, set[str]] = {}
     for record in records:
         for name, cell in record.items():
             cells.setdefault(name, set()).add(cell)
-    return Counter({name: sum(map(len, filter(_is_text, own))) for name, own in cells.items()})
+    return cells
 
 
 def _is_text(cell: str) -> bool:
-    start = cell[:100]
-    return not re.match(r"https?://\S+$|<.*>$", cell) and _letters(start) > 3 * sum(
-        map(str.isdigit, start)
-    )
+    start = re.sub(r"<[^<>]*>", "", cell[:1000])[:100]  # a post's tags are no reason to miss it
+    return _letters(start) > 3 * sum(map(str.isdigit, start))
 
 
 def _filled(names: Sequence[str], records: Records) -> list[str]:

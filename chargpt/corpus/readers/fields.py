@@ -75,9 +75,17 @@ def is_pieces(name: str, value: Any) -> bool:
     return typed or len(marked) < len(value)
 
 
+def _is_by_id(value: Any) -> bool:
+    """An object of objects that each repeat their key as "id" is a list, as in ChatGPT's export."""
+    parts = value.items() if isinstance(value, dict) else ()
+    return bool(parts) and all(isinstance(p, dict) and p.get("id") == key for key, p in parts)
+
+
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, str]]:
     if isinstance(value, str):
         yield name, value
+    elif name and _is_by_id(value):
+        yield from _leaves(list(value.values()), name)
     elif isinstance(value, dict):
         for key, inner in value.items():
             yield from _leaves(inner, f"{name}.{key}" if name else key)
@@ -97,8 +105,8 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, str]]:
 
 def _each_turn(value: Any, path: str, wanted: Sequence[str], at: str = "") -> Iterator[Any]:
     """`value` once for each object in the lists on the way to a field, cut to what is wanted."""
-    if isinstance(value, list):
-        for part in value:
+    if isinstance(value, list) or (at and _is_by_id(value)):
+        for part in value if isinstance(value, list) else value.values():
             yield from _each_turn(part, path, wanted, at)
     elif not isinstance(value, dict):
         yield value

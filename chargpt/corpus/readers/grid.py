@@ -12,6 +12,7 @@ from chargpt.corpus.readers.source import SAMPLED_RECORDS
 TITLE_ROWS = 5  # the most that may stand above a header
 FEWEST_ROWS = 8  # below a lone title, to tell it from them by its look
 DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T,]+\d{1,2}[:.]\d\d.{0,24})?")
+QUALTRICS = '{"ImportId":'  # its header has three rows: names, questions, and these
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 
 
@@ -30,6 +31,8 @@ class Grid(ABC):
         if self._header:
             line, cells = self._header
             self._width = len(cells)
+            titles = (cell for at, row in start if at < line for cell in row)
+            self.elsewhere["above the header"] = sum(map(len, titles))
             above = ", and what is above it a title" if line > start[0][0] else ""
             self.notes.append(
                 f"{self.counted_in} {line} is a header{above} (if not, pass --header no)"
@@ -38,8 +41,11 @@ class Grid(ABC):
             self.notes.append(
                 f"{self.counted_in} {start[0][0]} is data (if it is a header, pass --header yes)"
             )
-        titles = self._header[1] if self._header else []
-        self.names = _distinct([*titles, *[""] * (max(widths, default=0) - len(titles))])
+        names = self._header[1] if self._header else []
+        self.names = _distinct([*names, *[""] * (max(widths, default=0) - len(names))])
+        ids = [line for line, cells in start[:3] if all(c.startswith(QUALTRICS) for c in cells)]
+        if self._header and ids:
+            self._header = ids[0], names
 
     def records(self) -> Iterator[tuple[int, dict[str, str]]]:
         header_line, titles = self._header or (0, None)
@@ -99,6 +105,10 @@ def _is_unlike(title: str, below: list[list[str]]) -> bool:
     return bool(re.fullmatch(r"[\w-]+", title)) and all(len(cell.split()) > 3 for cell in cells)
 
 
+def _asks(title: str, below: list[list[str]]) -> bool:
+    return title.endswith(("?", "？")) and _is_unlike(title, below)
+
+
 def _heads(cells: list[str], below: list[list[str]], pairs: bool) -> bool:
     """Whether a row of several cells names the columns below it."""
     titles = [cell for cell in cells if cell]
@@ -106,6 +116,10 @@ def _heads(cells: list[str], below: list[list[str]], pairs: bool) -> bool:
     if above_values and not any(re.search(r"\d", cell) for cell in above_values):
         # Names above numbers or dates. The other titles may then be anything, as a form's are.
         return any(above_values) or not cells[0] or _are_short(titles)
+    columns = ([[cell] for cell in _column(below, i)] for i in range(len(cells)))
+    asked = [cell for cell, rows in zip(cells, columns, strict=True) if _asks(cell, rows)]
+    if asked and not pairs and _are_short([title for title in titles if title not in asked]):
+        return True
     # Short words are what pairs are made of, so there it takes more to tell.
     named = not pairs or bool(above_values) or sum(map(is_column_name, titles)) > 1
     return _are_short(titles) and named

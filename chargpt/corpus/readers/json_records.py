@@ -109,11 +109,7 @@ class JsonRecords:
             line, fault = first_line + error.lineno - 1, error.msg.removesuffix(" at")
         except RecursionError:
             line, fault = first_line, "nested too deeply"
-        raise NotJsonError(self.file.path, f"line {line}: not valid JSON ({fault}). {CURE}")
-
-
-class NotJsonError(RecordsError):
-    pass
+        raise RecordsError(self.file.path, f"line {line}: not valid JSON ({fault}). {CURE}")
 
 
 def is_json(line: str) -> bool:
@@ -138,7 +134,9 @@ def read_script(file: TextFile, reading: Reading) -> Source:
     """A .js file is JSON behind an assignment, or else it is code, which is text."""
     try:
         return (read if ASSIGNMENT.match(next(file.chunks(), "")) else PlainText)(file, reading)
-    except NotJsonError as error:
+    except RecordsError as error:
+        if reading.strict and reading.wanted:
+            raise
         code = PlainText(file, reading)
         code.notes.append(f"it is learnt as code ({error.reason.removesuffix(f'. {CURE}')})")
         return code

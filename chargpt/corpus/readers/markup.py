@@ -7,17 +7,25 @@ from itertools import islice
 from typing import Any
 
 BLOCKS = ["p", "div", "li", "tr", "blockquote", "pre", "dt", "dd", *(f"h{n}" for n in range(1, 7))]
-UNSEEN = {"head", "script", "style", "rt"}
+UNSEEN = {"title", "script", "style", "rt"}
 # In an epub:type, a role or a class: a page's number, or the mark that points to a note.
 MARK = re.compile(r"(?i)page[-_]?(break|num|no\b)|noteref|fnanchor|fnref|footnote[-_]?(ref|anchor)")
+MARK_TEXT = re.compile(r"(?i)\W*((page|pg|p|note|footnote)\W*)?(\d{1,4}|[ivxlc]+|[a-z])?\W*")
 NOTE_SIGN = re.compile(r"[\[(]?(\d{1,4}|[*†‡§]+)[\])]?")
-LONGEST_MARK, MOST_PARTS = 20, 12  # more than that is text, whatever it is called
+MOST_PARTS = 12  # an element with more is text, whatever it is called
+KEPT = "\ufdd1"  # stands at the start of a line whose spaces matter; Unicode keeps it for such uses
 
 
 def html_lines(
-    page: bytes | str, blocks: Collection[str] = BLOCKS, skip: Callable[[Any], bool] | None = None
+    page: bytes | str,
+    blocks: Collection[str] = BLOCKS,
+    skip: Callable[[Any], bool] | None = None,
+    indented: bool = False,
 ) -> Iterator[str]:
-    """One walk that changes nothing, since each change to the tree costs a search of it."""
+    """One walk that changes nothing, since each change to the tree costs a search of it.
+
+    `indented` keeps the layout of <pre>.
+    """
     from bs4 import BeautifulSoup, CData, NavigableString, Tag
 
     with warnings.catch_warnings(action="ignore"):  # it doubts that XHTML is HTML
@@ -25,8 +33,10 @@ def html_lines(
     pieces = []
     while waiting:
         node, verbatim = waiting.pop()
-        if type(node) in (str, CData) or (type(node) is NavigableString and verbatim):
+        if type(node) in (str, CData):
             pieces.append(node)
+        elif type(node) is NavigableString and verbatim:
+            pieces.append(re.sub(r"\n(?=\s)", f"\n{KEPT}", node) if indented else node)
         elif type(node) is NavigableString:
             pieces.append(re.sub(r"[ \t\r\n]+", " ", node))
         elif isinstance(node, Tag) and node.name not in UNSEEN and not _is_mark(node):
@@ -34,7 +44,8 @@ def html_lines(
             inside = [] if skip and skip(node) else node.contents
             parts = [edge, *inside, " " if node.name in ("td", "th") else edge]
             waiting += [(part, verbatim or node.name == "pre") for part in reversed(parts)]
-    return filter(None, map(str.strip, "".join(pieces).split("\n")))
+    lines = filter(None, map(str.strip, "".join(pieces).split("\n")))
+    return (line.removeprefix(KEPT) for line in lines)
 
 
 def _is_mark(tag: Any) -> bool:
@@ -44,6 +55,6 @@ def _is_mark(tag: Any) -> bool:
         return False
     text = tag.get_text().strip()
     if named:
-        return len(text) <= LONGEST_MARK
+        return bool(MARK_TEXT.fullmatch(text)) and not re.fullmatch(r"h\d", tag.name)
     raised = tag.parent.name == "sup" or tag.sup is not None
-    return bool(NOTE_SIGN.fullmatch(text)) and (raised or not text.isdigit())
+    return bool(NOTE_SIGN.fullmatch(text)) and (raised or not text.strip("()").isdigit())

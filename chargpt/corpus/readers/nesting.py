@@ -28,7 +28,7 @@ def find_records(value: Any, apart: bool, place: Place = (), turns: bool = False
         yield place, list(_elements(value, turns))
     elif not isinstance(value, dict):
         yield place, [value]
-    elif (rows := _rows(value)) is not None:
+    elif (rows := _rows(value, apart)) is not None:
         yield place, rows
     elif len(value) == 1 and isinstance(inner := next(iter(value.values())), list | dict):
         (key,) = value
@@ -51,7 +51,7 @@ def _elements(values: list[Any], turns: bool) -> Iterator[Any]:
             yield value
 
 
-def _rows(value: dict[str, Any]) -> list[Any] | None:
+def _rows(value: dict[str, Any], apart: bool) -> list[Any] | None:
     """The records of an object that is a table: by its ids, or in one of pandas' orientations."""
     parts, names, rows = list(value.values()), value.get("columns"), value.get("data")
     if _is_plain(names) and isinstance(rows, list) and all(map(_is_plain, rows)):
@@ -63,9 +63,12 @@ def _rows(value: dict[str, Any]) -> list[Any] | None:
     if all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
         labels = list(parts[0])
         by_column = _are_labels(labels) and not _are_labels(list(value))
-        if by_column or len(labels) > max(MOST_COLUMNS, len(parts)):
+        of_one_kind = all(len({type(c) for c in part.values() if c}) == 1 for part in parts)
+        tall = max(FEWEST_ENTRIES, 2 * len(parts)) if of_one_kind else max(MOST_COLUMNS, len(parts))
+        if by_column or len(labels) > tall:
             return [{name: cells[label] for name, cells in value.items()} for label in labels]
-        return parts
+        groups = len(parts) < FEWEST_ENTRIES and any(map(_is_plain, parts[0].values()))
+        return None if apart and groups else parts
     if _is_plain(parts) and _are_labels(list(value)):
         return parts
     titled = len(parts) >= FEWEST_ENTRIES and all(type(part) is str for part in parts)

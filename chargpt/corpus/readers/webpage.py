@@ -34,8 +34,8 @@ class WebPage(Document):
                     tag.get_text(strip=True)
                 )
                 return True
-            return tag.name == "title"
+            return False
 
         cure = "Save it as a .txt file."
         chunks = limits.bounded(self.file.chunks(), limits.WEB_PAGE_CHARACTERS, self.path, cure)
-        return html_lines("".join(chunks), PAGE_BLOCKS, skip)
+        return html_lines("".join(chunks), PAGE_BLOCKS, skip, indented=True)

@@ -23,6 +23,7 @@ class Word(Document):
 
         document = docx.Document(str(self.path))
         findings.left_out["in text boxes"] = sum(map(len, document.element.xpath(TEXT_BOXES)))
+        findings.left_out["in equations"] = sum(map(len, document.element.xpath(".//m:t/text()")))
         for part in document.part.package.iter_parts():
             name = re.fullmatch(r"/word/([a-z]+)\d*\.xml", part.partname)
             if place := name and ASIDES.get(name[1]):
@@ -35,13 +36,19 @@ def _blocks(container: Any) -> Iterator[str]:
     """python-docx's own walk misses insertions and inner tables, and repeats a merged cell."""
     for block in _within(container, "p", "tbl"):
         if block.tag == W + "p":
-            text = "".join(run.text for run in _within(block, "r"))
+            text = _text(block)
             if text or block.find(f"{W}pPr/{W}rPr/{W}del") is None:
                 yield text
             continue
         for row in _within(block, "tr"):
             if row.find(f"{W}trPr/{W}del") is None:
                 yield "\t".join("\n".join(_blocks(cell)) for cell in _within(row, "tc"))
+
+
+def _text(element: Any) -> str:
+    """Of ruby, the words and not the reading above them."""
+    runs = _within(element, "r")
+    return "".join(run.text + "".join(map(_text, _within(run, "rubyBase"))) for run in runs)
 
 
 def _within(element: Any, *names: str) -> Iterator[Any]:
