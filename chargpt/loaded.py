@@ -20,7 +20,7 @@ from chargpt.corpus.batches import Batch, in_groups
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.items import BOUNDARY, boundary_of, mark_id
 from chargpt.corpus.readers.source import Pair
-from chargpt.corpus.reading import normalise, split_at
+from chargpt.corpus.reading import normalise, ruled_out_by, split_at
 from chargpt.corpus.stand_ins import with_stand_ins
 from chargpt.corpus.tokenizers import Tokenizer, name_tokens
 from chargpt.errors import UserError
@@ -30,7 +30,7 @@ from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, start_ids, stream_text
 from chargpt.inference.passages import Passage, Scorer
 from chargpt.inference.scoring import Score, Tally
-from chargpt.inference.search import Wish, search
+from chargpt.inference.search import Draw, Wish, search
 from chargpt.monitor.progress import with_progress
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint
 from chargpt.storage.folders import find_checkpoint
@@ -52,14 +52,6 @@ log = logging.getLogger(__name__)
 
 USUAL_LENGTH, LONGEST_ITEM = 500, 20_000  # tokens in a sample, unless a length is asked for
 SCORED_TOGETHER = 4096  # lines of `score_each`
-# Each of these says how a file becomes documents, so one that is given rules out the model's own.
-RIVALS: dict[str, dict[str, Any]] = {
-    "raw": {"column": (), "template": ""},
-    "column": {"raw": False, "template": ""},
-    "template": {"raw": False, "column": ()},
-    "separator": {"whole_files": False},
-    "whole_files": {"separator": ""},
-}
 
 
 class LoadedModel:
@@ -98,14 +90,16 @@ class LoadedModel:
     def score_files(self, paths: Sequence[str], encoding: str = "auto") -> Score:
         raise UserError("This model reads no files. Leave out --data.")
 
-    def _dataset(self, paths: Sequence[str], encoding: str, given: dict[str, Any]) -> Dataset:
+    def _dataset(
+        self, paths: Sequence[str], encoding: str, given: dict[str, Any], items: bool = False
+    ) -> Dataset:
         """Files are read as the model's own were, unless `given` says otherwise."""
-        usual: dict[str, Any] = {"encoding": encoding, "header": "auto"}
-        for name in filter(given.get, RIVALS):
-            usual |= RIVALS[name]
+        usual: dict[str, Any] = {"encoding": encoding, "header": "auto"} | ruled_out_by(given)
         reading = replace(self.settings, **usual | given).reading
         strict = any(map(given.get, ("column", "template")))
-        dataset = Dataset(list(map(str, paths)), replace(reading, strict=strict))
+        dataset = Dataset(
+            list(map(str, paths)), replace(reading, strict=strict, items=items or reading.items)
+        )
         what, cure = f"{dataset.name} has {{}} bytes to score", "Score a part of it."
         limits.require_at_most(limits.SCORED_BYTES, dataset.size, what, cure)
         dataset.announce()
@@ -156,7 +150,11 @@ class LanguageModel(LoadedModel):
     def samples(self, num_samples: int, prompt: str = "", **options: Any) -> list[str]:
         """What sample.py prints: each begins with the prompt, unless `echo` is False."""
         options.setdefault("echo", True)
-        return joined(self.stream_batch(prompt, num_samples, **options))
+        return joined(self.stream_batch(self.as_typed(prompt), num_samples, **options))
+
+    def as_typed(self, prompt: str) -> str:
+        """A prompt from a person, as the model will read it."""
+        return with_stand_ins(prompt, self.tokenizer)
 
     def stream_batch(
         self,
@@ -184,18 +182,19 @@ class LanguageModel(LoadedModel):
         draw = partial(draw, stop=stops, cache=cache, mark=self.mark)
         if only_new and self.mark is None:
             raise UserError("--only-new is for a list, and this is a model of running text.")
+        if only_new and stops:
+            raise UserError("--only-new judges whole items, so it takes no --stop.")
         if only_new or match is not None:
             wish = Wish(
                 num_samples, match, self.is_new if only_new else None, self.mark is not None
             )
-            parameters = sum(weight.numel() for weight in self.model.parameters())
-            found = search(draw, prompt, wish, seed, parameters, rules.is_greedy)
+            found = self._search(draw, prompt, wish, seed, rules)
             steps, num_samples = iter([found]), len(found)
         else:
             unasked = self.mark is not None and max_new_tokens is None
             warn = partial(_warn_of_cut_items, length) if unasked else None
             steps = draw(num_samples=num_samples, seed=seed, when_cut_off=warn)
-        return chain([[prompt] * num_samples] * echo, steps)
+        return chain([[prompt] * num_samples], steps) if echo else steps
 
     def attention(self, text: str) -> torch.Tensor:
         """[layers that attend, heads, T, T]: how much each token (row) looks at each (column).
@@ -244,16 +243,27 @@ class LanguageModel(LoadedModel):
             raise UserError("score_each takes a list of texts. For one, call score.")
         scorer = self._scorer(stride)
         before = start_ids(self.tokenizer) if self.mark is None else [self.mark]
-        groups = in_groups((self._passage(text, before) for text in texts), SCORED_TOGETHER)
+        groups = in_groups((self._passage(text.strip(), before) for text in texts), SCORED_TOGETHER)
         return chain.from_iterable(map(scorer.each, groups))
 
     def items_in(self, paths: Sequence[str], encoding: str = "auto", **reading: Any) -> list[str]:
         """The lines, records or items of some files, read as `score_files` reads them."""
-        return self._dataset(paths, encoding, reading).items()
+        items = self._dataset(paths, encoding, reading, items=True).items()
+        if len(items) == 1 and self.settings.whole_files and not reading:
+            log.warning("That file is one item, as in training. --whole-files false cuts it up.")
+        return items
 
     def copied_share(self, texts: Sequence[str]) -> float:
         """How much of these samples lies in long stretches that the training text has too."""
         return self.training_task().copy_finder().share(texts)
+
+    def _search(
+        self, draw: Draw, prompt: str, wish: Wish, seed: int | None, rules: Sampling
+    ) -> list[str]:
+        if lacking := self.tokenizer.unknown(wish.letters()):
+            log.warning(f"--match has {name_tokens(lacking)}, which this model never writes.")
+        parameters = sum(weight.numel() for weight in self.model.parameters())
+        return search(draw, prompt, wish, seed, parameters, rules.is_greedy)
 
     def _scorer(self, stride: int | None) -> Scorer:
         return Scorer(self.model, self.tokenizer, self.mark, stride)
@@ -283,6 +293,10 @@ class ListModel(LanguageModel):
         self.longest_item = int(kept.get("longest_item", 0))
         lengths = USUAL_LENGTH, self.settings.block_size, min(2 * self.longest_item, LONGEST_ITEM)
         self.usual_length = max(lengths)
+
+    def as_typed(self, prompt: str) -> str:
+        """A line break at its end would end an item of one line."""
+        return super().as_typed(prompt.lstrip("\n") if self.multiline else prompt.strip("\n"))
 
     def score(self, text: str, stride: int | None = None) -> Score:
         separator = self.settings.separator or (BOUNDARY if self.multiline else "\n")

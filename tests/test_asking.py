@@ -66,6 +66,25 @@ def test_a_slow_search_gives_up_by_the_clock(names, monkeypatch):
         chargpt.load(names).samples(5, match="7")
 
 
+def test_ctrl_c_prints_what_has_been_found(cli, names, monkeypatch):
+    rounds = iter([["mala", "doto"]])
+
+    def ends(*_):
+        if drawn := next(rounds, None):
+            return drawn
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(search, "_ends", ends)
+    result = cli("sample", "--checkpoint", names, "--match=^m")
+    assert (result.status, result.out) == (130, "mala\n")
+
+
+def test_python_trims_as_the_command_line_does(names):
+    lm = chargpt.load(names)
+    assert lm.samples(3, "Ma\n", seed=1) == lm.samples(3, "ma", seed=1)
+    assert len({score.loss for score in lm.score_each(["mala", "mala\n"])}) == 1
+
+
 def test_an_item_that_was_cut_off_is_not_new(names):
     with pytest.raises(UserError, match="had not ended by --max-new-tokens"):
         chargpt.load(names).samples(5, only_new=True, max_new_tokens=1, top_k=3)
@@ -75,6 +94,8 @@ def test_wishes_that_make_no_sense_are_refused(cli, names):
     cli("sample", "--checkpoint", names, "--match", "(").refused("no regular expression")
     cli("sample", "--checkpoint", names, "--only-new", "--num-samples=0").refused("num_samples")
     cli("sample", "--checkpoint", names, "--no-repeat=-1").refused("no_repeat")
+    cli("sample", "--checkpoint", names, "--only-new", "--stop=a").refused("whole items")
+    cli("sample", "--checkpoint", names, r"--match=^M\w[X-Z]").refused("has 'M' (U+004D), which")
     random_checkpoint()
     cli("sample", "--checkpoint=random.safetensors", "--only-new").refused("running text")
 

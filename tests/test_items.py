@@ -62,10 +62,56 @@ def test_a_list_of_turns_is_one_item_with_a_turn_a_line():
     assert titled == [f"# walks\n{expected[0]}", f"# none\n{expected[1]}"]
 
 
-def test_a_turn_that_lacks_a_field_does_not_take_the_next_ones():
-    turns = [{"role": "tool"}, {"role": "user", "content": "Two\nlines"}, TURNS[1]]
-    read = items(write_lines("a.jsonl", [{"messages": turns}] * 2), template="{role}: {content}")
-    assert read[0] == "tool: \nuser: Two\nlines\nbot: By the mill."
+def test_what_a_turn_or_a_record_lacks_is_counted_and_not_taken_from_the_next(caplog):
+    turns = [{"role": "tool"}, {"content": "Two\nlines"}, TURNS[1]]
+    path = write_lines("a.jsonl", [{"messages": turns}, {"messages": turns[:1]}])
+    assert items(path, template="{role}: {content}") == [": Two\nlines\nbot: By the mill."]
+    assert "{content} is empty in 1 place (those turns are left out)" in caplog.text
+    assert "{role} is empty in 1 place" in caplog.text and "1 records have nothing" in caplog.text
+
+
+SONGS = [{"song": "A", "verses": [{"line": "a1"}, {"line": "a2"}]}]
+PEOPLE = {"people": [{"name": "Ann"}, {"name": "Bo"}], "messages": TURNS}
+
+
+@pytest.mark.parametrize(
+    ("record", "template", "expected"),
+    [
+        (PEOPLE, "+{name}\n{role}\n- {content}", "+Ann\n+Bo\nuser\n- Where?\nbot\n- By the mill."),
+        ({"album": "X", "songs": SONGS * 2}, "{album}\n{song}:\n{line}", "X" + "\nA:\na1\na2" * 2),
+        ({"who": ["a", "b"], "said": ["Hi", "Yo"]}, "{who}: {said}", "a: Hi\nb: Yo"),
+        ({"talk": {"who": ["a", "b"], "said": ["Hi", "Yo"]}}, "- {said}", "- Hi\n- Yo"),
+        ({"mood": "sad", "said": ["Hi", "Yo"]}, "{mood}: {said}", "sad: Hi\nYo"),
+        (TURNS, "{role}: {content}", "user: Where?\nbot: By the mill."),
+    ],
+)
+def test_each_list_repeats_its_own_lines(record, template, expected):
+    assert items(write_lines("a.jsonl", [record] * 2), template=template) == [expected] * 2
+
+
+def test_a_line_that_names_two_lists_is_refused(cli):
+    path = write_lines("a.jsonl", [PEOPLE] * 2)
+    cli("data", path, "--template={name}: {content}").refused("people, messages")
+
+
+def test_a_file_that_is_one_conversation_is_one_item(cli):
+    Path("all").mkdir()
+    Path("all/notes.txt").write_text("Not a conversation.")
+    for name in "ab":
+        Path(f"all/{name}.json").write_text(json.dumps({"title": name, "messages": TURNS}))
+    talk = "user: Where?\nbot: By the mill."
+    assert items("all", template="{title}\n{role}: {content}") == [f"a\n{talk}", f"b\n{talk}"]
+    assert items("all", template="{role}: {content}", whole_files=True) == [talk] * 2
+    Path("many.json").write_text(json.dumps(dict.fromkeys("abcdefgh", TURNS)))
+    assert items("many.json", template="{role}: {content}") == [talk] * 8
+
+
+def test_a_flag_for_items_outranks_what_a_stored_run_had(cli):
+    write_table("a.csv", [("text", "mood"), *((f"Line {n}.", "sad") for n in range(9))])
+    config = train() / "config.toml"
+    assert "9 items" in cli("train", "--config", config, "--data=a.csv", "--template={text}").out
+    parent = train(data=write_poems(), whole_files=True)
+    assert "24 items" in cli("train", "--init-from", parent, r"--separator=\n\n").out
 
 
 def test_eval_reads_other_files_by_the_models_template_unless_told_otherwise(cli):
@@ -123,6 +169,8 @@ def test_auto_takes_a_table_of_songs_for_a_list(cli):
     assert "a list" in cli("train", "--config=auto", "--data=songs.csv", "--max-iters=2").out
     assert chargpt.load().is_new([songs[0], songs[0][:19]]) == [False, True]
     assert chargpt.load().settings.block_size == len(songs[0]) + 1
+    write_table("book.csv", [("title", "lyrics"), *enumerate(song * 40 for song in songs)])
+    assert "items" not in cli("data", "book.csv", "--config=auto").out
 
 
 @pytest.mark.parametrize("tokenizer", ["byte", "bpe"])

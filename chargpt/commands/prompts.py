@@ -9,7 +9,7 @@ from chargpt.corpus.locations import SHAKESPEARE, TINY_SHAKESPEARE
 from chargpt.corpus.reading import normalise
 from chargpt.errors import UserError
 from chargpt.files import cache_folder
-from chargpt.loaded import LanguageModel, ListModel
+from chargpt.loaded import LanguageModel
 
 NOTABLE_SHARE = 0.25
 SHORTEST_JUDGED = 100  # characters: a shorter sample is often one common phrase
@@ -27,11 +27,6 @@ def typed(model: object, text: str) -> str:
             sys.stderr,
         )
     return normalise(text)
-
-
-def item_start(model: ListModel, prompt: str) -> str:
-    """A line break at the end of a prompt would end an item of one line."""
-    return prompt.lstrip("\n") if model.multiline else prompt.strip("\n")
 
 
 def remark_on_copying(lm: LanguageModel, samples: list[str]) -> None:

@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from chargpt.cli import Parser, say, verbatim_text, write
-from chargpt.commands.prompts import item_start, remark_on_copying, typed
-from chargpt.corpus.stand_ins import with_stand_ins
+from chargpt.commands.prompts import remark_on_copying, typed
 from chargpt.corpus.textfile import TextFile
 from chargpt.errors import UserError
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined
 from chargpt.inference.sanity_checks import sampling_flaw
+from chargpt.inference.search import SearchInterrupted
 from chargpt.loaded import USUAL_LENGTH, LanguageModel, ListModel, Translator, load
 from chargpt.options import boolean
 
@@ -43,10 +43,15 @@ def write_items(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) -
     if len(lm.tokenizer.encode(prompt)) >= most:
         raise UserError(f"This model's items have under {most} {lm.tokenizer.unit}s.")
     ends = joined(start_sampling(lm, prompt, arguments, LIST_ITEMS))
-    items = [prompt + end for end in ends]
-    shown = items if getattr(arguments, "echo", True) else ends
+    _write_samples(prompt, ends, arguments)
+    if not getattr(arguments, "stop", None):  # the start of an item can't be looked up
+        new = sum(lm.is_new([prompt + end for end in ends]))
+        say(f"{new} of {len(ends)} are new: not in the training file.", sys.stderr)
+
+
+def _write_samples(prompt: str, ends: list[str], arguments: argparse.Namespace) -> None:
+    shown = [prompt + end for end in ends] if getattr(arguments, "echo", True) else ends
     write((SEPARATOR if any("\n" in item for item in shown) else "\n").join(shown) + "\n")
-    say(f"{sum(lm.is_new(items))} of {len(items)} are new: not in the training file.", sys.stderr)
 
 
 def start_sampling(
@@ -78,12 +83,14 @@ def respond(model: object, prompt: str, arguments: argparse.Namespace) -> None:
             raise UserError(
                 "--beam-size is for encoder-decoders. For greedy text: --temperature 0."
             )
-        case ListModel():
-            write_items(
-                model, with_stand_ins(item_start(model, prompt), model.tokenizer), arguments
-            )
         case LanguageModel():
-            write_text(model, with_stand_ins(prompt, model.tokenizer), arguments)
+            write_out = write_items if isinstance(model, ListModel) else write_text
+            prompt = model.as_typed(prompt)
+            try:
+                write_out(model, prompt, arguments)
+            except SearchInterrupted as interruption:
+                _write_samples(prompt, interruption.found, arguments)
+                raise
         case _:
             raise UserError("This model works on points and writes no text. Try `chargpt eval`.")
 

@@ -17,7 +17,6 @@ from chargpt.corpus.readers.source import Source
 from chargpt.corpus.textfile import inner_suffix
 from chargpt.errors import UserError
 from chargpt.ownership import is_ours
-from chargpt.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ _skipped_then: ContextVar[tuple[Path, ...]] = ContextVar("skipped_then", default
 Loaded = TypeVar("Loaded", bound=Any)
 
 
-def with_its_own_files(load: Callable[[], Loaded], saved: Settings, fingerprint: str) -> Loaded:
+def with_its_own_files(load: Callable[[], Loaded], saved: Any, fingerprint: str) -> Loaded:
     """It skipped JSON in which it found no text, and today's reader may. The hash tells which."""
     task = load()
     if task.fingerprint == fingerprint or not saved.legacy_folders:

@@ -176,6 +176,8 @@ class Dataset:
             self.skipped.append((path, "it is markup. Name it, or pass --raw, to learn that."))
         elif no_table and self.reading.pairs and not named:
             self.skipped.append((path, "it is no table of pairs. If it is, name it."))
+        elif no_table and self.reading.template and self.reading.strict and not named:
+            self.skipped.append((path, "it has no fields for --template. To learn it, name it."))
         else:
             try:
                 source = self._open(path, as_table)

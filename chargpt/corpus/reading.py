@@ -3,8 +3,9 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from chargpt.corpus.template import Template
 
@@ -36,6 +37,18 @@ class Reading:
     def wanted(self) -> tuple[str, ...]:
         """The fields that are asked for by name."""
         return Template(self.template).fields if self.template else self.column
+
+
+def ruled_out_by(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings to reset, where these are given over those of a stored run."""
+    rivals: dict[str, dict[str, Any]] = {
+        "raw": {"column": (), "template": ""},
+        "column": {"raw": False, "template": ""},
+        "template": {"raw": False, "column": ()},
+        "separator": {"whole_files": False},
+        "whole_files": {"separator": ""},
+    }
+    return {k: v for name in rivals if given.get(name) for k, v in rivals[name].items()}
 
 
 def split_at(text: str, separator: str) -> Iterator[str]:

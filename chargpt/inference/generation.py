@@ -109,7 +109,9 @@ def stream_text(
     context = context[-model.config.block_size :] or start_ids(tokenizer)
     filters = [StopFilter([normalise(text) for text in stop]) for _ in range(num_samples)]
     decoders = [tokenizer.stream_decoder() for _ in range(num_samples)]
-    ban = sampling.no_repeat and RepeatBan(sampling.no_repeat, space.rest, num_samples, end)
+    ban = (
+        RepeatBan(sampling.no_repeat, space.rest, num_samples, end) if sampling.no_repeat else None
+    )
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
 

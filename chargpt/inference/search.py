@@ -23,7 +23,7 @@ SEED_GAP = 1_000_003  # between rounds, so that seeds 1 and 2 share none
 
 Draw = Callable[..., Iterator[list[str]]]  # stream_text, with a model and a prompt
 FAULTS = {
-    "unmatched": ("did not match", "loosen --match, or give the start as --prompt"),
+    "unmatched": ("did not match", "loosen --match, or give more of the start as --prompt"),
     "known": ("were in the training file", "raise --temperature, or train on more items"),
     "repeated": (
         "were empty, or had been drawn already",
@@ -47,6 +47,17 @@ class Wish:
         except (re.error, OverflowError, RecursionError) as error:
             raise UserError(f"--match {match!r} is no regular expression: {error}.") from None
 
+    def letters(self) -> str:
+        """Those that the pattern spells out: not its classes, escapes or flags."""
+        pattern = self.pattern()
+        plain = re.sub(r"\\(N\{.*?\}|[xuU]\w+|.)|\[.*?\]|\(\?(P<\w+|\w*)", "", pattern.pattern)
+        return "" if pattern.flags & re.IGNORECASE else "".join(filter(str.isalpha, plain))
+
+
+class SearchInterrupted(KeyboardInterrupt):
+    def __init__(self, found: list[str]) -> None:
+        self.found = found
+
 
 def search(
     draw: Draw, prompt: str, wish: Wish, seed: int | None, parameters: int, greedy: bool
@@ -54,46 +65,32 @@ def search(
     """What follows the prompt in each sample that is kept. It says so if they are too few."""
     if not 1 <= (wanted := wish.count) <= limits.SAMPLES:
         raise UserError(f"num_samples must be from 1 to {limits.SAMPLES:,}.")
-    pattern, kept, seen, faults = wish.pattern(), list[str](), {""}, Counter[str]()
-
-    def fault_of(end: str | None, new: bool) -> str | None:
-        if end is None:
-            return "cut off"
-        if not pattern.search(prompt + end):
-            return "unmatched"
-        if wish.is_new and (prompt + end).strip() in seen:
-            return "repeated"
-        return None if new else "known"
-
     most_tries = max(FEWEST_TRIES, TRIES_EACH * wanted)
     largest = max(1, min(LARGEST_ROUND, int(ROUND_PARAMETERS / parameters)))
     if greedy:  # every sample would be the same
         most_tries = largest = 1 if wish.is_new else wanted
-    tries, rounds, last_find = 0, 0, time.monotonic()
-    with tqdm(desc="Found", total=wanted, unit="", leave=False, delay=1, disable=None) as bar:
-        while len(kept) < wanted and tries < most_tries:
-            count = min(wanted << min(rounds, 9), largest, most_tries - tries)
-            ends = _ends(draw, count, None if seed is None else seed + rounds * SEED_GAP, wish)
-            texts = [prompt + (end or "") for end in ends]
-            novelty = wish.is_new(texts) if wish.is_new else [True] * len(ends)
-            for end, text, new in zip(ends, texts, novelty, strict=True):
-                if fault := fault_of(end, new):
-                    faults[fault] += 1
-                elif len(kept) < wanted:
-                    kept.append(end or "")
-                    seen.add(text.strip())
-                    last_find = time.monotonic()
-            tries, rounds = tries + len(ends), rounds + 1
-            bar.set_postfix_str(f"{tries:,} tried", refresh=False)
-            bar.update(len(kept) - bar.n)
-            if time.monotonic() - last_find > PATIENCE_SECONDS:
-                break
-    if len(kept) < wanted:
-        shortfall = _shortfall(len(kept), wanted, tries, faults, greedy)
-        if not kept:
-            raise UserError(shortfall)
-        log.warning(shortfall)
-    return kept
+    sieve, rounds = _Sieve(prompt, wish), 0
+    try:
+        with tqdm(desc="Found", total=wanted, unit="", leave=False, delay=1, disable=None) as bar:
+            while len(sieve.kept) < wanted and sieve.tries < most_tries:
+                count = min(wanted << min(rounds, 9), largest, most_tries - sieve.tries)
+                sieve.add(
+                    _ends(draw, count, None if seed is None else seed + rounds * SEED_GAP, wish)
+                )
+                rounds += 1
+                bar.set_postfix_str(f"{sieve.tries:,} tried", refresh=False)
+                bar.update(len(sieve.kept) - bar.n)
+                if time.monotonic() - sieve.last_find > PATIENCE_SECONDS:
+                    break
+    except KeyboardInterrupt:
+        if not sieve.kept:
+            raise
+        raise SearchInterrupted(sieve.kept) from None
+    if not sieve.kept:
+        raise UserError(sieve.shortfall(greedy))
+    if len(sieve.kept) < wanted:
+        log.warning(sieve.shortfall(greedy))
+    return sieve.kept
 
 
 def _ends(draw: Draw, count: int, seed: int | None, wish: Wish) -> list[str | None]:
@@ -103,10 +100,36 @@ def _ends(draw: Draw, count: int, seed: int | None, wish: Wish) -> list[str | No
     return [None if wish.whole and row in cut_off else end for row, end in enumerate(ends)]
 
 
-def _shortfall(found: int, wanted: int, tries: int, faults: Counter[str], greedy: bool) -> str:
-    ranked = [(*FAULTS[fault], count) for fault, count in faults.most_common()]
-    reasons = ", ".join(f"{count:,} {reason}" for reason, _, count in ranked)
-    cure = "Greedy sampling has one answer: raise --temperature, and leave out --top-k 1"
-    cure = cure if greedy or not ranked else f"For more, {ranked[0][1]}"
-    tried = counted(tries, "sample")
-    return f"Found {found:,} of {wanted:,} in {tried}{': ' * bool(reasons)}{reasons}. {cure}."
+class _Sieve:
+    def __init__(self, prompt: str, wish: Wish) -> None:
+        self.prompt, self.wish, self.pattern = prompt, wish, wish.pattern()
+        self.kept, self.seen, self.faults = list[str](), {""}, Counter[str]()
+        self.tries, self.last_find = 0, time.monotonic()
+
+    def add(self, ends: list[str | None]) -> None:
+        texts = [self.prompt + (end or "") for end in ends]
+        novelty = self.wish.is_new(texts) if self.wish.is_new else [True] * len(ends)
+        for end, text, new in zip(ends, texts, novelty, strict=True):
+            if end is None:
+                self.faults["cut off"] += 1
+            elif not self.pattern.search(text):
+                self.faults["unmatched"] += 1
+            elif self.wish.is_new and text.strip() in self.seen:
+                self.faults["repeated"] += 1
+            elif not new:
+                self.faults["known"] += 1
+            elif len(self.kept) < self.wish.count:
+                self.kept.append(end)
+                self.seen.add(text.strip())
+                self.last_find = time.monotonic()
+        self.tries += len(ends)
+
+    def shortfall(self, greedy: bool) -> str:
+        ranked = [(*FAULTS[fault], count) for fault, count in self.faults.most_common()]
+        reasons = ", ".join(f"{count:,} {reason}" for reason, _, count in ranked)
+        cure = "Greedy sampling has one answer: raise --temperature, and leave out --top-k 1"
+        cure = cure if greedy or not ranked else f"For more, {ranked[0][1]}"
+        found = (
+            f"Found {len(self.kept):,} of {self.wish.count:,} in {counted(self.tries, 'sample')}"
+        )
+        return f"{found}: {reasons}. {cure}." if reasons else f"{found}. {cure}."

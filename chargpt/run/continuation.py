@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from chargpt.compat import migrations
+from chargpt.corpus.reading import ruled_out_by
 from chargpt.errors import UserError
 from chargpt.files import command_line
 from chargpt.formats.gpt2 import HUB, gpt2_settings, import_gpt2, is_pretrained
@@ -73,12 +74,13 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
         inherited |= {"name": f"{inherited['name']}-tuned", "out_dir": "", "pace": ()}
         if "data" in flags:  # these described the old files
             inherited |= {name: FIELDS[name].default for name in ABOUT_THE_FILES}
-        if flags.get("template"):
-            del inherited["task"]  # which the template decides
+        inherited |= ruled_out_by(flags)
         values = (values or inherited) | {name: inherited[name] for name in FIXED_ON_FINE_TUNING}
         values["block_size"] = inherited["block_size"]
     elif not config:
         values = read_config(DEFAULT_PRESET)
+    if not resume and flags.get("template") and values.get("task") == "text":
+        del values["task"]  # only --task text itself joins a template's records
     if not resume and flags.keys() & {"data", *ABOUT_THE_FILES}:
         values = migrations.for_other_files(values)
     if resume and flags.get("max_minutes") and flags["max_minutes"] == _planned_minutes(folder):

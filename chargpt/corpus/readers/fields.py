@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from chargpt.corpus.reading import normalise
@@ -24,16 +24,6 @@ class NestedRecord(dict[str, str]):
         super().__init__(cells)
         self.value, self.flattener = value, flattener
         self.paths: dict[str, str] = {}  # of the fields that have been given other names
-
-    def turns(self, names: Sequence[str]) -> tuple[list[str], list[dict[str, str]]]:
-        """The names that lie in a list of objects, and a record for each object of the longest."""
-        paths = {name: self.paths.get(name, name) for name in names}
-        wanted = list(paths.values())
-        found = {name: list(_each_turn(self.value, paths[name], wanted)) for name in names}
-        longest: list[Any] = max(found.values(), key=len)
-        records = map(self.flattener.record, longest)
-        turns = [{name: record.get(paths[name], "") for name in names} for record in records]
-        return [name for name in names if found[name][1:]], turns
 
 
 class Flattener:
@@ -75,7 +65,7 @@ def is_pieces(name: str, value: Any) -> bool:
     return typed or len(marked) < len(value)
 
 
-def _is_by_id(value: Any) -> bool:
+def is_by_id(value: Any) -> bool:
     """An object of objects that each repeat their key as "id" is a list, as in ChatGPT's export."""
     parts = value.items() if isinstance(value, dict) else ()
     return bool(parts) and all(isinstance(p, dict) and p.get("id") == key for key, p in parts)
@@ -84,7 +74,7 @@ def _is_by_id(value: Any) -> bool:
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, str]]:
     if isinstance(value, str):
         yield name, value
-    elif name and _is_by_id(value):
+    elif name and is_by_id(value):
         yield from _leaves(list(value.values()), name)
     elif isinstance(value, dict):
         for key, inner in value.items():
@@ -101,24 +91,6 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, str]]:
             name,
             "" if value is None else json.dumps(value) if type(value) is bool else str(value),
         )
-
-
-def _each_turn(value: Any, path: str, wanted: Sequence[str], at: str = "") -> Iterator[Any]:
-    """`value` once for each object in the lists on the way to a field, cut to what is wanted."""
-    if isinstance(value, list) or (at and _is_by_id(value)):
-        for part in value if isinstance(value, list) else value.values():
-            yield from _each_turn(part, path, wanted, at)
-    elif not isinstance(value, dict):
-        yield value
-    else:
-        needed = {
-            k: v for k, v in value.items() if any(f"{w}.".startswith(f"{at}{k}.") for w in wanted)
-        }
-        if (key := next((k for k in needed if path.startswith(f"{at}{k}.")), None)) is None:
-            yield needed
-            return
-        for inner in _each_turn(value[key], path, wanted, f"{at}{key}."):
-            yield needed | {key: inner}
 
 
 def _joined(texts: list[str]) -> str:

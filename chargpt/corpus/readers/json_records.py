@@ -11,7 +11,7 @@ from chargpt import limits
 from chargpt.corpus.readers.columns import RecordsError
 from chargpt.corpus.readers.fields import MENDED, Flattener, Number
 from chargpt.corpus.readers.libraries import parsed_once
-from chargpt.corpus.readers.nesting import find_records
+from chargpt.corpus.readers.nesting import Place, find_records
 from chargpt.corpus.readers.pooling import Part, Pool
 from chargpt.corpus.readers.prose import PlainText
 from chargpt.corpus.readers.records import RecordSource
@@ -78,7 +78,13 @@ class JsonRecords:
             return self._parse(text, 1) if text.strip() else []
 
         self._parsed = parsed_once(path, ("json", self.file.encoding), parse)
-        found, numbers = list(find_records(self._parsed.value, apart, turns=self._turns)), count(1)
+        self._gather(list(find_records(self._parsed.value, apart, turns=self._turns)))
+        scattered = self._pool and not self._pool.has_wanted and len(self._wanted) > 1
+        if self._turns and scattered and isinstance(self._parsed.value, dict):
+            self._gather([((), [self._parsed.value])])  # a title, say, and a list of turns
+
+    def _gather(self, found: list[tuple[Place, list[Any]]]) -> None:
+        numbers = count(1)
         self._flattener = self._flattener_for([value for _, values in found for value in values])
         parts = [
             Part(place, [(next(numbers), self._flattener.record(value)) for value in values])

@@ -28,6 +28,8 @@ def find_records(value: Any, apart: bool, place: Place = (), turns: bool = False
         yield place, list(_elements(value, turns))
     elif not isinstance(value, dict):
         yield place, [value]
+    elif turns and len(value) >= FEWEST_ENTRIES and all(map(_holds_objects, value.values())):
+        yield place, list(value.values())
     elif (rows := _rows(value, apart)) is not None:
         yield place, rows
     elif len(value) == 1 and isinstance(inner := next(iter(value.values())), list | dict):
@@ -103,6 +105,10 @@ def _opened(value: dict[str, Any], apart: bool, place: Place, turns: bool) -> Fo
 
 def _is_plain(value: Any) -> bool:
     return isinstance(value, list) and not any(isinstance(part, list | dict) for part in value)
+
+
+def _holds_objects(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(part, dict) for part in value)
 
 
 def _are_labels(keys: list[str]) -> bool:

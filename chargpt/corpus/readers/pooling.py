@@ -23,7 +23,8 @@ class Pool:
         sizes = [text_sizes(record for _, record in part.records) for part in parts]
         renamings = [_renaming(part, wanted) for part in parts]
         taken = [renaming is not None for renaming in renamings]
-        if not (found := any(taken)):
+        self.has_wanted = any(taken)
+        if not self.has_wanted:
             totals = Counter[str]()
             for each in sizes:
                 totals.update(each)
@@ -41,7 +42,8 @@ class Pool:
             self.elsewhere.update({f"in {path!r}": count for path, count in paths.items()})
             others += list(paths)
         self.names = list(dict.fromkeys(name for part in self.taken for name in part.names()))
-        self.names += others if wanted and not found else []  # for the message that refuses it
+        if wanted and not self.has_wanted:  # for the message that refuses it
+            self.names += others
 
     def records(self) -> Iterator[tuple[int, dict[str, str]]]:
         return (record for part in self.taken for record in part.records)

@@ -7,10 +7,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Protocol
 
+from chargpt.cli import counted
 from chargpt.corpus.readers import columns
-from chargpt.corpus.readers.fields import NestedRecord
+from chargpt.corpus.readers.filling import Filler
 from chargpt.corpus.readers.source import SAMPLED_RECORDS, Omissions, Pair, Source, checked_pair
-from chargpt.corpus.reading import Reading, normalise, split_at
+from chargpt.corpus.reading import Reading, split_at
 from chargpt.corpus.template import Template
 from chargpt.corpus.textfile import CHUNK_BYTES
 
@@ -45,14 +46,15 @@ class RecordSource(Source):
         self.table, self.form = table, form
         first = [record for _, record in islice(table.records(), SAMPLED_RECORDS)]
         self.notes, self.columns, self._counted = list(table.notes), list[str](), False
-        self._template: Template | None = None
+        self._filler: Filler | None = None
         if not first:
             return
         wanted = reading.wanted
         if wanted and (reading.strict or columns.has_columns(table.names, wanted)):
             cure = "Name those in --template." if reading.template else "Pass --column with one."
             self.columns = columns.named_columns(self.path, table.names, wanted, cure)
-            self._template = Template(reading.template) if reading.template else None
+            if reading.template:
+                self._filler = Filler(path, Template(reading.template), self.columns, first)
         elif not reading.pairs:
             self.columns = [columns.text_column(self.path, table.names, first, reading.items)]
         elif len(table.names) < 2:
@@ -61,7 +63,7 @@ class RecordSource(Source):
             self.columns = columns.pair_columns(self.path, table.names, first, table.has_header)
             if table.lists & set(self.columns):  # such as the roles and turns of a chat
                 raise columns.unclear_pair(self.path, table.names)
-        guessed = not ((wanted and reading.strict) or self._template)
+        guessed = not ((wanted and reading.strict) or self._filler)
         if guessed and (len(table.names) > len(self.columns) or table.has_header):
             self.notes.append(f"reading {self._named()} (--column picks another)")
 
@@ -77,7 +79,7 @@ class RecordSource(Source):
             others = (cell for cell in record.items() if cell[0] not in self.columns)
             unread.append({k: v for k, v in others if "".join(v.split()) not in known})
         places = Counter({f"in {name!r}": n for name, n in columns.text_sizes(unread).items()})
-        cure = "--template can name them" if self._template else "--column picks another"
+        cure = "--template can name them" if self._filler else "--column picks another"
         if len(unread) == SURVEYED_RECORDS:
             cure = f"counted in the first {SURVEYED_RECORDS:,} records; {cure}"
         return Omissions(read, places + self.table.elsewhere, cure)
@@ -94,6 +96,9 @@ class RecordSource(Source):
             yield "".join(texts)
 
     def items(self) -> Iterator[str]:
+        if self.reading.whole_files and self._filler:  # as where each file is a conversation
+            yield from super().items()
+            return
         separator = self.reading.separator
         for text in self.texts():
             yield from split_at(text, separator) if separator else [text.strip()]
@@ -105,9 +110,10 @@ class RecordSource(Source):
                 yield checked_pair(f"{self.path}, {self.table.counted_in} {line}", cells)
 
     def texts(self) -> Iterator[str]:
-        lacking, instead = 0, Counter[str]()
+        lacking, instead, filler = 0, Counter[str](), self._filler
         for _, record in self.table.records():
-            if (text := self._document(record)).strip():
+            text = filler.document(record) if filler else record.get(self.columns[0], "")
+            if text.strip():
                 yield text
             elif any(record.values()):
                 lacking += 1
@@ -116,30 +122,17 @@ class RecordSource(Source):
             most = "".join(
                 f" They have {n:,} characters in {k!r}." for k, n in (+instead).most_common(1)
             )
-            log.warning(f"{self.path}: {lacking:,} records have nothing in {self._named()}.{most}")
+            needed = f"column {filler.names[filler.main]!r}" if filler else self._named()
+            log.warning(f"{self.path}: {lacking:,} records have nothing in {needed}.{most}")
+        for field, count in filler.empty.items() if filler and not self._counted else ():
+            fate = "those turns are left out" if filler and field == filler.main else "left blank"
+            log.warning(f"{self.path}: {{{field}}} is empty in {counted(count, 'place')} ({fate}).")
         for note in (note for note in self.table.notes if note not in self.notes):
             self.notes.append(note)  # it showed only after the first records
             log.warning(f"{self.path}: {note}.")
         self._counted = True
 
-    def _document(self, record: dict[str, str]) -> str:
-        if not (template := self._template):
-            return record.get(self.columns[0], "")
-        names = dict(zip(template.fields, self.columns, strict=True))
-
-        def cells(own: dict[str, str]) -> dict[str, str]:
-            return {field: own.get(name, "").strip() for field, name in names.items()}
-
-        if not any(cells(record).values()):
-            return ""
-        inner, turns = record.turns(self.columns) if isinstance(record, NestedRecord) else ([], [])
-        if not inner:
-            return normalise(template.fill(cells(record)))
-        fields = [field for field, name in names.items() if name in inner]
-        spoken = (turn for turn in map(cells, turns) if any(turn[field] for field in fields))
-        return normalise(template.fill_turns(cells(record), fields, spoken))
-
     def _named(self) -> str:
-        if self._template:
+        if self._filler:
             return f"columns {', '.join(map(repr, self.columns))}"
         return f"column {' -> '.join(map(repr, self.columns))}" if self.columns else "no rows"

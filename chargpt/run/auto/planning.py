@@ -32,7 +32,7 @@ from chargpt.training.schedule import Schedule
 log = logging.getLogger(__name__)
 
 LOOKED_AT, LOOKED_AT_CELLS = 200_000, 200  # characters or records, to tell a list by
-FEWEST_WORKS = 3
+FEWEST_WORKS, LONGEST_WORK = 3, 4000  # longer ones, such as chapters, are running text
 LARGEST_LIST = 50_000_000  # characters: a list is held in memory, and running text is not
 SLOW_MACHINE = (
     5e9  # of rule.cost a second: the first size to be timed must not waste a short budget
@@ -105,7 +105,7 @@ def _holds_works(dataset: Dataset) -> bool:
         cells = list(
             islice(chain.from_iterable(table.texts() for table in tables), LOOKED_AT_CELLS)
         )
-    several_lines = sum("\n" in cell.strip() for cell in cells)
+    several_lines = sum("\n" in cell.strip() and len(cell) < LONGEST_WORK for cell in cells)
     return tables == dataset.sources and several_lines > max(FEWEST_WORKS - 1, len(cells) / 2)
 
 
