@@ -328,8 +328,9 @@ class NGrams(nn.Module):
     def forward(self, ids: Tensor, context: Context) -> Tensor:
         longest = len(self.MULTIPLIERS)
         history = with_history(self, ids[..., None] + 1, longest - 1, context)  # 0: before the text
-        latest = history[..., 0].unfold(1, longest, 1).flip(-1)  # [B, T, 5], newest first
-        hashes = (latest * ids.new_tensor(self.MULTIPLIERS)).cumsum(-1)[..., 1:] % (2**31 - 1)
+        latest = history[..., 0].unfold(1, longest, 1).unbind(-1)[::-1]  # [B, T], newest first
+        terms = [token * number for token, number in zip(latest, self.MULTIPLIERS, strict=True)]
+        hashes = torch.stack(terms, -1).cumsum(-1)[..., 1:] % (2**31 - 1)
         first_rows = torch.arange(longest - 1, device=ids.device) * self.rows
         vectors = self.tables(first_rows + hashes % self.rows)  # [B, T, 4, C / 4]
         kept = dropout(torch.ones_like(vectors[..., :1]), NGRAM_DROPOUT, self.training)

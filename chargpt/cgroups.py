@@ -15,6 +15,16 @@ def memory_limits() -> Iterator[int]:
                 yield int((folder / name).read_bytes())
 
 
+def cpu_limits() -> Iterator[float]:
+    """In cores."""
+    for folder in _groups("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(ValueError, OSError):  # no limit is spelled "max", or -1
+                quota, period = b" ".join((folder / name).read_bytes() for name in names).split()
+                if int(quota) > 0:
+                    yield int(quota) / int(period)
+
+
 def _groups(controller: str) -> Iterator[Path]:
     """This process's group and each one above it, since the limits of all of them hold."""
     yield ROOT

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from chargpt.settings import Settings
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from chargpt.tasks import TASKS
 from chargpt.train import run
+from chargpt.training.optimizers import Optimizer
 
 ROOT = Path(__file__).resolve().parent.parent
 TEXT = (ROOT / "data" / "shakespeare.txt").read_text()[100_000:106_000]
@@ -101,6 +103,25 @@ def checkout(tmp_path, sandbox):
     from checkouts import Checkout  # which builds on this module
 
     return Checkout(tmp_path / "checkout")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Time passes only in optimizer steps, each taking `clock.step(now)` seconds."""
+
+    class Clock:
+        now, step = 0.0, staticmethod(lambda now: 0.25)
+
+    real_step = Optimizer.step
+
+    def step(self, lr_factor=1.0):
+        Clock.now += Clock.step(Clock.now)
+        real_step(self, lr_factor)
+
+    monkeypatch.setattr(Optimizer, "step", step)
+    monkeypatch.setattr(time, "monotonic", lambda: Clock.now)
+    monkeypatch.setattr(time, "process_time", lambda: 0.0)
+    return Clock
 
 
 def flags(**values):

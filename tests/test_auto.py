@@ -3,7 +3,6 @@ import math
 import random
 import signal
 import textwrap
-import time
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +20,6 @@ from chargpt.run.auto import rule
 from chargpt.run.validation import early_evaluations
 from chargpt.tasks import load_task
 from chargpt.train import run
-from chargpt.training.optimizers import Optimizer
 
 PLAYS = (ROOT / "data" / "shakespeare.txt").read_text()[100_000:160_000]
 WORDS = sorted({word.lower() for word in PLAYS.split() if word.isalpha()})
@@ -32,25 +30,6 @@ SMALL = ("--n-embd=8", "--n-layer=1", "--sample-tokens=4")
 def phrases(fewest, most, count=200):
     chance = random.Random(0)
     return [" ".join(chance.sample(WORDS, chance.randint(fewest, most))) for _ in range(count)]
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    """Time passes only in optimizer steps, each taking `clock.step(now)` seconds."""
-
-    class Clock:
-        now, step = 0.0, staticmethod(lambda now: 0.25)
-
-    real_step = Optimizer.step
-
-    def step(self, lr_factor=1.0):
-        Clock.now += Clock.step(Clock.now)
-        real_step(self, lr_factor)
-
-    monkeypatch.setattr(Optimizer, "step", step)
-    monkeypatch.setattr(time, "monotonic", lambda: Clock.now)
-    monkeypatch.setattr(time, "process_time", lambda: 0.0)
-    return Clock
 
 
 LISTS = {

@@ -13,10 +13,12 @@ from chargpt.inference.scoring import Score
 from chargpt.loaded import LanguageModel, PointsModel, Translator, load
 from chargpt.options import boolean, separator, template
 from chargpt.training.hardware import keep_freed_memory
+from chargpt.training.threads import sharing_cores
 
 READING = ("column", "template", "separator", "whole_files", "header", "raw")
 
 
+@sharing_cores()
 def main(argv: Sequence[str]) -> None:
     parser = Parser(__doc__, verbatim=("--separator", "--template"))
     add = parser.add_argument

@@ -16,6 +16,7 @@ from chargpt.inference.sanity_checks import sampling_flaw
 from chargpt.inference.search import SearchInterrupted
 from chargpt.loaded import USUAL_LENGTH, LanguageModel, ListModel, Translator, load
 from chargpt.options import boolean
+from chargpt.training.threads import sharing_cores
 
 SEPARATOR = "\n---------------\n"
 LIST_ITEMS = 20
@@ -141,6 +142,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+@sharing_cores()
 def main(argv: Sequence[str]) -> None:
     arguments = parse_arguments(argv)
     model = load(arguments.checkpoint, device=arguments.device)

@@ -6,18 +6,22 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from chargpt.cli import quiet
 from chargpt.monitor.progress import Display
+from chargpt.run.assembly import build_trainer
+from chargpt.run.memory import check_memory
 from chargpt.run.recorder import Recorder
 from chargpt.run.state import RunState
 from chargpt.run.timing import StepTimer
 from chargpt.run.training import Training
 from chargpt.tasks.base import Task
-from chargpt.training.trainer import BaseTrainer
+from chargpt.training.hardware import Hardware
+from chargpt.training.optimizers import MakeOptimizer
+from chargpt.training.processes import Group
 
 Loop = Callable[[Training], None]
 
-TIMED_SECONDS, TIMED_STEPS = 0.1, 2
-SLOW_STEP = 1.0  # seconds: one such step is enough to time
+ENOUGH = ((3, 0.25), (2, 3.0))  # steps to time, and the seconds that they must fill
 
 
 class Rehearsal(Training):
@@ -27,12 +31,11 @@ class Rehearsal(Training):
 
     def steps(self) -> Iterator[int]:
         timer = self.timer = StepTimer()
-        while not (timer.has_timed(TIMED_STEPS, TIMED_SECONDS) or timer.has_timed(1, SLOW_STEP)):
+        while not any(timer.has_timed(*enough) for enough in ENOUGH):
             began = time.monotonic()
-            yield self.state.step
+            yield 0  # always one batch: a new shape would be slow, for the first time only
             self.trainer.step_loss.item()  # which waits for a GPU
             timer.add(time.monotonic() - began)
-            self.state.step += 1
 
     def end_step(self) -> None:
         pass
@@ -41,10 +44,16 @@ class Rehearsal(Training):
         return False
 
 
-def time_a_step(loop: Loop, task: Task, trainer: BaseTrainer) -> float:
+def time_a_step(
+    loop: Loop, make_optimizer: MakeOptimizer, task: Task, hardware: Hardware, processes: int = 1
+) -> float:
     """In seconds, late in a run: on whole windows."""
+    decided = replace(task.settings, choose=())  # which checks what the user gave against it
+    check_memory(decided, task.vocab_size, task.longest, hardware, processes)
     task = task.with_settings(replace(task.settings, tensorboard=False, short_context_fraction=0))
+    with quiet():  # the run itself will give any notice
+        trainer = build_trainer(task, None, hardware, Group(), make_optimizer)
     with tempfile.TemporaryDirectory(prefix="chargpt-") as scratch:
         recorder, state = Recorder(Path(scratch), task, trainer, None), RunState(task.fingerprint)
         loop(rehearsal := Rehearsal(task, trainer, state, recorder, Display(), time.monotonic()))
-    return rehearsal.timer.take()
+    return rehearsal.timer.usual() / processes

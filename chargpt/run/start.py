@@ -4,12 +4,13 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 
 from chargpt.compat import migrations
 from chargpt.compat.aliases import unnamed_loop
 from chargpt.inference.sanity_checks import sampling_flaw
 from chargpt.monitor.progress import Display, Terminal
-from chargpt.run import continuation, messages
+from chargpt.run import continuation, messages, placement
 from chargpt.run.assembly import build_trainer
 from chargpt.run.auto.outcome import describe_outcome
 from chargpt.run.auto.planning import plan_run
@@ -17,7 +18,7 @@ from chargpt.run.conclusion import settle_best
 from chargpt.run.leaks import leak_warning
 from chargpt.run.memory import check_memory
 from chargpt.run.recorder import Recorder
-from chargpt.run.rehearsal import Loop
+from chargpt.run.rehearsal import Loop, time_a_step
 from chargpt.run.state import RunState
 from chargpt.run.training import Training
 from chargpt.settings import Settings
@@ -27,6 +28,7 @@ from chargpt.tasks import load_task
 from chargpt.training.hardware import choose_hardware
 from chargpt.training.optimizers import BUILT_IN, MakeOptimizer, choose_optimizer
 from chargpt.training.processes import join_group
+from chargpt.training.threads import sharing_cores
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +53,7 @@ def open_training(
         log.warning(stale)
     hardware = choose_hardware(settings.device, settings.dtype, settings.fast_kernels)
     with (
+        sharing_cores(),
         join_group(hardware.device, settings.batch_size) as group,
         claim_folder(settings.out_dir, settings.name, resume or overwrite, group) as folder,
     ):
@@ -73,6 +76,11 @@ def open_training(
                 log.warning(misfit)
         if not saved and (leak := leak_warning(task, parent)):
             log.warning(leak)
+        if saved and state.device == "cpu" and settings.device == "auto":
+            hardware = placement.on_cpu(settings)
+        elif not saved and len(rivals := placement.contenders(settings, hardware)) > 1:
+            hardware = placement.fastest(rivals, partial(time_a_step, loop, make_optimizer, task))
+            state.device = hardware.device.type
         check_memory(task.settings, task.vocab_size, task.longest, hardware, group.size)
         trainer = build_trainer(task, parent, hardware, group, make_optimizer)
         if settings.compile:

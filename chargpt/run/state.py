@@ -22,6 +22,7 @@ class RunState:
     stale_evaluations: int = 0  # since the best one
     most_steps: int = 0  # of a run that auto planned: more would not help
     budget_seconds: float = 0.0  # which such a run keeps to, by changing its pace
+    device: str = ""  # the winner, where devices were timed against each other
     unlogged_losses: list[float] = field(default_factory=list)
     loss_scaler: dict[str, Any] = field(default_factory=dict)
 

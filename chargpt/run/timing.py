@@ -19,6 +19,10 @@ class StepTimer:
     def has_timed(self, steps: int, seconds: float) -> bool:
         return len(self._later) >= steps and sum(self._later) >= seconds
 
+    def usual(self) -> float:
+        """Of only a few steps, one of which a cold or busy machine may have held up."""
+        return max(1e-6, statistics.median_low(self._later or [self._first or 0]))
+
     def take(self) -> float:
         """The mean since this was last asked. If there has been only the first step, its time."""
         timed, self._later = self._later or [self._first or 0], []

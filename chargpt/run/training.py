@@ -126,6 +126,7 @@ class Training:
         if forecast := self.forecast.after_step(self.state.step, seconds):
             self.display.say(forecast)
         self._keep_pace(seconds)
+        self._reserve_time()
         self._after_step()
 
     def evaluation_due(self) -> bool:
@@ -134,10 +135,9 @@ class Training:
 
     def evaluate(self, record: Record | None = None) -> None:
         """`record` is the training figures to log with it: by default, those not yet logged."""
-        state = self.state
+        state, began = self.state, time.monotonic()
         record = (record or self.training_record()) | self.validator.evaluate()
         self._evaluated_at = state.step
-        self.schedule.reserve_time(self.validator.seconds_to_finish)
         self._log_evaluation(record)
         for warning in new_warnings(self.recorder.records):
             self.display.say(warning)
@@ -148,6 +148,8 @@ class Training:
             self.display.say(f"Stopping early: no new best since step {state.best_step}.")
         state.finished = out_of_patience or state.progress == 1
         self.save()
+        self.validator.note_time(time.monotonic() - began, not state.stale_evaluations)
+        self._reserve_time()
 
     def log(self, record: Record) -> None:
         state = self.state
@@ -196,6 +198,11 @@ class Training:
             if not state.finished:
                 self.recorder.note_extension()
             self.save()
+
+    def _reserve_time(self) -> None:
+        """The step that crosses the deadline is finished too."""
+        step_seconds = self.state.train_seconds / max(1, self.state.step)
+        self.schedule.reserve_time(self.validator.seconds_to_finish + step_seconds)
 
     def _keep_pace(self, step_seconds: float) -> None:
         """The one place where a run's settings change once it has begun."""

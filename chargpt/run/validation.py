@@ -8,6 +8,7 @@ from chargpt.corpus.batches import Batch
 from chargpt.monitor.activations import ActivationMonitor, gradient_norms
 from chargpt.monitor.metrics import GLIMPSE, Record
 from chargpt.monitor.progress import Display
+from chargpt.run.placement import Sampler
 from chargpt.settings import Settings
 from chargpt.tasks.base import Task
 from chargpt.training.evaluation import evaluating, mean_loss
@@ -35,14 +36,20 @@ class Validator:
         self.on_subset = 0 < task.settings.eval_tokens < task.validation_size
         self.seconds_each = 0.0  # of the latest evaluation
         self.seconds_to_finish = 0.0  # an estimate: one more evaluation, and the final one
+        self._seconds_for_whole = 0.0
+        self._sampler = Sampler(self.model, task.sample, trainer.hardware.device.type != "cpu")
 
     def evaluate(self) -> Record:
         most, began = self.task.settings.eval_tokens if self.on_subset else 0, time.monotonic()
         record, scored = self._measure(most, "subset" if self.on_subset else "whole")
         again = self.task.validation_size / scored if self.on_subset else 0
-        self.seconds_each = time.monotonic() - began
-        self.seconds_to_finish = self.seconds_each * (1 + again)
+        self._seconds_for_whole = (time.monotonic() - began) * again
         return self._with_sample(record)
+
+    def note_time(self, seconds: float, is_best: bool) -> None:
+        """Of an evaluation with its sample and saves. The end has as much again: a save, checks."""
+        self.seconds_each = seconds
+        self.seconds_to_finish = 2 * seconds + self._seconds_for_whole * (1 if is_best else 2)
 
     def glimpse(self) -> Record:
         """A cheap evaluation, for watching only: too rough to choose the best checkpoint by."""
@@ -68,7 +75,7 @@ class Validator:
         wanted = self.task.settings.sample_tokens and self.trainer.group.leads
         if wanted and math.isfinite(record["val_loss"]):
             with evaluating(self.model):
-                record["sample"] = self.task.sample(self.model)
+                record["sample"] = self._sampler()
         return record
 
     def _loss(self, batches: Iterable[Batch]) -> tuple[float, int]:

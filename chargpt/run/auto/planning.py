@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain, islice
 
+import torch
+
 from chargpt.cli import counted, quiet
 from chargpt.compat.aliases import unnamed_loop
 from chargpt.corpus.dataset import Dataset
@@ -14,11 +16,10 @@ from chargpt.corpus.lists import is_list
 from chargpt.corpus.readers.records import RecordSource
 from chargpt.errors import UserError
 from chargpt.monitor.progress import Display
-from chargpt.run.assembly import build_trainer
 from chargpt.run.auto import rule
 from chargpt.run.auto.pacing import CLOSING_SECONDS, even_pace
 from chargpt.run.forecast import rounded
-from chargpt.run.memory import check_memory
+from chargpt.run.placement import contenders
 from chargpt.run.rehearsal import Loop, time_a_step
 from chargpt.run.state import RunState
 from chargpt.settings import Settings
@@ -37,6 +38,7 @@ LARGEST_LIST = 50_000_000  # characters: a list is held in memory, and running t
 SLOW_MACHINE = (
     5e9  # of rule.cost a second: the first size to be timed must not waste a short budget
 )
+FEWEST_STEPS_A_PASS, NEARLY_FREE = 50, 1.4  # the second: of a step's time, for twice the batch
 EVALUATING = 0.05  # about this share of a run goes on evaluations, samples and saves
 
 
@@ -57,17 +59,14 @@ def plan_run(
     task = read_corpus(settings, known)
 
     def step_seconds(trial: Task) -> float:
-        decided = replace(trial.settings, choose=())  # which checks what the user gave against it
-        check_memory(decided, trial.vocab_size, trial.longest, hardware, group.size)
-        with quiet():  # the run itself will give any notice
-            trainer = build_trainer(trial, None, hardware, Group(), make_optimizer)
-        return time_a_step(loop, trial, trainer) / group.size
+        rivals = contenders(settings, hardware)
+        return min(time_a_step(loop, make_optimizer, trial, each, group.size) for each in rivals)
 
     def plan() -> tuple[Settings, int, str]:
         # However little is left of the budget, train for a quarter of it.
         left = max(budget / 4, budget - (time.monotonic() - started) - CLOSING_SECONDS)
         seconds = left * (1 - EVALUATING) if budget else math.inf
-        return _plan(task, step_seconds, group.size, seconds)
+        return _plan(task, step_seconds, group.size, seconds, hardware.device.type != "cpu")
 
     planned, most_steps, description = group.on_leader(plan)
     display.say(description)
@@ -110,7 +109,7 @@ def _holds_works(dataset: Dataset) -> bool:
 
 
 def _plan(
-    task: Task, step_seconds: Callable[[Task], float], processes: int, seconds: float
+    task: Task, step_seconds: Callable[[Task], float], processes: int, seconds: float, on_gpu: bool
 ) -> tuple[Settings, int, str]:
     """The settings, the most steps that are worth taking, and the plan in words."""
     given, began = task.settings, time.monotonic()
@@ -128,12 +127,16 @@ def _plan(
         size = rule.largest_size(text, work, step_limit)
     task = task.with_settings(rule.with_size(given, size, text, processes))
 
+    each = timings[size]
+    if on_gpu and step_limit == math.inf:
+        task, each = _filling_a_gpu(task, text, step_seconds, each, seconds)
+
     most = rule.most_steps(given, task.steps_per_pass, text.long_items)
     most = most if step_limit == math.inf else given.max_iters
-    fitting = (seconds - (time.monotonic() - began)) / timings[size]
+    fitting = (seconds - (time.monotonic() - began)) / each
     steps = int(min(most, max(1, fitting)))
     settings = rule.with_training(task.settings, text, max(1, steps), task.steps_per_pass)
-    evaluations = min(200, max(3, steps * timings[size] / 15))
+    evaluations = min(200, max(3, steps * each / 15))
     settings = rule.chosen(settings, eval_interval=max(1, math.ceil(steps / evaluations)))
     settings = replace(settings, max_iters=steps, max_minutes=0.0, choose=())
     settings = replace(
@@ -143,8 +146,31 @@ def _plan(
     )
     if settings.warmup_iters < given.warmup_iters:
         log.warning(f"The warm-up is cut to {settings.warmup_iters} steps, to fit the run.")
-    took = steps * timings[size] / (1 - EVALUATING)
+    took = steps * each / (1 - EVALUATING)
     return settings, most, _describe(settings, given, text, steps / task.steps_per_pass, took)
+
+
+def _filling_a_gpu(
+    task: Task, text: rule.Text, step_seconds: Callable[[Task], float], each: float, seconds: float
+) -> tuple[Task, float]:
+    """A GPU that waits for its launches takes a larger batch in about the same time.
+
+    That is only worth having while time, and not text, is what ends the run.
+    """
+    while "batch_size" in task.settings.choose and task.steps_per_pass > 2 * FEWEST_STEPS_A_PASS:
+        if seconds / each >= rule.most_steps(task.settings, task.steps_per_pass, text.long_items):
+            break
+        doubled = task.with_settings(
+            replace(task.settings, batch_size=2 * task.settings.batch_size)
+        )
+        try:
+            slower = step_seconds(doubled)
+        except (UserError, torch.OutOfMemoryError):
+            break
+        if slower > NEARLY_FREE * each:
+            break
+        task, each = doubled, slower
+    return task, each
 
 
 def _describe(
