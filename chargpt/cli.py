@@ -147,12 +147,12 @@ def run_command(main: Callable[[Sequence[str]], int | None], argv: Sequence[str]
 
 
 def launch(main: Callable[[Sequence[str]], int | None]) -> NoReturn:
+    gc.freeze()  # torch's many objects need not be scanned again, in the run or at exit
     drop_guard()
     # A notebook passes on its own backend, which may not be installed here. Commands need none.
     os.environ.pop("MPLBACKEND", None)
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
         sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")
-    gc.freeze()  # torch's many objects need not be scanned again, in the run or at exit
     status = run_command(main, sys.argv[1:])
     gc.freeze()
     sys.exit(status)

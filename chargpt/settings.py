@@ -22,6 +22,7 @@ CHOOSABLE = (
     *("task", "val_fraction", "n_layer", "n_head", "n_embd", "block_size", "ngram_rows", "dropout"),
     *("max_iters", "batch_size", "learning_rate", "muon_lr_scale", "weight_decay", "eval_interval"),
     *("short_context_fraction", "embedding_lr_scale", "decay_fraction", "eval_tokens"),
+    "ngram_weight_decay",
 )
 
 
@@ -65,6 +66,7 @@ class OptimizerSettings:
     muon_lr_scale: float = setting(5.0, "Muon's rate as a multiple of learning_rate.")
     embedding_lr_scale: float = setting(1.0, "The embeddings' rate as a multiple of learning_rate.")
     weight_decay: float = setting(0.1, "Decoupled weight decay on matrices.", high=100)
+    ngram_weight_decay: float = setting(0.3, "The same for the n-gram tables.", high=100)
     beta1: float = setting(0.9, "Momentum, of both AdamW and Muon.", high=0.9999)
     beta2: float = setting(0.95, "AdamW's memory of squared gradients.", high=0.999999)
 

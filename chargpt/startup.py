@@ -1,5 +1,6 @@
-"""Ctrl-C while a script is still importing torch, before any of its own code can catch it."""
+"""While a script is still importing torch: a quiet Ctrl-C, and no collecting of garbage."""
 
+import gc
 import os
 import signal
 import sys
@@ -12,11 +13,14 @@ def guard_scripts() -> None:
     """Does nothing unless the program that is starting is train.py or sample.py."""
     script = getattr(sys.modules["__main__"], "__file__", None)
     ours = script and Path(script).resolve() in (_ROOT / "train.py", _ROOT / "sample.py")
+    if ours:
+        gc.disable()  # the imports make no garbage, and searching for it would take a tenth longer
     if ours and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _leave)
 
 
 def drop_guard() -> None:
+    gc.enable()
     if signal.getsignal(signal.SIGINT) is _leave:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 

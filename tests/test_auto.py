@@ -176,6 +176,17 @@ def test_the_rule_grows_with_text_and_time_and_holds_back_a_model_that_repeats()
     assert once.dropout == 0 < often.dropout and once.weight_decay < often.weight_decay
 
 
+def test_a_long_text_gets_larger_tables_that_fade_more_slowly():
+    def plan(tokens, passes, width=128):
+        auto, each = load_settings("auto", n_embd=width), tokens / 4096
+        return rule.with_training(auto, rule.Text(tokens, 70, 0), round(passes * each), each)
+
+    short, long = plan(3e5, 4), plan(5e6, 4)
+    assert (short.ngram_rows, plan(5e6, 0.2).ngram_rows, long.ngram_rows) == (16384, 16384, 65536)
+    assert plan(5e8, 1, width=256).ngram_rows == 32768
+    assert long.ngram_weight_decay < short.ngram_weight_decay == 0.3
+
+
 def held_out(**values):
     task = load_task(tiny(val_split="spread", **values))
     return [task.tokenizer.decode(ids.tolist()) for ids in task.target_ids(10**9)]

@@ -55,6 +55,7 @@ from chargpt.training.trainer import Trainer
 PAGE = WEB
 MIN_EVIDENCE_BYTES, RIVAL_SHARE, UTF8_PASSAGE_LINES = 12, 0.99, 5  # nothing uses them now
 TRIAL_LENGTH, NOTICEABLE = 24, 0.01  # nor these
+NGRAM_WEIGHT_DECAY = Settings.ngram_weight_decay
 
 ADAPTERS = __name__
 LEGACY_FILES, LEGACY_PAIRS = "chargpt.compat.format1_files", "chargpt.compat.format1_pairs"

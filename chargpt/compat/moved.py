@@ -113,5 +113,6 @@ NAMES = [
     ("training.cpu_kernels", "model", "LONGEST_PLAIN_ATTENTION"),
     ("training.devices", "parity", "TOLERANCE=COARSE_ROUNDING"),
     ("training.evaluation", "training.losses", "token_loss"),
+    ("training.optimizers", "compat.adapters", "NGRAM_WEIGHT_DECAY"),
     ("training.trainer", "training.losses", "Loss count_targets"),
 ]

@@ -20,9 +20,9 @@ from chargpt.settings import OptimizerSettings
 
 # The quintic iteration from Keller Jordan's Muon: it drives every singular value to about 1.
 NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 5
+FEW_PRODUCTS = 1_500_000  # under this, a CPU takes longer to start bfloat16 than to finish float32
 SHIFT_LR_SCALE = 12.0  # token shift's shares start at 0 and have to travel to about 1
 NGRAM_LR_SCALE = 6.0
-NGRAM_WEIGHT_DECAY = 0.3  # a row must fade within a pass over the text, or it memorises rare words
 NUMBER = "/number"  # ends the name of a plain number that is saved as a tensor
 
 
@@ -76,7 +76,7 @@ class Optimizer:
         groups = defaultdict(list)
         for parameter, name in self.names.items():
             if name.endswith("ngrams.tables.weight"):
-                key = "adamw", NGRAM_LR_SCALE, NGRAM_WEIGHT_DECAY
+                key = "adamw", NGRAM_LR_SCALE, config.ngram_weight_decay
             elif parameter in tables:
                 key = "adamw", config.embedding_lr_scale, 0.0
             elif name.endswith(".shift"):
@@ -154,7 +154,9 @@ class Optimizer:
             by_shape[grad.shape].append((parameter, grad))
         for (rows, columns), members in by_shape.items():
             matrices, directions = map(list, zip(*members, strict=True))
-            updates = orthogonalise(torch.stack(directions), self.muon_dtype).float()
+            stack = torch.stack(directions)
+            tiny = stack.is_cpu and stack.numel() * min(rows, columns) < FEW_PRODUCTS
+            updates = orthogonalise(stack, torch.float32 if tiny else self.muon_dtype).float()
             shrink: Any = 1 - rate * decay
             if skip is not None:
                 updates, shrink = updates * ~skip, torch.where(skip, 1.0, shrink)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from chargpt.settings import Settings
 from chargpt.tasks.base import Task
 from chargpt.tasks.lines import LinesTask
+from chargpt.training.optimizers import NGRAM_LR_SCALE
 
 
 class Size(NamedTuple):
@@ -39,6 +40,8 @@ LONGEST_ITEM = 2048
 LONG_ITEMS = 128  # tokens, on average: such items, as poems are, train as running text does
 MUON_RATE = 0.02
 DECAY_IN_A_PASS = 0.7  # so that what is only seen once a pass has half faded by the next
+NGRAM_DECAY_IN_A_PASS = 3.0  # a row must fade within a pass, or it memorises rare words
+MOST_NGRAM_WEIGHTS = 1.05e7  # so that the model still fits in a page
 MOST_VALIDATION = 100_000  # tokens; more would take time from training, and tell no more
 
 
@@ -123,11 +126,17 @@ def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: fl
     gentle = with_ngrams or passes > 20 or text.item_length  # else a short run gains by haste
     rate = _within(0.004, 0.02 * (300 / steps) ** 0.7, 0.006 if gentle else 0.02)
     rate = rate if muon_rate > 0.01 else 0.004
+    dropout = 0.13 * math.log(passes / (5 if with_ngrams else 3))
+    decay = DECAY_IN_A_PASS / muon_rate / steps_per_pass
+    if not (with_ngrams or text.item_length) and text.alphabet < LARGE_ALPHABET:
+        dropout, decay = dropout / 2, decay * 2.5  # over many passes, decay does the job better
+    ngram_decay = NGRAM_DECAY_IN_A_PASS / (NGRAM_LR_SCALE * rate) / steps_per_pass
     return chosen(
         settings,
-        dropout=round(_within(0, 0.13 * math.log(passes / (5 if with_ngrams else 3)), 0.4), 2),
-        weight_decay=round(_within(0.05, DECAY_IN_A_PASS / muon_rate / steps_per_pass, 2), 3),
-        ngram_rows=16384 if with_ngrams else 0,
+        dropout=round(_within(0, dropout, 0.4), 2),
+        weight_decay=round(_within(0.05, decay, 2), 3),
+        ngram_rows=_ngram_rows(settings.n_embd, text, passes) if with_ngrams else 0,
+        ngram_weight_decay=round(_within(0.03, ngram_decay, 0.3), 3),
         embedding_lr_scale=15.0 if text.alphabet < LARGE_ALPHABET else 25.0,
         decay_fraction=1.0 if passes > 2 or steps > 300 else 0.7,
         eval_tokens=16384 if passes > 2 else 4096,  # until it can overfit, the last step is best
@@ -139,6 +148,14 @@ def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: fl
 def chosen(settings: Settings, **values: Any) -> Settings:
     """Whatever the user has set stays."""
     return replace(settings, **{name: values[name] for name in values if name in settings.choose})
+
+
+def _ngram_rows(width: int, text: Text, passes: float) -> int:
+    """Fewer n-grams share a row of a larger table, but each step must update all of it."""
+    rows, enough = 16384, min(text.tokens / 30, text.tokens * passes / 100)
+    while 2 * rows <= enough and 2 * rows * width <= MOST_NGRAM_WEIGHTS:
+        rows *= 2
+    return rows
 
 
 def _width(size: Size, text: Text) -> int:
