@@ -206,3 +206,7 @@ def replan(self: Pacer, settings: Settings, elapsed: float) -> Settings:
 
 materials: Any = classmethod(lambda kind, settings: kind.datasets(settings))
 documents: Any = classmethod(lambda kind, material: kind.read_out(material))
+
+
+def item_start(model: Any, prompt: str) -> str:
+    return prompt.lstrip("\n") if model.multiline else prompt.strip("\n")

@@ -51,6 +51,7 @@ MODULES = {
 NAMES = [
     ("architectures.pointwise", "parity", "defect"),
     ("commands.runs", "storage.listing", "DEPTH describe find_runs"),
+    ("commands.prompts", "compat.adapters", "item_start"),
     ("compat.aliases", "compat.adapters", "ADAPTERS LEGACY_FILES LEGACY_PAIRS MOVED"),
     ("compat.old_readers", "corpus.readers", "open_source read_as"),
     ("compat.old_readers", "corpus.readers.markup", "BLOCKS"),

@@ -21,7 +21,8 @@ from chargpt.training.processes import Group
 
 Loop = Callable[[Training], None]
 
-ENOUGH = ((3, 0.25), (2, 3.0))  # steps to time, and the seconds that they must fill
+TIMED_SECONDS, TIMED_STEPS = 0.25, 3
+SLOW_STEP = 1.5  # seconds: two such steps are enough to time
 
 
 class Rehearsal(Training):
@@ -31,7 +32,9 @@ class Rehearsal(Training):
 
     def steps(self) -> Iterator[int]:
         timer = self.timer = StepTimer()
-        while not any(timer.has_timed(*enough) for enough in ENOUGH):
+        while not (
+            timer.has_timed(TIMED_STEPS, TIMED_SECONDS) or timer.has_timed(2, 2 * SLOW_STEP)
+        ):
             began = time.monotonic()
             yield 0  # always one batch: a new shape would be slow, for the first time only
             self.trainer.step_loss.item()  # which waits for a GPU
