@@ -174,9 +174,7 @@ export class Playground {
     this.newSample();
     this.stop.disabled = false;
     const amount = this.length.valueAsNumber;
-    const size = items
-      ? { samples: amount, length }
-      : { samples: 1, length: amount };
+    const size = items ? { samples: amount, length } : { samples: 1, length: amount };
     const order = {
       prompt: this.beginning.ids,
       temperature: this.temperature.valueAsNumber,
