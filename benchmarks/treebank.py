@@ -9,6 +9,7 @@ from pathlib import Path
 import chargpt
 from chargpt.inference.scoring import bits
 from chargpt.loaded import LanguageModel
+from chargpt.monitor.metrics import GLIMPSE
 from chargpt.monitor.plots import figure
 
 
@@ -16,13 +17,13 @@ def plot(path: Path, runs: list[chargpt.Run]) -> None:
     with figure(path, 7, 4) as canvas:
         axes = canvas.subplots()
         for run in runs:
-            # The last record has the whole split's loss too, and the curve keeps to one measure.
-            evaluated = [r for r in run.metrics if r["step"] and r.get("val_scope") != "glimpse"]
             points = [
-                (r["elapsed"] / 60, bits(r.get("subset_val_loss", r["val_loss"])))
-                for r in evaluated
-                if "val_loss" in r
+                (record["elapsed"] / 60, bits(record["val_loss"]))
+                for record in run.metrics
+                if "val_loss" in record and record["step"] and record["val_scope"] != GLIMPSE
             ]
+            if subset := run.metrics[-1].get("subset_val_loss"):  # the curve keeps to one measure
+                points[-1] = points[-1][0], bits(subset)
             axes.plot(*zip(*points, strict=True), "o-", ms=3, label=run.settings.name)
         axes.set(title="Penn Treebank", xlabel="minutes", ylabel="validation bits per character")
         axes.legend(frameon=False)
