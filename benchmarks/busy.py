@@ -7,11 +7,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 from safetensors.torch import load_file
 
-ROOT = Path(__file__).resolve().parent.parent
+from chargpt.corpus.locations import TINY_SHAKESPEARE
+from chargpt.files import BUNDLE
+
 SPINNING = {"GOMP_SPINCOUNT": "300000"}  # the default, and set by the user it is left alone
 
 
@@ -21,7 +22,7 @@ def timed_runs(flags: list[str], runs: int, busy: int, env: dict[str, str]) -> t
     try:
         with tempfile.TemporaryDirectory() as folder:
             began, quiet = time.monotonic(), subprocess.DEVNULL
-            train = [sys.executable, str(ROOT / "train.py"), *flags, "--out-dir"]
+            train = [sys.executable, str(BUNDLE / "train.py"), *flags, "--out-dir"]
             started = [
                 subprocess.Popen([*train, f"{folder}/{run}"], env=os.environ | env, stdout=quiet)
                 for run in range(runs)
@@ -38,7 +39,7 @@ def timed_runs(flags: list[str], runs: int, busy: int, env: dict[str, str]) -> t
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", default="builtin:tinyshakespeare")
+    parser.add_argument("--data", default=TINY_SHAKESPEARE)
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()

@@ -137,6 +137,11 @@ class LanguageModel(LoadedModel):
         kind: Any = KINDS[checkpoint.settings.task] if checkpoint else cls
         return super().__new__(kind if issubclass(kind, cls) else cls)
 
+    @property
+    def item_limit(self) -> int:
+        """Every item that it learnt has fewer tokens than this."""
+        return max(self.settings.block_size, self.longest_item)
+
     def generate(self, prompt: str = "", max_new_tokens: int | None = None, **options: Any) -> str:
         """The text that follows the prompt."""
         return "".join(self.stream(prompt, max_new_tokens, **options))

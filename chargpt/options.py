@@ -102,6 +102,10 @@ def boolean(text: str) -> bool:
     return BOOLEANS[text.lower()]
 
 
+# For add_argument: a flag that means true by itself.
+SWITCH: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "metavar": "true|false"}
+
+
 def parse_value(name: str, text: str) -> Any:
     """A flag's text as its setting's type. Text that doesn't fit is left for Settings to report."""
     kind = int if name == "pace" else FIELDS[name].type if name in FIELDS else str

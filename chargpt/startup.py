@@ -14,7 +14,7 @@ def guard_scripts() -> None:
     script = getattr(sys.modules["__main__"], "__file__", None)
     ours = script and Path(script).resolve() in (_ROOT / "train.py", _ROOT / "sample.py")
     if ours:
-        gc.disable()  # the imports make no garbage, and searching for it would take a tenth longer
+        gc.disable()  # the imports make many objects that stay, and each collection scans them all
     if ours and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _leave)
 

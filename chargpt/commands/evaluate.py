@@ -11,7 +11,7 @@ from chargpt.corpus.tokenizers import name_tokens
 from chargpt.errors import UserError
 from chargpt.inference.scoring import Score
 from chargpt.loaded import LanguageModel, PointsModel, Translator, load
-from chargpt.options import boolean, separator, template
+from chargpt.options import SWITCH, separator, template
 from chargpt.training.hardware import keep_freed_memory
 from chargpt.training.threads import sharing_cores
 
@@ -27,10 +27,10 @@ def main(argv: Sequence[str]) -> None:
     add("--encoding", default="auto", help="The encoding of --data.")
     add("--column", nargs="+", metavar="NAME", help="As in training, for --data; and so are:")
     add("--template", type=template, metavar="TEXT")
-    add("--whole-files", type=boolean, nargs="?", const=True, metavar="true|false")
+    add("--whole-files", **SWITCH)
     add("--separator", type=separator, metavar="TEXT")
     add("--header", choices=("auto", "yes", "no"))
-    add("--raw", type=boolean, nargs="?", const=True, metavar="true|false")
+    add("--raw", **SWITCH)
     add("--each", action="store_true", help="Score each line or item of --data, in order.")
     add("--stride", type=int, metavar="N", help="Start windows N tokens apart, as papers do.")
     add("--beam-size", type=int, default=1, help="Encoder-decoders: 1 is greedy. (default: 1)")

@@ -15,7 +15,7 @@ from chargpt.inference.generation import joined
 from chargpt.inference.sanity_checks import sampling_flaw
 from chargpt.inference.search import SearchInterrupted
 from chargpt.loaded import USUAL_LENGTH, LanguageModel, ListModel, Translator, load
-from chargpt.options import boolean
+from chargpt.options import SWITCH, boolean
 from chargpt.training.threads import sharing_cores
 
 SEPARATOR = "\n---------------\n"
@@ -40,9 +40,8 @@ def write_text(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) ->
 
 
 def write_items(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) -> None:
-    most = max(lm.settings.block_size, lm.longest_item)
-    if len(lm.tokenizer.encode(prompt)) >= most:
-        raise UserError(f"This model's items have under {most} {lm.tokenizer.unit}s.")
+    if len(lm.tokenizer.encode(prompt)) >= lm.item_limit:
+        raise UserError(f"This model's items have under {lm.item_limit} {lm.tokenizer.unit}s.")
     ends = joined(start_sampling(lm, prompt, arguments, LIST_ITEMS))
     _write_samples(prompt, ends, arguments)
     if not getattr(arguments, "stop", None):  # the start of an item can't be looked up
@@ -113,7 +112,7 @@ def converse(model: object, arguments: argparse.Namespace) -> None:
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = Parser(__doc__, verbatim=("--prompt", "--stop", "--match"))
     add, add_prompt = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    add_switch = partial(add, type=boolean, nargs="?", const=True, metavar="true|false")
+    add_switch = partial(add, **SWITCH)
     parser.add_checkpoint_argument()
     add_prompt("--prompt", type=verbatim_text, default="", help="Text to continue or translate.")
     add_prompt(

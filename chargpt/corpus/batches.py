@@ -12,6 +12,7 @@ IGNORE = -100  # a target that counts in no loss; cross_entropy's default
 END = 0  # in a pair, the id that starts a target and ends both sides
 Item = TypeVar("Item")
 Batch = tuple[Any, Tensor]  # inputs (a tensor or a tuple of them) and targets
+SCORING_TOKENS = 2048  # in one batch that is scored
 POOL_BATCHES = 32  # batches whose examples are sorted by length together
 
 

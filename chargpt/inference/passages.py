@@ -9,15 +9,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from chargpt.corpus.batches import IGNORE, Ids, in_groups, next_token_batch
+from chargpt.corpus.batches import IGNORE, SCORING_TOKENS, Ids, in_groups, next_token_batch
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import UserError
 from chargpt.inference.scoring import Score, Tally
 from chargpt.monitor.progress import with_progress
 from chargpt.training.evaluation import evaluating
 from chargpt.training.hardware import Hardware
-
-SCORED_AT_ONCE = 2048  # tokens
 
 
 class Passage(NamedTuple):
@@ -60,7 +58,7 @@ class Scorer:
         by_length = sorted(range(len(passages)), key=lambda number: -len(passages[number].ids))
         windows = (w for number in by_length for w in self._windows(number, passages[number].ids))
         longest = min(self.block_size, max((len(one.ids) for one in passages), default=1))
-        size = max(1, SCORED_AT_ONCE // max(1, longest))
+        size = max(1, SCORING_TOKENS // max(1, longest))
         count = sum(len(self._starts(passage.ids)) for passage in passages)
         for group in with_progress(in_groups(windows, size), math.ceil(count / size)):
             rows = [passages[w.passage].ids[w.start : w.start + w.length + 1] for w in group]

@@ -54,7 +54,7 @@ def describe_model(lm: LanguageModel, name: str) -> Record:
             "items": items,
             "start": start,
             "stop": start if items else tokenizer.stop_id,
-            "longest": max(lm.settings.block_size, lm.longest_item),
+            "longest": lm.item_limit,
             "length": lm.usual_length,
             "stand_ins": stand_ins(tokenizer),
         },

@@ -83,7 +83,7 @@ def attention_maps(loaded: LoadedModel, batch: Batch) -> list[dict[str, Any]]:
 
 def copies_in_sample(lm: LanguageModel, finder: CopyFinder) -> dict[str, Any]:
     if isinstance(lm, ListModel):
-        length = min(max(lm.settings.block_size, lm.longest_item), 2 * SAMPLE_TOKENS)
+        length = min(lm.item_limit, 2 * SAMPLE_TOKENS)
         count = max(2, min(SAMPLE_ITEMS, 4 * SAMPLE_TOKENS // length))
         items = lm.samples(count, max_new_tokens=length, seed=0)
         texts = [f"{item}\n" for item in items]

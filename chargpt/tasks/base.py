@@ -31,7 +31,6 @@ from chargpt.training.losses import count_targets, token_loss
 log = logging.getLogger(__name__)
 
 Vocabulary = dict[str, Tokenizer]  # "target" is what the model predicts; pairs add "source"
-SCORING_TOKENS = 2048  # in one validation batch
 TRIAL_TOKENS = 128
 SPLIT_SEED = 0  # not the run's seed: runs that are compared must hold out the same items
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from chargpt.corpus.batches import (
     IGNORE,
+    SCORING_TOKENS,
     Batch,
     Epochs,
     Ids,
@@ -27,7 +28,7 @@ from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text
 from chargpt.model import GPT
 from chargpt.settings import Settings
-from chargpt.tasks.base import SCORING_TOKENS, Task, Vocabulary, fingerprint_of
+from chargpt.tasks.base import Task, Vocabulary, fingerprint_of
 
 SHORT_ITEM = 256  # an evaluation samples this many characters of an item, whatever sample_tokens is
 

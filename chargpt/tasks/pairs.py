@@ -10,7 +10,16 @@ import numpy as np
 from torch import Tensor
 
 from chargpt.architectures.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
-from chargpt.corpus.batches import END, IGNORE, Batch, Epochs, in_groups, pair_batch, spread
+from chargpt.corpus.batches import (
+    END,
+    IGNORE,
+    SCORING_TOKENS,
+    Batch,
+    Epochs,
+    in_groups,
+    pair_batch,
+    spread,
+)
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.dates import DATES, date_pairs
 from chargpt.corpus.overlap import seen_items
@@ -21,7 +30,6 @@ from chargpt.inference.beam import translate_ids
 from chargpt.inference.scoring import error_rates
 from chargpt.settings import Settings
 from chargpt.tasks.base import (
-    SCORING_TOKENS,
     Task,
     Vocabulary,
     fingerprint_of,

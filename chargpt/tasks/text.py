@@ -7,7 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chargpt.corpus.batches import Batch, Ids, Windows, in_groups, next_token_batch, scoring_windows
+from chargpt.corpus.batches import (
+    SCORING_TOKENS,
+    Batch,
+    Ids,
+    Windows,
+    in_groups,
+    next_token_batch,
+    scoring_windows,
+)
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.encoded import CodedText
 from chargpt.corpus.locations import describe
@@ -21,7 +29,7 @@ from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text
 from chargpt.model import GPT
 from chargpt.settings import Settings
-from chargpt.tasks.base import SCORING_TOKENS, Task, Vocabulary, fingerprint_of
+from chargpt.tasks.base import Task, Vocabulary, fingerprint_of
 
 
 class TextTask(Task):
