@@ -112,7 +112,7 @@ class Residual(nn.Module):
 class Attention(nn.Module):
     """Each position takes a weighted mean of the values of those whose keys match its query."""
 
-    fuse: bool | None = None  # see `fuses`
+    fuse: bool | None = False  # see `fuses`
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
@@ -387,7 +387,8 @@ class KVCache:
 def fuses(layer: Attention, key: Tensor) -> bool:
     """Whether to take fused_attention, which is sooner on a GPU and needs less memory.
 
-    chargpt sets `fuse` to False wherever an edit makes the two forms differ, so the edit runs.
+    chargpt sets `fuse` to None, which is "where it pays", only once it has seen the two forms
+    agree on a whole context. So an edit to attention always runs.
     """
     if layer.fuse is not None:
         return layer.fuse

@@ -44,7 +44,7 @@ def train(training: Training) -> None:
         optimizer.step(training.lr_factor(step))  # the rate warms up, then decays
         training.end_step()  # count it, and log it
         if training.evaluation_due():
-            training.evaluate()  # plain cross-entropy on unseen text, a sample and a save
+            training.evaluate()  # plain cross-entropy on held-out text, a sample and a save
 
 
 def get_batch(training: Training, step: int) -> Batch:
@@ -70,9 +70,12 @@ def run(
     overwrite: bool = False,
     display: Display | None = None,
     startup_seconds: float = 0.0,
+    current_code: bool = False,
 ) -> Path:
     """Train to the end, and return the run's folder."""
-    opened = open_training(settings, resume, overwrite, display, startup_seconds, OPTIMIZERS, train)
+    opened = open_training(
+        settings, resume, overwrite, display, startup_seconds, OPTIMIZERS, train, current_code
+    )
     with opened as training:
         train(training)
     return training.folder

@@ -11,6 +11,7 @@ if not __package__:  # run by its path, as `python CHECKOUT/chargpt`, from any f
 from chargpt import __version__
 from chargpt.cli import launch
 from chargpt.errors import UserError
+from chargpt.startup import use_code
 
 COMMANDS = {
     "train": ("train", "train a model"),
@@ -30,6 +31,10 @@ def dispatch(argv: Sequence[str]) -> int | None:
     if not argv or argv[0] in ("-h", "--help"):
         print("usage: chargpt COMMAND [options]    (chargpt COMMAND --help lists them)\n")
         print(*(f"  {name:9}{purpose}" for name, (_, purpose) in COMMANDS.items()), sep="\n")
+        print("\nchargpt --code RUN/code COMMAND ... runs a command with the code that a run kept.")
+    elif argv[0] == "--code":
+        use_code(Path(argv[1] if argv[1:] else "."))
+        return dispatch(argv[2:])
     elif argv[0] == "--version":
         print(f"chargpt {__version__}")
     elif argv[0] in COMMANDS:

@@ -10,11 +10,13 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 from tqdm import tqdm
 
-from chargpt.errors import ChargptError, UserError
+from chargpt.errors import ChargptError, OtherCodeError, UserError
+from chargpt.files import command_line
 from chargpt.startup import drop_guard
 
 OUT_OF_MEMORY = "out of memory|can't allocate memory|not enough memory"  # as each system puts it
@@ -40,6 +42,10 @@ class Parser(argparse.ArgumentParser):
     def add_checkpoint_argument(self) -> None:
         help = "A checkpoint, a run folder for its best, or builtin:starter. (default: newest run)"
         self.add_argument("--checkpoint", metavar="CKPT", help=help)
+
+    def add_current_code_argument(self) -> None:
+        help = "Run the weights under today's model.py, though it gives other logits than theirs."
+        self.add_argument("--current-code", action="store_true", help=help)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         words, respelled = iter(sys.argv[1:] if args is None else args), []
@@ -145,6 +151,9 @@ def run_command(main: Callable[[Sequence[str]], int | None], argv: Sequence[str]
         status = main(argv) or 0
         sys.stdout.flush()
         return status
+    except OtherCodeError as error:
+        say(f"Error: {error}{_ways_on(error, argv)}", sys.stderr)
+        return error.exit_status
     except ChargptError as error:
         say(f"{'Error: ' if error.exit_status < 128 else ''}{error}", sys.stderr)
         return error.exit_status
@@ -164,6 +173,25 @@ def run_command(main: Callable[[Sequence[str]], int | None], argv: Sequence[str]
         return 1
     finally:
         logger.removeHandler(_NOTICES)
+
+
+def _ways_on(error: OtherCodeError, argv: Sequence[str]) -> str:
+    """The same command with the run's own code, and the flag that goes on with today's."""
+    command = Path(sys.argv[0]).stem.split()[-1]  # of train.py, or of `chargpt train`
+    words = list(argv[2:] if argv[:1] == ["--code"] else argv)
+    words, ways = words[words[:1] == [command] :], ""
+    if command not in ("train", "sample", "eval", "export", "check"):
+        return ways
+    if error.code and error.checkpoint:
+        if "--resume" in words and not any(re.match("--out[-_]dir", word) for word in words):
+            words += [f"--out-dir={error.checkpoint.parent}"]  # the newest run may soon be another
+        elif command != "train" and not any(word.startswith("--checkpoint") for word in words):
+            words += [f"--checkpoint={error.checkpoint}"]
+        own = command_line("--code", error.code, command, *words)
+        ways += f"\nThis runs the code that the run kept, so use it if you trust that:\n  {own}"
+    if error.fits:
+        ways += "\nTo run the weights under today's code on purpose, add --current-code."
+    return ways
 
 
 def launch(main: Callable[[Sequence[str]], int | None]) -> NoReturn:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class ChargptError(Exception):
@@ -16,6 +17,23 @@ class UserError(ChargptError, ValueError):
 
 class EditedModelError(UserError):
     """An edit to model.py is more than some format can hold."""
+
+
+class OtherCodeError(UserError):
+    """Weights that today's model.py does not run as their own did.
+
+    `code` is the folder that has their own, if it was kept. `fits` is whether today's can run them.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        checkpoint: Path | None = None,
+        code: Path | None = None,
+        fits: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.checkpoint, self.code, self.fits = checkpoint, code, fits
 
 
 class RunError(ChargptError):

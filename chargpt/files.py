@@ -1,14 +1,17 @@
 """Where chargpt keeps files, and how it writes them so that a crash can't leave half of one."""
 
+import errno
 import glob
 import os
 import re
 import shlex
 import shutil
+import stat
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,13 +23,24 @@ PACKAGE = Path(__file__).resolve().parent
 INSTALLED = (PACKAGE / "configs").is_dir()
 BUNDLE = PACKAGE if INSTALLED else PACKAGE.parent  # holds model.py, configs/ and data/
 RUNS = Path("checkpoints")
+BUNDLED = ("shakespeare.txt", "starter.safetensors")  # in data/
 REPLACE_PAUSES = [0.01 * 2**attempt for attempt in range(10)]  # ten seconds in all
+CURES = {
+    errno.ENOSPC: "Free some space, then try again.",
+    errno.EDQUOT: "Free some space, then try again.",
+    errno.EACCES: "Fix the folder's permissions, or close what has the file open, then try again.",
+}
+_withheld: ContextVar[int] = ContextVar("withheld", default=0)  # see `withholding`
 
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("CHARGPT_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "chargpt"
+
+
+def is_in_the_bundle(path: Path) -> bool:
+    return path.resolve() in (BUNDLE / "data" / name for name in BUNDLED)
 
 
 def command_line(command: str, *arguments: object) -> str:
@@ -79,9 +93,48 @@ def reporting_write_errors(path: Path) -> Iterator[None]:
     except OSError as error:
         raise RunError(
             f"Could not write {_unstaged(path)}: {error.strerror or error}. What was saved before "
-            "is intact. Free some space, fix the folder's permissions or close what has the file "
-            "open, then try again."
+            f"is intact. {CURES.get(error.errno or 0, '')}".rstrip()
         ) from error
+
+
+@contextmanager
+def withholding(permissions: int) -> Iterator[None]:
+    """No file or folder that is written inside the block gets these permissions."""
+    outside, usual = _withheld.set(_withheld.get() | permissions), os.umask(0o077)
+    os.umask(usual | permissions)
+    try:
+        yield
+    finally:
+        os.umask(usual)
+        _withheld.reset(outside)
+
+
+def as_private_as(sources: Iterable[str | Path], place: Path) -> AbstractContextManager[None]:
+    """For writing at `place` what is derived from these files and folders."""
+    permissions = 0
+    for source in (Path(source).resolve() for source in sources if os.path.exists(source)):
+        if is_in_the_bundle(source):
+            continue
+        gates = [folder for folder in source.parents if folder not in place.resolve().parents]
+        for path in (*gates, source, *_visible_within(source)):
+            with suppress(OSError):
+                permissions |= _denied(path.stat())
+    return withholding(permissions)
+
+
+def _visible_within(folder: Path) -> Iterator[Path]:
+    for top, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if name[0] != "."]
+        yield from (Path(top, name) for name in (*folders, *files) if name[0] != ".")
+
+
+def _denied(status: os.stat_result) -> int:
+    """The permissions of those who can't read this file, or enter this folder."""
+    needed = stat.S_IXOTH if stat.S_ISDIR(status.st_mode) else stat.S_IROTH
+    if sys.platform == "win32" or status.st_mode & needed:
+        return 0
+    ours_may = status.st_mode & needed << 3 and status.st_gid == os.getegid()
+    return stat.S_IRWXO | (0 if ours_may else stat.S_IRWXG)
 
 
 def _unstaged(path: Path) -> str:
@@ -91,20 +144,34 @@ def _unstaged(path: Path) -> str:
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """A place to write a file that replaces `path` when the block ends: all of it, or none."""
+    """A place to write a file that replaces `path` when the block ends: all of it, or none.
+
+    A file that is replaced keeps its permissions.
+    """
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with reporting_write_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             _remove_leftovers(path)
+            temporary.unlink(missing_ok=True)
+            if mode := kept_mode(path):
+                temporary.touch(0o600)  # before it has anything in it
             yield temporary
             with open(temporary, "ab") as file:
                 sync(file.fileno())
+            if mode:
+                with suppress(OSError):  # some file systems have no permissions
+                    temporary.chmod(mode)
             rename(temporary, path)
         sync_folder(path.parent)
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def kept_mode(path: Path) -> int:
+    """The permissions for a file that takes this one's place; 0 if there is none."""
+    return stat.S_IMODE(path.stat().st_mode) & ~_withheld.get() if path.is_file() else 0
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import html
 import os
 import signal
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,16 @@ from chargpt.monitor.notebook import Cell, in_notebook
 from chargpt.monitor.progress import Terminal
 from chargpt.ownership import METRICS, holds_run
 from chargpt.page.document import render
-from chargpt.page.report import report_data
-from chargpt.run.continuation import resolve_settings
+from chargpt.page.sharing import notebook_page
+from chargpt.run.continuation import resolve_settings, saved_settings
 from chargpt.run.verdict import Verdict, verdict_on
 from chargpt.settings import Settings
+from chargpt.storage.private import is_bundled
 from chargpt.storage.status import run_status
 
 
 class Run:
-    """A run's folder, read afresh at each use. In a notebook it displays as the report."""
+    """A run's folder, read afresh at each use. In a notebook it displays its curves."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser().absolute()  # a notebook may change its directory
@@ -31,7 +33,7 @@ class Run:
 
     @property
     def settings(self) -> Settings:
-        return resolve_settings(None, {"out_dir": str(self.folder)}, resume=True)
+        return replace(Settings.from_values(saved_settings(self.folder)), out_dir=str(self.folder))
 
     @property
     def metrics(self) -> list[Record]:
@@ -60,7 +62,7 @@ class Run:
         return f"<Run {self.folder.name}: {self.status}{result} ({self.verdict.kind})>"
 
     def _repr_html_(self) -> str:
-        page = html.escape(render(report_data([self.folder])))
+        page = html.escape(render(notebook_page(self.folder)))
         return (
             '<iframe title="chargpt report" sandbox="allow-scripts allow-forms" '
             f'style="width:100%;height:720px;border:0" srcdoc="{page}"></iframe>'
@@ -72,22 +74,24 @@ def fit(
     *,
     resume: bool = False,
     overwrite: bool = False,
+    current_code: bool = False,
     **settings: Any,
 ) -> Run:
     """Train as `train.py --config CONFIG` does, with any setting as a keyword.
 
-    Ctrl-C, or a notebook's stop button, saves the run and returns it.
+    Ctrl-C, or a notebook's stop button, saves the run and raises KeyboardInterrupt.
     """
     if resume and overwrite:
         raise UserError("Pass resume or overwrite, not both.")
     resolved = resolve_settings(os.fspath(config) if config else None, settings, resume)
-    display = Cell() if in_notebook() else Terminal()
+    display = Cell(is_bundled(resolved)) if in_notebook() else Terminal()
     try:
-        return Run(train.run(resolved, resume=resume, overwrite=overwrite, display=display))
-    except (Interrupted, KeyboardInterrupt) as stop:
-        told_to_quit = isinstance(stop, Interrupted) and stop.signal_number != signal.SIGINT
-        if told_to_quit or not display.folder:
+        folder = train.run(
+            resolved, resume=resume, overwrite=overwrite, display=display, current_code=current_code
+        )
+    except Interrupted as stop:
+        if stop.signal_number != signal.SIGINT:
             raise
         again = f"chargpt.fit(resume=True, out_dir={str(display.folder)!r})"
-        display.say(f"Stopped, and saved. To continue: {again}")
-        return Run(display.folder)
+        raise KeyboardInterrupt(f"Stopped, and saved. To continue: {again}") from None
+    return Run(folder)

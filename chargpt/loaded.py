@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -29,12 +28,15 @@ from chargpt.inference.beam import translate_ids
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, start_ids, stream_text
 from chargpt.inference.passages import Passage, Scorer
+from chargpt.inference.sanity_checks import sees_the_future
 from chargpt.inference.scoring import Score, Tally
 from chargpt.inference.search import Draw, Wish, search
 from chargpt.monitor.progress import with_progress
-from chargpt.storage.checkpoint import Checkpoint, load_checkpoint
+from chargpt.ownership import CORPUS
+from chargpt.run.leaks import as_it_was_scored, leaving_out_copies, parent_of
+from chargpt.storage.checkpoint import CPU, Checkpoint, load_checkpoint
 from chargpt.storage.folders import find_checkpoint
-from chargpt.storage.reference_outputs import disagreement
+from chargpt.storage.private import WITHHELD
 from chargpt.tasks import TASKS, load_task
 from chargpt.tasks.base import Task
 from chargpt.tasks.lines import item_hashes
@@ -57,18 +59,13 @@ SCORED_TOGETHER = 4096  # lines of `score_each`
 class LoadedModel:
     """What every kind of trained model has: `model`, `settings`, and a split to score."""
 
-    def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
+    def __init__(self, path: Path, checkpoint: Checkpoint, device: torch.device = CPU) -> None:
         self.path, self.checkpoint, self.settings = path, checkpoint, checkpoint.settings
-        self.model = checkpoint.build_model()
+        self.model = checkpoint.build_model(device)
 
     @property
     def tokenizer(self) -> Tokenizer:
         return self.checkpoint.vocabulary["target"]
-
-    @cached_property
-    def is_of_other_code(self) -> bool:
-        """Whether today's model.py makes other logits of these weights than their own did."""
-        return bool(self.checkpoint.witness and disagreement(self.model, self.checkpoint.witness))
 
     def training_task(self, **moved: Any) -> Task:
         """The data that the model was trained on, if it is still there and unchanged.
@@ -80,19 +77,44 @@ class LoadedModel:
             raise UserError(
                 f"{self.path} came without its data, so it has no validation split. {cure}"
             )
-        try:
-            task = load_task(
-                replace(self.settings, **moved), self.checkpoint.vocabulary, fingerprint
+        settings = replace(self.settings, **moved)
+        if WITHHELD in (*settings.data, *settings.val_data):
+            raise UserError(
+                f"{self.path} is away from its run's {CORPUS}, which says where its text is. {cure}"
             )
+        try:
+            task = load_task(settings, self.checkpoint.vocabulary, fingerprint)
         except UserError as error:
             raise UserError(f"The model's own corpus can't be read: {error}") from None
         if task.fingerprint != fingerprint:
             names, since = ", ".join(self.settings.data), corrections_since(self.settings)
             raise UserError(f"The text of {names} has changed since training.{since} {cure}")
-        return task
+        return as_it_was_scored(task, self.checkpoint) if self._knows_its_copies else task
 
     def score_validation(self) -> Score:
         return self._score(with_progress(self.training_task().validation()))
+
+    @property
+    def _knows_its_copies(self) -> bool:
+        """A run from before format 4 scored copies of training text."""
+        return "left_out" in self.checkpoint.data
+
+    def _validation_task(self) -> Task:
+        task = self.training_task()
+        if self._knows_its_copies:
+            return task
+        return leaving_out_copies(task, parent_of(self.checkpoint))
+
+    @cached_property
+    def _reads_the_answer(self) -> bool:
+        return sees_the_future(self.model)
+
+    def _refuse_to_score_a_cheat(self) -> None:
+        if self._reads_the_answer:
+            raise UserError(
+                "This model sees the token that it is asked to predict, so a loss would mean "
+                "nothing. Train one without --causal false, or the edit that lets it."
+            )
 
     def score_files(self, paths: Sequence[str], encoding: str = "auto") -> Score:
         raise UserError("This model reads no files. Leave out --data.")
@@ -114,10 +136,11 @@ class LoadedModel:
         return dataset
 
     def _score(self, batches: Iterable[Batch], unknown: Iterable[str] = ()) -> Score:
+        self._refuse_to_score_a_cheat()
         tally = Tally(self.tokenizer)
         loss, tokens = mean_loss(self.model, Task.loss, tally.counting(batches))
-        unknown = dict(Counter(unknown).most_common())
-        return Score(loss, tokens, unknown, characters=tally.characters)
+        score = Score(loss, tokens, characters=tally.characters)
+        return score.charged_for(unknown, self.tokenizer.vocab_size)
 
 
 class PointsModel(LoadedModel):
@@ -219,23 +242,32 @@ class LanguageModel(LoadedModel):
             raise UserError(f"This model attends over 1 to {most} tokens, not {len(ids):,}.")
         return attention_of(self.model, ids)
 
+    @property
+    def knows_its_items(self) -> bool:
+        return "item_hashes" in self.checkpoint.data
+
     def is_new(self, items: Sequence[str]) -> list[bool]:
         """For a model of a list: which of these items its file did not have."""
-        if "item_hashes" not in self.checkpoint.data:
+        if self.mark is None:
             raise UserError("Only a model of a list knows which items it has seen.")
+        if not self.knows_its_items:
+            raise UserError(
+                f"{self.path} is away from its run's {CORPUS}, which tells new items from old."
+            )
         hashes = item_hashes(normalise(item).strip() for item in items)
         return (~torch.isin(hashes, self.checkpoint.data["item_hashes"])).tolist()
 
     def score(self, text: str, stride: int | None = None) -> Score:
-        """The loss on a text, measured as validation is. Unknown characters are left out.
+        """The loss on a text, measured as validation is. An unknown character costs a blind guess.
 
         With a `stride`, windows start that many tokens apart, so that each has more context.
         """
         return self._score_texts([text], stride)
 
     def score_validation(self, stride: int | None = None) -> Score:
-        scorer = self._scorer(stride)
-        return scorer.together(list(map(Passage, self.training_task().held_out_ids())))
+        scorer, task = self._scorer(stride), self._validation_task()
+        score = scorer.together(list(map(Passage, task.held_out_ids())))
+        return replace(score, validation=task.held_out)
 
     def score_files(
         self,
@@ -250,7 +282,7 @@ class LanguageModel(LoadedModel):
         return self.score("".join(chunks), stride)
 
     def score_each(self, texts: Iterable[str], stride: int | None = None) -> Iterator[Score]:
-        """Each as a line or an item of its own, in order. One with nothing known has loss nan."""
+        """Each as a line or an item of its own, in order. An unknown character makes a loss inf."""
         if isinstance(texts, str):
             raise UserError("score_each takes a list of texts. For one, call score.")
         scorer = self._scorer(stride)
@@ -278,6 +310,7 @@ class LanguageModel(LoadedModel):
         return search(draw, prompt, wish, seed, parameters, rules.is_greedy)
 
     def _scorer(self, stride: int | None) -> Scorer:
+        self._refuse_to_score_a_cheat()
         return Scorer(self.model, self.tokenizer, self.mark, stride)
 
     def _passage(self, text: str, before: list[int]) -> Passage:
@@ -288,17 +321,17 @@ class LanguageModel(LoadedModel):
     def _score_texts(self, texts: Iterable[str], stride: int | None) -> Score:
         scorer, before = self._scorer(stride), [] if self.mark is None else [self.mark]
         score = scorer.together([self._passage(text, before) for text in texts])
-        if not score.tokens:
-            left_out = f" It has no {name_tokens(score.unknown)}." if score.unknown else ""
-            raise UserError(f"Scoring needs 2 characters that the model knows.{left_out}")
+        if score.tokens == sum(score.unknown.values()):
+            lacking = f" It has no {name_tokens(score.unknown)}." if score.unknown else ""
+            raise UserError(f"Scoring needs 2 characters that the model knows.{lacking}")
         return score
 
 
 class ListModel(LanguageModel):
     """A GPT of a list. Each sample is one item, and a text is scored item by item."""
 
-    def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
-        super().__init__(path, checkpoint)
+    def __init__(self, path: Path, checkpoint: Checkpoint, device: torch.device = CPU) -> None:
+        super().__init__(path, checkpoint, device)
         self.mark, kept = mark_id(self.tokenizer), checkpoint.data
         # Earlier releases kept neither, and learnt no item that was longer than the context.
         self.multiline = bool(kept.get("multiline", boundary_of(self.tokenizer) == BOUNDARY))
@@ -363,13 +396,17 @@ class Translator(LoadedModel):
             for source, target in kept
             for token in self.source_tokenizer.unknown(source) + self.tokenizer.unknown(target)
         ]
+        score = self._score(scoring_batches(kept, vocabulary), unknown)
         errors = translation_errors(self.model, kept, vocabulary, beam_size)
-        return replace(self._score(scoring_batches(kept, vocabulary), unknown), extra=errors)
+        return replace(score, extra=errors | {"too_long": len(given) - len(kept)})
 
     def score_validation(self, beam_size: int = 1) -> Score:
-        task = self.training_task()
+        task = self._validation_task()
         assert isinstance(task, PairsTask)
-        return self.score(task.val_pairs, beam_size)
+        score = self.score(task.val_pairs, beam_size)
+        return replace(
+            score, extra=score.extra | {"too_long": task.too_long}, validation=task.held_out
+        )
 
     def score_files(
         self, paths: Sequence[str], encoding: str = "auto", beam_size: int = 1, **reading: Any
@@ -402,10 +439,16 @@ def load(
     checkpoint: str | os.PathLike[str] | None = None,
     device: str = "cpu",
     dtype: torch.dtype = torch.float32,
+    current_code: bool = False,
 ) -> LanguageModel | Translator | PointsModel:
-    """Open a checkpoint file, a run folder's best checkpoint, or by default the newest run's."""
-    path = find_checkpoint(checkpoint)
+    """Open a checkpoint file, a run folder's best checkpoint, or by default the newest run's.
+
+    Weights that today's model.py runs differently from their own are refused, unless
+    `current_code` asks for that.
+    """
+    path, where = find_checkpoint(checkpoint), choose_device(str(device), dtype)
     stored = load_checkpoint(path)
-    loaded = KINDS[stored.settings.task](path, stored)
-    loaded.model.to(dtype).to(choose_device(str(device), dtype))
+    stored = stored.under_current_code() if current_code else stored
+    loaded = KINDS[stored.settings.task](path, stored, where)
+    loaded.model.to(dtype).to(where)
     return loaded

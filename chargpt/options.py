@@ -5,17 +5,19 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 from chargpt.cli import Parser, verbatim_text
 from chargpt.corpus.locations import BUILTIN, WINDOWS_PATHS
 from chargpt.corpus.reading import normalise
 from chargpt.corpus.textfile import TextFile
 from chargpt.errors import UserError
-from chargpt.files import BUNDLE
+from chargpt.files import BUNDLE, write_atomically
 from chargpt.settings import (
     FIELDS,
     DataSettings,
@@ -37,6 +39,7 @@ GROUPS = {
     "run": RunSettings,
 }
 LISTS = {"data": "PATH", "val_data": "PATH", "column": "NAME", "choose": "KEY", "pace": "STEP"}
+PATHS, QUOTED = ("data", "val_data", "init_from"), "file://"
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -61,10 +64,17 @@ def read_config(config: str | os.PathLike[str]) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         hint = f" {WINDOWS_PATHS}" if re.search(r'=[^#\n]*"[^"\n]*\\[^"\\n]', text) else ""
         raise UserError(f"{path} is not valid TOML: {error}.{hint}") from None
-    return {"name": path.stem} | {key.replace("-", "_"): value for key, value in values.items()}
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply. A setting is a value or a list.") from None
+    values = {key.replace("-", "_"): value for key, value in values.items()}
+    return {"name": path.stem} | _with_paths(values, _unquoted)
 
 
 def load_settings(config: str | os.PathLike[str] = DEFAULT_PRESET, **overrides: Any) -> Settings:
+    if "init_from" in overrides:  # that model's own settings count too
+        from chargpt.run.continuation import resolve_settings
+
+        return resolve_settings(os.fspath(config), overrides)
     return Settings.from_values(without_given_choices(read_config(config) | overrides))
 
 
@@ -77,7 +87,7 @@ def without_given_choices(values: dict[str, Any]) -> dict[str, Any]:
 
 def to_toml(settings: Settings) -> str:
     """Every setting but the folder, so that using the file as --config starts a new run."""
-    values, lines = asdict(settings), []
+    values, lines = _with_paths(asdict(settings), _quoted), []
     for title, group in GROUPS.items():
         lines.append(f"\n# {title.capitalize()}")
         for name in (field.name for field in fields(group) if field.name != "out_dir"):
@@ -85,6 +95,43 @@ def to_toml(settings: Settings) -> str:
             value = json.dumps(values[name], ensure_ascii=False).replace("\x7f", "\\u007f")
             lines.append(f"{name} = {value}")
     return "\n".join(lines).lstrip() + "\n"
+
+
+def is_cut_short(path: Path, settings: Settings) -> bool:
+    """Whether the file is only the start of the config of these settings, and so holds no edit."""
+    return to_toml(settings).encode(errors="replace").startswith(path.read_bytes())
+
+
+def update_config(path: Path, values: Mapping[str, Any]) -> None:
+    """Change these values in a config, and leave all else that its owner has written there."""
+    with suppress(UserError):  # it is gone, or is being edited at this moment
+        present, wanted = read_config(path.absolute()), json.loads(json.dumps(values))
+        wanted.pop("out_dir", None)
+        if changed := {name: value for name, value in wanted.items() if present.get(name) != value}:
+            import tomlkit  # here, since most runs change nothing
+
+            document = tomlkit.parse("".join(TextFile(path).decoded_chunks()))
+            spelled = {key.replace("-", "_"): key for key in document}
+            for name, value in _with_paths(changed, _quoted).items():
+                document[spelled.get(name, name)] = value
+            write_atomically(path, tomlkit.dumps(document))
+
+
+def _with_paths(values: dict[str, Any], spell: Callable[[Any], Any]) -> dict[str, Any]:
+    def each(value: Any) -> Any:
+        return list(map(spell, value)) if isinstance(value, list | tuple) else spell(value)
+
+    return values | {name: each(values[name]) for name in PATHS if name in values}
+
+
+def _quoted(path: str) -> str:
+    """TOML is UTF-8, and a file's name may not be. Such a path is written as in a URL."""
+    return QUOTED + quote(os.fsencode(path)) if re.search("[\udc80-\udcff]", path) else path
+
+
+def _unquoted(path: Any) -> Any:
+    is_quoted = isinstance(path, str) and path.startswith(QUOTED)
+    return unquote(path.removeprefix(QUOTED), errors="surrogateescape") if is_quoted else path
 
 
 def absolute_paths(paths: Sequence[str]) -> tuple[str, ...]:

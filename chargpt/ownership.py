@@ -17,11 +17,12 @@ from chargpt.errors import UserError
 
 CONFIG, METRICS, SAMPLES, PLOT = "config.toml", "metrics.jsonl", "samples.txt", "loss.png"
 BEST, LAST, REPORT = "best.safetensors", "last.safetensors", "report.html"
-STARTS = "run.json"
+STARTS, CORPUS = "run.json", "corpus.json"
 CODE = "code"  # a folder, perhaps with a number, whose files STARTS has the digests of
+OVERWRITING = "overwriting"  # a folder in a run's, where --overwrite trains the one to replace it
 DIVERGED = "diverged.txt"  # left by `compare`, so that it does not try the run again
 PLAN, SUMMARY, CURVES = "plan.json", "summary.json", "curves.png"
-RUN_FILES = (LAST, BEST, METRICS, SAMPLES, PLOT, CONFIG)
+RUN_FILES = (LAST, BEST, METRICS, SAMPLES, PLOT, CONFIG, CORPUS)
 COMPARISON_FILES = (PLAN, SUMMARY, CURVES, REPORT)
 MODEL_CARD = "README.md"  # of a Hugging Face export
 EXPORT_FILES = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
@@ -39,6 +40,7 @@ _MARKS = {  # by name, or else by suffix: what the start of such a file holds if
     CONFIG: rb"(?s)(^|\n)# Data\r?\ntask = .*\n# Model\r?\n",
     METRICS: rb'(?m)^\{"step": \d+, "elapsed": ',
     STARTS: rb'^\{\s*"chargpt_starts":',
+    CORPUS: rb'^\{\s*"chargpt_corpus":',
     SAMPLES: rb"^--- step \d+ ---\n",
     DIVERGED: rb"^(Training diverged by step|The loss rose from|\S+ is not finite, so) ",
     PLAN: rb'^\{\s*"[^"]*-seed\d+":\s*\{\s*"task":',
@@ -82,8 +84,11 @@ def is_ours(path: Path) -> bool:
         return _is_vocabulary(path)
     if name in EXPORT_FILES and holds_export(folder):  # only some exports carry code
         return path.suffix != ".py" or b'"auto_map"' in _head(folder / "config.json")
-    if name == CONFIG:  # it may have been edited by hand
-        return holds_run(folder) and b"n_layer" in _head(path)
+    if name == CONFIG:  # it may have been edited by hand, or cut short
+        ours = b"n_layer" in _head(path) or _begins_like(path, b"# Data\ntask = ")
+        return ours and holds_run(folder)
+    if name == CORPUS:
+        return _marked(path) or (_begins_like(path, b'{\n  "chargpt_corpus') and holds_run(folder))
     # Inside a run, a checkpoint may be damaged. An empty log is where a run was killed at once.
     unreadable = name in (BEST, LAST) and path.is_file() and holds_run(folder)
     return _marked(path) or unreadable or (name in (METRICS, SAMPLES) and _is_empty(path))
@@ -154,6 +159,11 @@ def _is_kept_code(path: Path) -> bool:
 
 def _is_empty(path: Path) -> bool:
     return path.is_file() and not path.stat().st_size
+
+
+def _begins_like(path: Path, start: bytes) -> bool:
+    """As far as it goes."""
+    return path.is_file() and start.startswith(_head(path)[: len(start)])
 
 
 def _is_vocabulary(path: Path) -> bool:

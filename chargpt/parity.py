@@ -15,10 +15,9 @@ from chargpt.model import KVCache
 
 # Tolerances are shares of the largest logit.
 ROUNDING = 1e-3  # machines round float32 differently, by far less
+FINE_ROUNDING = 5e-5  # between two float32 kernels on one CPU
 COARSE_ROUNDING = {torch.float16: 0.05, torch.bfloat16: 0.1, torch.float32: 0.02}  # as TF32
 
-TRIAL_WORK = 10**9  # parameters times tokens: a few hundredths of a second
-SHORTEST_TRIAL, LONGEST_TRIAL = 24, 2048
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -49,11 +48,9 @@ def rounding_of(logits: Tensor) -> float:
     return ROUNDING if exact else COARSE_ROUNDING.get(logits.dtype, ROUNDING)
 
 
-def trial_ids(model: Any, most: int = LONGEST_TRIAL, thorough: bool = False) -> Tensor:
-    """[1, T] random ids. An edit may only show far into a text, so T is all that is quick."""
-    parameters = sum(weight.numel() for weight in model.parameters())
-    quick = LONGEST_TRIAL if thorough else max(SHORTEST_TRIAL, TRIAL_WORK // parameters)
-    shape = 1, min(quick, most, model.config.block_size)
+def trial_ids(model: Any, most: int | None = None) -> Tensor:
+    """[1, T] random ids. An edit may only show far into a text, so T is all that will be used."""
+    shape = 1, min(most or model.config.block_size, model.config.block_size)
     ids = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
     return ids.to(next(model.parameters()).device)
 

@@ -5,21 +5,26 @@ and from that moment the change stands: if the process dies, whoever comes next 
 """
 
 import json
+import os
 import shutil
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from chargpt.files import rename, reporting_write_errors, sync_folder, write_atomically
+from chargpt.files import kept_mode, rename, reporting_write_errors, sync_folder, write_atomically
 
 LEAVING, LEFT = "leaving.json", "left.json"  # that list, before and after its files have gone
 
 
 class Stage:
-    """`name` tells apart the stages that one folder may have at the same time."""
+    """`name` tells apart the stages that one folder may have at the same time.
 
-    def __init__(self, folder: Path, name: str = "files") -> None:
+    The new files may be in a folder of their own, `new`. That is not dropped with the stage.
+    """
+
+    def __init__(self, folder: Path, name: str = "files", new: Path | None = None) -> None:
         self.folder, self._hidden = folder, folder / f".chargpt-staged-{name}"
-        self.new, self._old = self._hidden / "new", self._hidden / "old"
+        self.new, self._old = new or self._hidden / "new", self._hidden / "old"
 
     @property
     def is_committed(self) -> bool:
@@ -39,8 +44,7 @@ class Stage:
             if (self._hidden / LEAVING).is_file():
                 self._move_old_aside()
             if (self._hidden / LEFT).is_file():
-                for path in sorted(self.new.glob("*"), key=_comes_last):
-                    rename(path, self.folder / path.name)
+                move_files(self.new, self.folder)
                 sync_folder(self.folder)
         shutil.rmtree(self._hidden, ignore_errors=True)
 
@@ -65,12 +69,25 @@ class Stage:
             raise
 
 
+def move_files(source: Path, target: Path) -> None:
+    """All that is not hidden, and that would replace nothing."""
+    for path in sorted(source.glob("[!.]*"), key=_comes_last):
+        if not os.path.lexists(target / path.name):
+            rename(path, target / path.name)
+        elif path.is_dir() and (target / path.name).is_dir():
+            move_files(path, target / path.name)
+            with suppress(OSError):
+                path.rmdir()
+
+
 def write_together(stage: Stage, files: Mapping[str, bytes | str], old: Iterable[Path]) -> None:
     """Call `settle` before you look at what is old."""
     was_there = stage.folder.exists()
     try:
         for name, content in files.items():
             write_atomically(stage.new / name, content)
+            if mode := kept_mode(stage.folder / name):
+                (stage.new / name).chmod(mode)
         stage.commit(old)
     except KeyboardInterrupt:  # nothing else would come to finish it
         stage.settle()

@@ -17,10 +17,14 @@ log = logging.getLogger(__name__)
 def main(argv: Sequence[str]) -> int:
     parser = Parser(__doc__)
     parser.add_argument("--checkpoint", metavar="CKPT", help="Check this model, not random ones.")
+    parser.add_current_code_argument()
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     arguments = parser.parse_args(argv)
 
-    results = run_checks(load(arguments.checkpoint).model if arguments.checkpoint else None)
+    loaded = arguments.checkpoint and load(
+        arguments.checkpoint, current_code=arguments.current_code
+    )
+    results = run_checks(loaded.model if loaded else None)
     if arguments.checkpoint:
         # Weights that ignore an input break no symmetry. They only leave the check saying less.
         silent = [result for result in results if result.control and not result.passed]

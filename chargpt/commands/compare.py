@@ -16,8 +16,8 @@ from chargpt.experiments.comparison import (
 )
 from chargpt.experiments.edits import code_arms
 from chargpt.experiments.plans import comparison_folder
+from chargpt.experiments.ranking import MEASURE_NAMES
 from chargpt.experiments.summary import (
-    MEASURE_NAMES,
     format_table,
     ranking_rows,
 )
@@ -83,12 +83,12 @@ def main(argv: Sequence[str]) -> None:
             arms = stack.enter_context(
                 code_arms(arms, baseline, config, flags, arguments.equal_width)
             )
-        folder, arms = stack.enter_context(comparison_folder(arms, out_dir))
-        summary = compare(arms, arguments.seeds, folder, arguments.target_loss, arguments.watch)
+        place, arms = stack.enter_context(comparison_folder(arms, out_dir))
+        summary = compare(arms, arguments.seeds, place, arguments.target_loss, arguments.watch)
     measure = MEASURE_NAMES[summary["measure"]].capitalize()
     verdicts = "\n  ".join([f"{measure}, paired by seed:", *summary["verdicts"]])
-    wrote = f"Wrote {SUMMARY}, {CURVES} and {REPORT} in {folder}"
-    parts = (
-        [wrote, summary["winner"]] if sole_baseline(arms) else [summary["winner"], verdicts, wrote]
-    )
+    wrote = f"Wrote {SUMMARY}, {CURVES} and {REPORT} in {place.folder}"
+    winner = "\n".join([*summary["unranked"], summary["winner"]])
+    parts = [winner, verdicts, wrote] if summary["verdicts"] else [winner, wrote]
+    parts = [wrote, winner] if sole_baseline(arms) else parts
     say("\n" + "\n\n".join([format_table(ranking_rows(summary)), *parts]))

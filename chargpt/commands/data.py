@@ -10,10 +10,11 @@ from chargpt.cli import Parser, printable, quiet, say, write
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.dates import DATES
 from chargpt.errors import UserError
+from chargpt.monitor.advice import describe_copies
 from chargpt.options import add_setting_flags, flag_values
 from chargpt.run.auto.material import read_corpus
 from chargpt.run.continuation import resolve_settings
-from chargpt.run.leaks import leak_warning
+from chargpt.run.leaks import leaving_out_copies
 from chargpt.settings import Settings
 from chargpt.tasks import TASKS, load_task
 
@@ -65,12 +66,13 @@ def _splits(settings: Settings) -> str:
     try:
         with quiet("chargpt.corpus"):  # all of that has just been shown
             task = (read_corpus if settings.choose else load_task)(settings, {})
+        task = leaving_out_copies(task)
     except UserError as error:
         return f"With these settings, training would stop: {error}"
     lines = [f"{task.summary}; vocabulary {task.vocab_size:,}"]
     for title, text in zip(("Training", "Validation"), task.excerpts(EXCERPT), strict=True):
         lines += [f"\n{title} begins", re.sub("(?m)^", "    | ", printable(text.rstrip("\n")))]
-    return "\n".join(lines + [f"\n{leak}" for leak in [leak_warning(task)] if leak])
+    return "\n".join([*lines, f"\n{describe_copies(task.held_out)}"]).rstrip()
 
 
 def _rarest(datasets: list[Dataset], settings: Settings) -> str:

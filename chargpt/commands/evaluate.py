@@ -11,6 +11,7 @@ from chargpt.corpus.tokenizers import name_tokens
 from chargpt.errors import UserError
 from chargpt.inference.scoring import Score
 from chargpt.loaded import LanguageModel, PointsModel, Translator, load
+from chargpt.monitor.advice import describe_copies
 from chargpt.options import SWITCH, separator, template
 from chargpt.training.hardware import keep_freed_memory
 from chargpt.training.threads import sharing_cores
@@ -23,6 +24,7 @@ def main(argv: Sequence[str]) -> None:
     parser = Parser(__doc__, verbatim=("--separator", "--template"))
     add = parser.add_argument
     parser.add_checkpoint_argument()
+    parser.add_current_code_argument()
     add("--data", nargs="+", metavar="PATH", help="Score all of this, not the validation split.")
     add("--encoding", default="auto", help="The encoding of --data.")
     add("--column", nargs="+", metavar="NAME", help="As in training, for --data; and so are:")
@@ -38,7 +40,7 @@ def main(argv: Sequence[str]) -> None:
     add("--json", action="store_true", help="Print one JSON object; with --each, one a line.")
     arguments = parser.parse_args(argv)
 
-    model = load(arguments.checkpoint, device=arguments.device)
+    model = load(arguments.checkpoint, arguments.device, current_code=arguments.current_code)
     method: dict[str, Any] = {}
     if isinstance(model, Translator):
         method["beam_size"] = arguments.beam_size
@@ -73,26 +75,33 @@ def main(argv: Sequence[str]) -> None:
         return
     say(f"{model.path} on {', '.join(arguments.data or ['its validation split'])}")
     for name, value in figures.items():
-        if not name.startswith("unknown"):
+        if not name.startswith("unknown") and name not in ("left_out", "seen"):
             print(
                 f"  {name:18}{value:.5g}" if isinstance(value, float) else f"  {name:18}{value:,}"
             )
     if score.unknown:
-        print(f"Left out {figures['unknown']:,} unknown characters: {name_tokens(score.unknown)}")
+        lacking = f"{figures['unknown']:,} characters that the model lacks"
+        print(f"{lacking} each cost a blind guess: {name_tokens(score.unknown)}")
+    if copies := describe_copies(score.validation):
+        print(copies)
 
 
 def print_json_lines(scores: Iterable[tuple[str, Score]]) -> None:
     for text, score in scores:
         figures = score.to_json().items()
-        known = {k: None if isinstance(v, float) and math.isnan(v) else v for k, v in figures}
+        known = {
+            k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in figures
+        }
         print(json.dumps({"text": text} | known))
 
 
 def print_table(scores: Iterable[tuple[str, Score]]) -> None:
-    """A row is one line, and begins with its loss, so that `sort -n` ranks them."""
+    """A row is one line, and begins with its loss, so that `sort -g` ranks them."""
     print(f"{'loss':>7}  {'bits/char':>9}  text")
     for text, score in scores:
-        figures = (f"{n:.3f}" if score.tokens else "-" for n in (score.loss, score.bits_per_char))
-        mark = f"  (left out, as unknown: {name_tokens(score.unknown)})" if score.unknown else ""
+        figures = (
+            f"{n if score.tokens else math.inf:.3f}" for n in (score.loss, score.bits_per_char)
+        )
+        mark = f"  (unknown: {name_tokens(score.unknown)})" if score.unknown else ""
         line = printable(re.sub("[\n\u2028\u2029]", r"\\n", text))
         print("{:>7}  {:>9}  {}{}".format(*figures, line, mark))

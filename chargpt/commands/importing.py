@@ -5,11 +5,10 @@ from pathlib import Path
 
 from chargpt.cli import Parser, say
 from chargpt.errors import DivergedError, UserError
-from chargpt.files import command_line, refuse_to_replace
+from chargpt.files import as_private_as, command_line, refuse_to_replace
 from chargpt.formats.gpt2 import HUB, import_gpt2
 from chargpt.formats.mllm import import_mllm, vocabulary_path
 from chargpt.formats.nanogpt import import_nanogpt
-from chargpt.formats.textbook import stock_reference_outputs
 from chargpt.ownership import refuse_to_replace_input
 from chargpt.storage.checkpoint import Checkpoint, check_sizes, save_checkpoint
 
@@ -36,11 +35,10 @@ def main(argv: Sequence[str]) -> None:
     check_sizes(checkpoint, source)
     refuse_to_replace_input(out, given, "--out")
     refuse_to_replace(out, arguments.overwrite)
-    model = checkpoint.build_model()  # first, since it checks the weights' shapes
-    checkpoint.witness = stock_reference_outputs(checkpoint)
-    checkpoint.warn_of_other_code(model)
+    checkpoint.build_model()  # which checks the weights' shapes
     try:
-        save_checkpoint(checkpoint, out)
+        with as_private_as(given, out):
+            save_checkpoint(checkpoint.with_stock_reference(), out)
     except DivergedError as error:
         raise UserError(f"{arguments.file} holds a broken model: {error}") from None
     say(f"Wrote {out}\nSample:  {command_line('sample', '--checkpoint', out)}")

@@ -59,3 +59,6 @@ def main(argv: Sequence[str]) -> None:
         for row in rows:
             say("  ".join(map(str.ljust, row, widths)).rstrip())
         say(f"\nThe newest, {runs[0]['folder']}:\n{Verdict(**runs[0]['verdict'])}")
+        if runs[0]["verdict"]["kind"] == "stopped early":
+            newest = Path(runs[0]["folder"])
+            say(f"Resume:  {command_line('train', '--resume', '--out-dir', newest)}")

@@ -44,7 +44,7 @@ def write_items(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) -
         raise UserError(f"This model's items have under {lm.item_limit} {lm.tokenizer.unit}s.")
     ends = joined(start_sampling(lm, prompt, arguments, LIST_ITEMS))
     _write_samples(prompt, ends, arguments)
-    if not getattr(arguments, "stop", None):  # the start of an item can't be looked up
+    if lm.knows_its_items and not getattr(arguments, "stop", None):  # a start can't be looked up
         new = sum(lm.is_new([prompt + end for end in ends]))
         say(f"{new} of {len(ends)} are new: not in the training file.", sys.stderr)
 
@@ -114,6 +114,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add, add_prompt = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add_switch = partial(add, **SWITCH)
     parser.add_checkpoint_argument()
+    parser.add_current_code_argument()
     add_prompt("--prompt", type=verbatim_text, default="", help="Text to continue or translate.")
     add_prompt(
         "--prompt-file", type=Path, help="The same from a file; to translate, a source a line."
@@ -144,7 +145,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 @sharing_cores()
 def main(argv: Sequence[str]) -> None:
     arguments = parse_arguments(argv)
-    model = load(arguments.checkpoint, device=arguments.device)
+    model = load(arguments.checkpoint, arguments.device, current_code=arguments.current_code)
     say(f"Sampling from {model.path}", sys.stderr)
     if flaw := sampling_flaw(model.model, arguments.cache):
         say(flaw, sys.stderr)

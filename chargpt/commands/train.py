@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from chargpt.cli import Parser
 from chargpt.monitor.progress import Display, Terminal
@@ -34,6 +34,7 @@ class RunOptions(TypedDict):
     overwrite: bool
     display: Display | None
     startup_seconds: float
+    current_code: NotRequired[bool]
 
 
 def read_command(description: str | None, argv: Sequence[str]) -> tuple[Settings, RunOptions]:
@@ -42,6 +43,7 @@ def read_command(description: str | None, argv: Sequence[str]) -> tuple[Settings
     existing.add_argument("--resume", action="store_true", help="Continue --out-dir or newest run.")
     existing.add_argument("--overwrite", action="store_true", help="Replace the run in --out-dir.")
     parser.add_argument("--watch", action="store_true", help="Follow the run in a browser.")
+    parser.add_current_code_argument()
     add_setting_flags(parser)
     arguments, unknown = parser.parse_known_args(argv)
     flags = flag_values(arguments, unknown)
@@ -52,6 +54,9 @@ def read_command(description: str | None, argv: Sequence[str]) -> tuple[Settings
 
         display = Watched(Terminal())
     age = time.process_time()  # so far the process has only imported, which is all CPU time
-    return settings, RunOptions(
+    options = RunOptions(
         resume=arguments.resume, overwrite=arguments.overwrite, display=display, startup_seconds=age
     )
+    if arguments.current_code:  # the train.py that an older run has kept does not take it
+        options["current_code"] = True
+    return settings, options

@@ -63,6 +63,6 @@ def _fits(folder: Path, begun: Record, plan: Record) -> bool:
 def _has_todays_model(run: Path) -> bool:
     try:
         with quiet():
-            return not (run / BEST).exists() or not load(run).is_of_other_code
+            return not (run / BEST).exists() or bool(load(run))
     except UserError:
         return False

@@ -23,6 +23,14 @@ class CodedText:
     ids: Ids
     alphabet: Sequence[str]
 
+    @classmethod
+    def of(cls, text: str) -> "CodedText":
+        codes = np.frombuffer(text.encode("utf-32-le"), "<u4")
+        present = np.flatnonzero(np.bincount(codes))
+        table = np.zeros(0x110000, np.min_scalar_type(len(present)))
+        table[present] = np.arange(len(present))
+        return cls(table[codes], list(map(chr, present)))
+
     def __len__(self) -> int:
         return len(self.ids)
 

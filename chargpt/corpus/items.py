@@ -7,7 +7,6 @@ import numpy as np
 
 from chargpt.corpus.batches import in_groups
 from chargpt.corpus.bpe import END_OF_TEXT, BpeTokenizer
-from chargpt.corpus.copying import code_points
 from chargpt.corpus.encoded import CodedText
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.corpus.vocabularies import TOKENIZERS
@@ -44,8 +43,7 @@ def item_tokenizer(
             f"pass --separator '{END_OF_TEXT}'."
         )
     if not known:
-        codes, ids = np.unique(code_points("\n".join(train)), return_inverse=True)
-        known = BpeTokenizer.learn(None, CodedText(ids, list(map(chr, codes))), (), size)
+        known = BpeTokenizer.learn(None, CodedText.of("\n".join(train)), (), size)
     assert isinstance(known, BpeTokenizer)
     return known.with_end_token()
 

@@ -1,61 +1,206 @@
-"""How much of a validation split is in the training split too, whatever put it there."""
+"""Finding the passages of a validation text that a model has been trained on.
 
-from collections.abc import Iterable, Sequence
+Texts are compared by the hashes of their shingles, which are their stretches of one length, and of
+their lines. Letter case, spacing, quotes and dashes don't count, since editions differ in those.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from chargpt.corpus.batches import spread
+from chargpt.corpus.batches import Item
 from chargpt.corpus.encoded import CodedText
+from chargpt.corpus.splits import Span
 
-BLOCK = 32  # characters. Any stretch twice as long that both splits have is found
-SHORTEST_LINE = 20  # a shorter one, such as a speaker's name, comes again by nature
-PASSAGE, PASSAGES = 1 << 14, 8  # of the validation text, which stand for a longer one
-CHUNK = 1 << 20
-_WEIGHTS = np.random.default_rng(0).integers(2**63, size=BLOCK, dtype=np.uint64)
+SHINGLE, SHORTEST_SHINGLE = 200, 32  # characters that count: about forty words of English
+# A passage that training has this often, and that is no longer than a licence, is a formula.
+FORMULA_TIMES, LONGEST_FORMULA = 5, 1500
+# Some short lines come again in any text. This share of them means that records are there twice.
+SHORTEST_LINE, NOTABLE_LINES = 20, 0.3
+MOST_SHINGLES = 1_000_000  # of a longer validation text, a sample is looked up
+STORED_ONE_IN = 128  # of a text's shingles stand for it where the text itself can't
+UNCOUNTED = "\"'`‘’“”_-–—.…"
+CHUNK, OVERLAP = 1 << 17, 1 << 11
+_BASE = 0x9E3779B97F4A7C15
 
 
-def seen_items(train: Iterable[str], validation: Sequence[str]) -> float:
-    """The share of the items that training has, but for letter case and spacing."""
+class Overlap(NamedTuple):
+    copies: list[Span]
+    share: float  # of the text that training has, formulas included
+    is_repetitive: bool = False  # training has most of that many times, as with a toy pattern
+
+    @classmethod
+    def of(cls, copies: list[Span], size: int) -> "Overlap":
+        return cls(copies, size_of(copies) / max(1, size))
+
+
+class _Pieces(NamedTuple):
+    hashes: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+
+    def where(self, chosen: np.ndarray) -> "_Pieces":
+        return _Pieces(*(column[chosen] for column in self))
+
+
+def find_copies(train: CodedText, validation: CodedText) -> Overlap:
+    length = min(SHINGLE, max(SHORTEST_SHINGLE, len(validation) // 3))
+    one_in = 1 + len(validation) // MOST_SHINGLES
+    shingles, lines = map(_joined, zip(*_pieces(validation, length, one_in), strict=True))
+    counters = _Counter(shingles.hashes), _Counter(lines.hashes)
+    for found in _pieces(train, length, one_in, counters[0].sieve):
+        for counter, pieces in zip(counters, found, strict=True):
+            counter.add(pieces.hashes)
+
+    times = counters[0].times()
+    shared = shingles.where(times > 0)
+    passages = _spans(shared, gap=8 * (one_in - 1))
+    copies = [(start, end) for start, end in passages if end - start > LONGEST_FORMULA]
+    # What lies between two copies, and is shorter than a shingle, is a copy with a word changed.
+    copies += _spans(shingles.where((times > 0) & (times < FORMULA_TIMES)), gap=length)
+    is_repetitive = bool((times >= FORMULA_TIMES).sum() > len(times) / 2)
+    times = counters[1].times()
+    repeated = _spans(lines.where((times > 0) & (times < FORMULA_TIMES)), gap=1)
+    if size_of(repeated) < NOTABLE_LINES * len(validation):
+        repeated = []
+    share = size_of(merged(passages + repeated)) / max(1, len(validation))
+    return Overlap(merged(copies + repeated), share, is_repetitive)
+
+
+def stored_hashes(text: CodedText) -> np.ndarray:
+    """Enough of them to know the text's long passages again."""
+    shingles = _joined(found for found, _ in _pieces(text, SHINGLE, STORED_ONE_IN))
+    return np.unique(_shortened(shingles.hashes))
+
+
+def find_stored_copies(stored: np.ndarray, validation: CodedText) -> Overlap:
+    shingles = _joined(found for found, _ in _pieces(validation, SHINGLE, STORED_ONE_IN))
+    known = shingles.where(np.isin(_shortened(shingles.hashes), stored))
+    # One short hash may match by chance. Two that are close together don't.
+    spans = _spans(known, gap=8 * STORED_ONE_IN)
+    counts = np.diff(known.starts.searchsorted([*(start for start, _ in spans), len(validation)]))
+    copies = merged(
+        (max(0, start - STORED_ONE_IN), min(len(validation), end + STORED_ONE_IN))
+        for (start, end), count in zip(spans, counts, strict=True)
+        if count > 1
+    )
+    return Overlap.of(copies, len(validation))
+
+
+def alike_items(train: Iterable[str], validation: Sequence[str]) -> np.ndarray:
+    """Which items training has, but for letter case and spacing."""
     wanted = list(map(_plain, validation))
     seen = set(wanted).intersection(map(_plain, train))
-    return sum(item in seen for item in wanted) / max(1, len(wanted))
+    return np.array([item in seen for item in wanted], bool)
 
 
-def seen_text(train: CodedText, validation: CodedText) -> float:
-    """The share of the characters that lie in a line or a long stretch that training has."""
-    starts = spread(range(0, len(validation), PASSAGE), PASSAGES)
-    table = _table(validation.alphabet)
-    text = np.concatenate([table[validation.ids[start : start + PASSAGE]] for start in starts])
-    if len(text) < BLOCK:
-        return 0.0
-    stretches = np.lib.stride_tricks.sliding_window_view(text, BLOCK) @ _WEIGHTS
-    lines, lengths = _lines(text)
-
-    # Training is cut into blocks, and only validation is tried at every place: that is far quicker.
-    wanted, found, table = np.unique(np.append(stretches, lines)), [], _table(train.alphabet)
-    for start in range(0, len(train), CHUNK):
-        chunk = table[train.ids[start : start + CHUNK]]
-        blocks = chunk[: len(chunk) // BLOCK * BLOCK].reshape(-1, BLOCK) @ _WEIGHTS
-        hashes = np.append(blocks, _lines(chunk)[0])
-        found.append(np.unique(hashes[wanted[wanted.searchsorted(hashes) % len(wanted)] == hashes]))
-    known = np.concatenate([wanted[:0], *found])
-    in_a_stretch = np.convolve(np.isin(stretches, known), np.ones(BLOCK)) > 0
-    in_a_line = np.repeat(np.isin(lines, known) & (lengths > SHORTEST_LINE), lengths)
-    return float((in_a_stretch | in_a_line).mean())
+def mostly_covered(items: Sequence[str], copies: Sequence[Span]) -> np.ndarray:
+    """Which items lie mostly in these spans of the text that has each on a new line."""
+    edges = np.cumsum([0, *(len(item) + 1 for item in items)])
+    covered = np.zeros(edges[-1], bool)
+    for start, end in copies:
+        covered[start:end] = True
+    return np.add.reduceat(covered, edges[:-1], dtype=np.int64) > np.diff(edges) / 2
 
 
-def _table(alphabet: Sequence[str]) -> np.ndarray:
-    """A well-mixed number for each character, the same for both its cases. A line break's is 0."""
-    codes = np.array([ord(character.lower()[0]) ^ ord("\n") for character in alphabet], np.uint64)
-    mixed = codes * _WEIGHTS[0]
-    return (mixed ^ (mixed >> np.uint64(29))) * (_WEIGHTS[1] | np.uint64(1))
+def item_overlap(is_copy: np.ndarray) -> Overlap:
+    return Overlap.of(merged((n, n + 1) for n in np.flatnonzero(is_copy).tolist()), len(is_copy))
 
 
-def _lines(text: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each line's hash, made of its neighbouring pairs, and its length with its break."""
-    starts = np.append(0, np.flatnonzero(text[:-1] == 0) + 1)
-    pairs = np.append(text[:-1] * (text[1:] >> np.uint64(7)), np.uint64(0))
-    return np.add.reduceat(pairs, starts), np.diff(starts, append=len(text))
+def outside(items: Sequence[Item], spans: Sequence[Span]) -> list[Item]:
+    edges = [0, *(edge for span in spans for edge in span), len(items)]
+    return [item for start, end in list(pairwise(edges))[::2] for item in items[start:end]]
+
+
+def merged(spans: Iterable[Span]) -> list[Span]:
+    starts, ends = np.array(sorted(spans), np.int64).reshape(-1, 2).T
+    return _spans(_Pieces(starts, starts, ends))
+
+
+def size_of(spans: Iterable[Span]) -> int:
+    return sum(end - start for start, end in spans)
+
+
+class _Counter:
+    """How often each of some hashes turns up among others."""
+
+    def __init__(self, wanted: np.ndarray) -> None:
+        self._distinct, self._places = np.unique(wanted, return_inverse=True)
+        self._counts = np.zeros(len(self._distinct), np.int64)
+        self.sieve = np.zeros(1 << 23, bool)  # so that only the few likely ones are searched for
+        self.sieve[_slots(wanted)] = True
+
+    def add(self, hashes: np.ndarray) -> None:
+        likely = hashes[self.sieve[_slots(hashes)]]
+        places = self._distinct.searchsorted(likely).clip(max=len(self._distinct) - 1)
+        np.add.at(self._counts, places[self._distinct[places] == likely], 1)
+
+    def times(self) -> np.ndarray:
+        return self._counts[self._places]
+
+
+def _pieces(
+    text: CodedText, length: int, one_in: int, sieve: np.ndarray | None = None
+) -> Iterator[tuple[_Pieces, _Pieces]]:
+    """For each chunk of the text: one in so many of its shingles, and its long lines."""
+    numbers = np.array(list(map(_number, text.alphabet)), np.uint64)
+    is_break, (powers, inverses) = np.array([c == "\n" for c in text.alphabet], bool), _powers()
+    for first in range(0, max(1, len(text)), CHUNK):
+        ids = text.ids[first : first + CHUNK + OVERLAP]
+        places = np.flatnonzero(numbers.take(ids) != 0)
+        # The hash of any stretch is the difference between two of these sums, scaled back.
+        sums = np.zeros(len(places) + 1, np.uint64)
+        np.cumsum(numbers.take(ids[places]) * powers[: len(places)], out=sums[1:])
+        count = max(0, min(len(sums) - length, int(places.searchsorted(CHUNK))))
+        hashes = (sums[length : length + count] - sums[:count]) * inverses[:count]
+        wanted = hashes <= np.uint64((2**64 - 1) // one_in)
+        starts = np.flatnonzero(wanted if sieve is None else wanted & sieve.take(_slots(hashes)))
+        shingles = hashes[starts], first + places[starts], first + places[starts + length - 1] + 1
+
+        breaks = np.concatenate(([0], np.flatnonzero(is_break.take(ids)) + 1, [len(ids)]))
+        edges = places.searchsorted(breaks)
+        lines = np.flatnonzero((np.diff(edges) >= SHORTEST_LINE) & (breaks[:-1] <= CHUNK))
+        hashes = (sums[edges[lines + 1]] - sums[edges[lines]]) * inverses[edges[lines]]
+        yield _Pieces(*shingles), _Pieces(hashes, first + breaks[lines], first + breaks[lines + 1])
+
+
+def _number(character: str) -> int:
+    """A well-mixed one, the same for both its cases. 0 is for a character that does not count."""
+    if character.isspace() or character in UNCOUNTED:
+        return 0
+    mixed = (ord(character.lower()[0]) + 1) * _BASE % 2**64
+    return (mixed ^ mixed >> 29) * _BASE % 2**64
+
+
+@cache
+def _powers() -> tuple[np.ndarray, ...]:
+    bases = _BASE, pow(_BASE, -1, 2**64)
+    return tuple(np.full(CHUNK + OVERLAP + 1, base, np.uint64).cumprod() for base in bases)
+
+
+def _slots(hashes: np.ndarray) -> np.ndarray:
+    return (hashes.view(np.int64) >> 20) & (1 << 23) - 1
+
+
+def _shortened(hashes: np.ndarray) -> np.ndarray:
+    return (hashes >> np.uint64(24)).astype(np.int32)
+
+
+def _joined(pieces: Iterable[_Pieces]) -> _Pieces:
+    return _Pieces(*map(np.concatenate, zip(*pieces, strict=True)))
+
+
+def _spans(pieces: _Pieces, gap: int = 0) -> list[Span]:
+    """What pieces cover, if they are in order. A gap of up to this length is covered too."""
+    if not len(pieces.starts):
+        return []
+    reach = np.maximum.accumulate(pieces.ends)
+    is_first = np.append(True, pieces.starts[1:] > reach[:-1] + gap)
+    starts, ends = pieces.starts[is_first], reach[np.roll(is_first, -1)]
+    return list(zip(starts.tolist(), ends.tolist(), strict=True))
 
 
 def _plain(item: str) -> str:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from chargpt.corpus.batches import Ids
+
 Span = tuple[int, int]
 
 FEWEST_DOCUMENTS = 2  # held out: a single one would not be spread at all
@@ -16,7 +18,7 @@ PASSAGES, SHORTEST_PASSAGE = 20, 400
 class Excerpts:
     """Spans of an array, read as if they were joined. The array may stay on disk."""
 
-    def __init__(self, ids: np.ndarray, spans: Sequence[Span]) -> None:
+    def __init__(self, ids: Ids, spans: Sequence[Span]) -> None:
         self.ids = ids
         starts, ends = np.array(spans, np.int64).reshape(-1, 2).T
         self._joints = np.concatenate(([0], (ends - starts).cumsum()))
@@ -30,7 +32,7 @@ class Excerpts:
         return self.ids[places + self._shifts[np.searchsorted(self._joints, places, "right") - 1]]
 
 
-def divided(ids: np.ndarray, held: Sequence[Span]) -> tuple[Excerpts, Excerpts]:
+def divided(ids: Ids, held: Sequence[Span]) -> tuple[Excerpts, Excerpts]:
     """What lies outside the spans, and what lies in them."""
     edges = [0, *(edge for span in held for edge in span), len(ids)]
     return Excerpts(ids, list(pairwise(edges))[::2]), Excerpts(ids, held)

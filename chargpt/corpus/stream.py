@@ -14,12 +14,12 @@ from tqdm import tqdm
 
 from chargpt.corpus.locations import Chunked, joined_chunks
 from chargpt.errors import RunError, UserError
-from chargpt.files import atomic_writer, cache_folder, write_atomically
+from chargpt.files import atomic_writer, cache_folder, withholding, write_atomically
 
 log = logging.getLogger(__name__)
 
 CACHE_FROM = 8_000_000  # characters; a shorter corpus is encoded in a blink and kept in memory
-CACHE_LAYOUT = 3  # part of the key: raise it when normalisation or the files' layout changes
+CACHE_LAYOUT = 4  # part of the key: raise it when normalisation or the files' layout changes
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ def load_stream(files: Sequence[Chunked], encoding: str, as_bytes: bool = False)
     place = _digest([str(file.path.resolve()) for file in files], as_bytes)
     content = _digest([_file_digest(file.path) for file in files], encoding, CACHE_LAYOUT)
     cache = cache_folder() / "corpora" / f"{place}-{content}.ids"
+    with suppress(OSError):
+        cache.parent.chmod(0o700)  # an earlier release made it readable
     if stream := _open_cache(cache):
         return stream
 
@@ -50,11 +52,12 @@ def load_stream(files: Sequence[Chunked], encoding: str, as_bytes: bool = False)
                 outdated.unlink()
     index: dict[str, Any] = {"alphabet": alphabet, "length": length, "fingerprint": fingerprint}
     try:
-        with atomic_writer(cache) as file:
-            for chunk in chunks:
-                file.write(chunk.data)
-        index["checksum"] = _checksum(cache, index)
-        write_atomically(cache.with_suffix(".json"), json.dumps(index))
+        with withholding(0o077):  # the cache is its owner's alone, whatever the text is
+            with atomic_writer(cache) as file:
+                for chunk in chunks:
+                    file.write(chunk.data)
+            index["checksum"] = _checksum(cache, index)
+            write_atomically(cache.with_suffix(".json"), json.dumps(index))
     except RunError as error:
         raise RunError(f"{error} CHARGPT_CACHE moves the cache to another folder.") from error
     return Stream(alphabet, np.memmap(cache, _id_type(len(alphabet)), "r"), fingerprint)
@@ -104,7 +107,8 @@ def _code_points(
     files: Sequence[Chunked], as_bytes: bool, label: str
 ) -> Iterator[tuple[bytes, np.ndarray]]:
     size = sum(file.path.stat().st_size for file in files)
-    with tqdm(desc=label, total=size, unit="B", unit_scale=True, disable=size < CACHE_FROM) as bar:
+    hidden = size < CACHE_FROM or None  # None hides it unless there is a terminal
+    with tqdm(desc=label, total=size, unit="B", unit_scale=True, disable=hidden) as bar:
         for text in joined_chunks(files):
             utf8 = text.encode()
             if as_bytes or text.isascii():

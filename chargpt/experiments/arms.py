@@ -1,7 +1,6 @@
 """The arms of a comparison: a grid of settings, made fair."""
 
 import json
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -21,11 +20,7 @@ from chargpt.tasks import load_task
 from chargpt.train import OPTIMIZERS, run
 from chargpt.training.optimizers import choose_optimizer
 
-log = logging.getLogger(__name__)
-
 CURVE_POINTS = 10  # at least this many evaluations, unless eval_interval is given
-CHANGE_THE_MEASURE = {"task", "data", "val_fraction", "val_items", "val_data", "val_split"}
-CHANGE_THE_MEASURE |= {"column", "separator", "raw", "template", "whole_files"}
 CHANGE_THE_TOKENS = {"tokenizer", "target_tokenizer", "vocab_size"}
 
 
@@ -85,8 +80,6 @@ def make_arms(
 ) -> list[Arm]:
     if both := grid.keys() & flags.keys():
         raise UserError(f"{', '.join(both)} is both varied and fixed by a flag. Drop one.")
-    if measures := grid.keys() & CHANGE_THE_MEASURE:
-        log.warning(f"Warning: {', '.join(measures)} changes what the loss is measured on.")
     arms = []
     for values in product(*grid.values()):
         varied = dict(zip(grid, values, strict=True))

@@ -1,18 +1,18 @@
 """Running a comparison: every arm on every seed, and then the summary, the plot and the page."""
 
 import json
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from chargpt.cli import counted, each_notice_once, say
-from chargpt.errors import DivergedError, Interrupted
+from chargpt.errors import DivergedError, Interrupted, RunError
 from chargpt.experiments.arms import Arm
 from chargpt.experiments.edits import CodeArm
 from chargpt.experiments.presentation import comparison_page, title_of
+from chargpt.experiments.ranking import judge_edit
 from chargpt.experiments.summary import (
-    judge_edit,
     plot_curves,
     summarise,
 )
@@ -30,14 +30,17 @@ from chargpt.ownership import (
 )
 from chargpt.page.document import render
 from chargpt.page.live import LivePage
-from chargpt.settings import Settings
+from chargpt.run.place import Place
 from chargpt.storage.status import is_over, status_of
 
 
 class Overall(Display):
     """One bar for all the runs, and perhaps one live page."""
 
-    def __init__(self, runs: int, page: LivePage | None = None) -> None:
+    def __init__(
+        self, runs: int, folders: Callable[[], list[list[Path]]], page: LivePage | None = None
+    ) -> None:
+        self.folders = folders  # of each arm's runs, wherever they are now
         self.bar, self.runs, self.done, self.label, self.page = ProgressBar(), runs, 0, "", page
 
     def show(self, record: Record, progress: float, unit: str) -> None:
@@ -45,40 +48,61 @@ class Overall(Display):
         run = f"run {self.done + 1}/{self.runs} {self.label}"
         self.bar.update(share, f"{run}, step {record['step']}")
         if self.page:
+            self.page.arms = self.folders()
             self.page.advance(share, run)
 
 
 def compare(
-    arms: Sequence[Arm], seeds: int, folder: Path, target: float | None, watch: bool = False
+    arms: Sequence[Arm], seeds: int, place: Place, target: float | None, watch: bool = False
 ) -> Record:
     """Train what is not yet trained, then write the summary, the plot and the report."""
-    plans = [[_seeded(arm, index, folder) for index in range(seeds)] for arm in arms]
-    runs = [[Path(settings.out_dir) for settings in plan] for plan in plans]
+
+    def runs() -> list[list[Path]]:
+        place.follow()
+        return [[_folder(arm, index, place) for index in range(seeds)] for arm in arms]
+
     # Seed by seed, so that a machine that slows down over time is fair to every arm.
-    in_order = {
-        plan[index].out_dir: (arm, plan[index])
-        for index in range(seeds)
-        for arm, plan in zip(arms, plans, strict=True)
-    }
-    waiting = [run for out_dir, run in in_order.items() if not is_over(Path(out_dir))]
+    in_order = {_folder(arm, index, place): (arm, index) for index in range(seeds) for arm in arms}
+    waiting = [run for folder, run in in_order.items() if not is_over(folder)]
     size = f"{counted(len(arms), 'arm')} x {counted(seeds, 'seed')}"
-    say(f"{size} in {folder}: {counted(len(waiting), 'run')} to train")
+    say(f"{size} in {place.folder}: {counted(len(waiting), 'run')} to train")
     title = title_of(arms[0].varied, len(arms), seeds)
 
-    with LivePage(title, runs, [arm.name for arm in arms]) if watch else nullcontext() as page:
+    with LivePage(title, runs(), [arm.name for arm in arms]) if watch else nullcontext() as page:
         with each_notice_once():
-            _train_all(waiting, Overall(len(in_order), page))
-        summary = summarise(arms, runs, target)
+            _train_all(waiting, place, Overall(len(in_order), runs, page))
+        folders, folder = runs(), place.folder
+        if lost := [run for arm in folders for run in arm if not is_over(run)]:
+            raise RunError(f"{lost[0]} was moved or deleted. The same command trains it again.")
+        looks = _looks_so_far(folder, folders)
+        look = (
+            max(looks[arm[0].name].index(seeds) for arm in folders[1:] or folders)
+            if seeds > 1
+            else 0
+        )
+        summary = summarise(arms, folders, target, look) | {"looks": looks}
         if baseline := sole_baseline(arms):
             summary["winner"] = judge_edit(summary, baseline, len(waiting) == len(in_order))
         if isinstance(arms[0], CodeArm):
             summary["diff"] = working_copy().diff_from(arms[0].version)
         write_atomically(folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
-        plot_curves(folder / CURVES, arms, runs)
+        plot_curves(folder / CURVES, arms, folders)
         write_atomically(folder / REPORT, render(data := comparison_page(folder)))
         if page:
             page.last_data = data
     return summary
+
+
+def _looks_so_far(folder: Path, runs: Sequence[list[Path]]) -> dict[str, list[int]]:
+    """For each arm, by its first run: the numbers of seeds that it is judged on, in order."""
+    looks: dict[str, list[int]] = {}
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        earlier = json.loads((folder / SUMMARY).read_bytes())
+        looks = earlier.get("looks") or {a["runs"][0]: [len(a["runs"])] for a in earlier["arms"]}
+    for folders in runs:
+        counts = [*looks.get(folders[0].name, ()), len(folders)]
+        looks[folders[0].name] = [count for count in dict.fromkeys(counts) if count > 1]
+    return looks
 
 
 def sole_baseline(arms: Sequence[Arm]) -> str | None:
@@ -86,11 +110,11 @@ def sole_baseline(arms: Sequence[Arm]) -> str | None:
     return arms[0].version.label if len(arms) == 2 and isinstance(arms[0], CodeArm) else None
 
 
-def _train_all(waiting: Sequence[tuple[Arm, Settings]], display: Overall) -> None:
+def _train_all(waiting: Sequence[tuple[Arm, int]], place: Place, display: Overall) -> None:
     try:
-        for done, (arm, settings) in enumerate(waiting, display.runs - len(waiting)):
-            display.done, display.label = done, arm.label(settings.seed)
-            say(f"{display.label}: {_train(arm, settings, display)}")
+        for done, (arm, index) in enumerate(waiting, display.runs - len(waiting)):
+            display.done, display.label = done, arm.label(arm.settings.seed + index)
+            say(f"{display.label}: {_train(arm, index, place, display)}")
     except Interrupted as stop:
         message = "Interrupted, and saved. The same command continues the comparison."
         raise Interrupted(message, stop.signal_number) from None
@@ -98,22 +122,26 @@ def _train_all(waiting: Sequence[tuple[Arm, Settings]], display: Overall) -> Non
         display.bar.close()
 
 
-def _seeded(arm: Arm, index: int, folder: Path) -> Settings:
-    seed = arm.settings.seed + index
-    return replace(arm.settings, seed=seed, out_dir=str(folder / arm.folder_name(seed)))
+def _folder(arm: Arm, index: int, place: Place) -> Path:
+    return place.folder / arm.folder_name(arm.settings.seed + index)
 
 
-def _train(arm: Arm, settings: Settings, display: Display) -> str:
-    folder = Path(settings.out_dir)
+def _train(arm: Arm, index: int, place: Place, display: Display) -> str:
+    def folder() -> Path:
+        place.follow()
+        return _folder(arm, index, place)
+
+    settings = replace(arm.settings, seed=arm.settings.seed + index, out_dir=str(folder()))
     try:
         arm.train(settings, display)
-        records = read_records(folder / METRICS)
+        if not (records := read_records(folder() / METRICS)):
+            return "lost"
         first, last = records[0], records[-1]
         if status_of(records) == "diverged":
             raise DivergedError(f"The loss rose from {first['val_loss']} to {last['val_loss']}.")
     except DivergedError as error:
-        refuse_to_replace_others(folder, [DIVERGED], "--out-dir")
-        write_atomically(folder / DIVERGED, f"{error}\n")
+        refuse_to_replace_others(folder(), [DIVERGED], "--out-dir")
+        write_atomically(folder() / DIVERGED, f"{error}\n")
         return "diverged"
     result = f"best val loss {last['best_val_loss']:.4f}"
     if "best_bits_per_char" in last:

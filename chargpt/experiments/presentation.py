@@ -7,7 +7,8 @@ from chargpt.cli import counted, quiet
 from chargpt.compat.summaries import as_of_today
 from chargpt.errors import UserError
 from chargpt.experiments.edits import BASELINE
-from chargpt.experiments.summary import MEASURE_NAMES, ranked, ranking_rows
+from chargpt.experiments.ranking import MEASURE_NAMES, ranked
+from chargpt.experiments.summary import ranking_rows
 from chargpt.monitor.metrics import Record
 from chargpt.ownership import PLAN, SUMMARY, holds_run, is_ours
 from chargpt.page.report import comparison_data, report_data
@@ -51,12 +52,16 @@ def _shown(summary: Record) -> Record:
     return {
         "table": ranking_rows(summary),
         "arms": [arm["name"] for arm in arms],
+        "unranked": summary["unranked"],
         "verdicts": summary["verdicts"],
         "winner": summary["winner"],
         "diff": summary.get("diff", ""),
         "sweep": {
             "measure": MEASURE_NAMES[summary["measure"]],
             "names": list(arms[0]["varied"]),
-            "arms": [{"values": list(a["varied"].values()), "scores": a["scores"]} for a in arms],
+            "arms": [
+                {"values": list(a["varied"].values()), "scores": a["scores"], "ranked": a["ranked"]}
+                for a in arms
+            ],
         },
     }

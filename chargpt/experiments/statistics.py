@@ -3,11 +3,13 @@
 import math
 import statistics
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-CONFIDENCE = 0.95
+CONFIDENCE = 0.95  # that every interval holds, however many times seeds are added
+FIRST_LOOK = 0.8  # this share of the error rate is spent on the first number of seeds
 SEED_COUNTS = (*range(3, 11), 12, 15, 20, 30, 50)  # the numbers of seeds that may be advised
 
 
@@ -21,6 +23,7 @@ def mean_and_spread(values: Sequence[float | None]) -> dict[str, Any]:
     }
 
 
+@cache
 def t_critical(confidence: float, degrees: int) -> float:
     """The t that Student's distribution stays within, either side, with this probability."""
     # With t = sqrt(degrees) * tan(angle), the density is cos(angle) ** (degrees - 1), scaled.
@@ -29,28 +32,41 @@ def t_critical(confidence: float, degrees: int) -> float:
     return math.sqrt(degrees) * math.tan(np.interp(confidence, mass / mass[-1], edges))
 
 
+def error_rate(look: int) -> float:
+    """Alpha spending. Each look at more seeds may err, so the rates of all looks must add up."""
+    share = (1 - FIRST_LOOK) / (look * (look + 1)) if look else FIRST_LOOK
+    return share * (1 - CONFIDENCE)
+
+
 def paired_difference(
-    values: Sequence[float | None], reference: Sequence[float | None], comparisons: int = 1
+    values: Sequence[float | None],
+    reference: Sequence[float | None],
+    comparisons: int = 1,
+    look: int = 0,
 ) -> dict[str, Any]:
-    """values - reference, seed by seed. The intervals of all `comparisons` hold together."""
+    """values - reference, seed by seed. The intervals of all `comparisons` hold together.
+
+    `look` is how many other numbers of seeds they have been judged on before.
+    """
     pairs = zip(values, reference, strict=True)
     differences = [a - b for a, b in pairs if a is not None and b is not None]
     summary = mean_and_spread(differences)
     mean, seeds = summary["mean"], len(differences)
 
-    def margin(count: int) -> float:
-        critical = t_critical(1 - (1 - CONFIDENCE) / comparisons, count - 1)
+    def margin(count: int, look: int) -> float:
+        critical = t_critical(1 - error_rate(look) / comparisons, count - 1)
         return critical * summary["std"] / math.sqrt(count)
 
     if seeds < 2:
         return {"mean": mean, "interval": None, "seeds": seeds}
-    enough = (count for count in SEED_COUNTS if count > seeds and margin(count) < abs(mean))
+    enough = (n for n in SEED_COUNTS if n > seeds and margin(n, look + 1) < abs(mean))
+    width = margin(seeds, look)
     return {
         "mean": mean,
-        "interval": [mean - margin(seeds), mean + margin(seeds)],
+        "interval": [mean - width, mean + width],
         "seeds": seeds,
         "spread": summary["std"],
-        "seeds_to_settle": next(enough, None) if margin(seeds) >= abs(mean) else None,
+        "seeds_to_settle": next(enough, None) if width >= abs(mean) else None,
     }
 
 
@@ -78,7 +94,7 @@ def verdict(name: str, reference: str, difference: dict[str, Any]) -> str:
     )
     if not low <= 0 <= high:
         return f"{name} is {side} than {reference} ({figures})."
-    advice = f" If that gap holds, --seeds {needed} would settle it." if needed else ""
+    advice = f" If that gap holds, --seeds {needed} may settle it." if needed else ""
     if needed and abs(difference["mean"]) > difference["spread"]:
         return (
             f"{name} looks {side} than {reference}, but {difference['seeds']} seeds are too few "

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from chargpt.experiments.arms import Arm
-from chargpt.experiments.statistics import in_figures, mean_and_spread, paired_difference, verdict
+from chargpt.experiments.ranking import judge_arms, ranked
+from chargpt.experiments.statistics import mean_and_spread
 from chargpt.inference.scoring import bits, perplexity
 from chargpt.loaded import load
-from chargpt.monitor.metrics import Record, read_records, series, without_glimpses
+from chargpt.monitor.metrics import Record, held_out_of, read_records, series, without_glimpses
 from chargpt.monitor.plots import figure, optional
 from chargpt.ownership import METRICS
 from chargpt.storage.provenance import parameters_of
@@ -31,7 +32,6 @@ MEASURES = {  # each one's heading and number format
     "dead_units": ("dead units", ".1%"),
 }
 PER_TOKEN = ("best_val_loss", "final_val_loss", "perplexity")
-MEASURE_NAMES = {"best_val_loss": "best validation loss", "bits_per_char": "bits per character"}
 
 
 def first_reaching(curve: list[tuple[float, float]], target: float | None) -> float | None:
@@ -84,8 +84,10 @@ def measure_run(folder: Path, arm: Arm, target: float | None) -> dict[str, Any]:
     }
 
 
-def summarise(arms: Sequence[Arm], runs: Sequence[list[Path]], target: float | None) -> Record:
-    """`runs[i]` are the folders of `arms[i]`, one for each seed."""
+def summarise(
+    arms: Sequence[Arm], runs: Sequence[list[Path]], target: float | None, look: int = 0
+) -> Record:
+    """`runs[i]` are the folders of `arms[i]`, one for each seed. For `look`, see statistics.py."""
     entries: list[Record] = []
     measure = "bits_per_char" if arms[0].judged_in_bits else "best_val_loss"
     for arm, folders in zip(arms, runs, strict=True):
@@ -96,7 +98,8 @@ def summarise(arms: Sequence[Arm], runs: Sequence[list[Path]], target: float | N
                 "varied": arm.varied,
                 "settings": arm.values,
                 "parameters": parameters_of(folders[0]) or 0,
-                "cheats": _cheats(arm, folders[0]),
+                "cheats": any(_cheats(arm, folder) for folder in folders),
+                "validation": held_out_of(read_records(folders[0] / METRICS)),
                 "train_seconds": [run.get("train_seconds") for run in measured],
                 "val_losses": [run.get("best_val_loss") for run in measured],
                 "scores": [run.get(measure) for run in measured],
@@ -105,115 +108,17 @@ def summarise(arms: Sequence[Arm], runs: Sequence[list[Path]], target: float | N
             }
             | {key: mean_and_spread([run.get(key) for run in measured]) for key in MEASURES}
         )
-    reference = next((entry for entry in entries if not all(entry["diverged"])), entries[0])
-    others, verdicts = [entry for entry in entries if entry is not reference], []
-    for entry in entries:
-        if failures := sum(entry["diverged"]):
-            verdicts.append(f"{entry['name']} diverged on {failures} of {len(runs[0])} seeds.")
-        if entry["cheats"]:
-            verdicts.append(f"{entry['name']} can see the future, so its loss means nothing.")
-        if entry is not reference and not all(entry["diverged"]):
-            difference = paired_difference(entry["scores"], reference["scores"], len(others))
-            difference |= {"identical": True} if _identical(entry, reference) else {}
-            entry["difference"] = difference
-            verdicts.append(verdict(entry["name"], reference["name"], difference))
+    judgement = judge_arms(entries, measure, look)
     return {
         "target_loss": target,
-        "reference": reference["name"],
+        "reference": judgement["reference"],
         "measure": measure,
-        "arms": entries,
-        "verdicts": verdicts,
-        "winner": name_winner(entries, measure),
-    }
+    } | judgement
 
 
 def _cheats(arm: Arm, folder: Path) -> bool:
     noted = any(record.get("sees_the_future") for record in read_records(folder / METRICS))
     return noted or not arm.values.get("causal", True)
-
-
-def _identical(arm: Record, other: Record) -> bool:
-    """The last losses too, since two runs that learn nothing share their best."""
-    return all(arm[key] == other[key] for key in ("scores", "final_val_loss"))
-
-
-def ranked(arms: Sequence[Record], measure: str = "best_val_loss") -> list[Record]:
-    """Lowest mean loss first. An arm that diverged on a seed comes after those that did not."""
-    return sorted(arms, key=lambda arm: (sum(arm["diverged"]), arm[measure]["mean"] or 0))
-
-
-def name_winner(arms: Sequence[Record], measure: str) -> str:
-    finished = [arm for arm in ranked(arms, measure) if not all(arm["diverged"])]
-    if not finished:
-        return "Every run diverged, so there is no winner."
-    best, loss = finished[0], finished[0][measure]["mean"]
-    claim = f"{best['name']} has the lowest {MEASURE_NAMES[measure]}, {loss:.4f}"
-    if not finished[1:]:
-        return f"{claim}: no other arm finished."
-    second = finished[1]
-    if best["cheats"]:
-        return f"{claim}, but only because it can see the future."
-    if _identical(best, second):
-        return f"{claim}, and {second['name']} is identical to it."
-    claim += f" against {second[measure]['mean']:.4f} for {second['name']}"
-    difference = paired_difference(best["scores"], second["scores"], len(arms) - 1)
-    if not difference["interval"]:
-        return f"{claim}: it leads, but one seed can't tell that from noise."
-    if difference["interval"][1] < 0:
-        return f"{claim} ({in_figures(difference)}): that is beyond noise, so it wins."
-    if abs(difference["mean"]) > difference["spread"]:
-        doubt = f"{difference['seeds']} seeds are too few to show that this is beyond noise"
-        return f"{claim} ({in_figures(difference)}): it leads, but {doubt}."
-    return f"{claim} ({in_figures(difference)}): it leads, but that is within noise."
-
-
-def judge_edit(summary: Record, baseline: str, timed_together: bool) -> str:
-    """One sentence on the second arm, which is the edit, against the first."""
-    (old, new), measure = summary["arms"], summary["measure"]
-    if failures := sum(new["diverged"]):
-        theirs = sum(old["diverged"])
-        kind = "is worse than" if failures > theirs else "can't be told from"
-        return (
-            f"The edit {kind} {baseline}: it diverged on {failures} of {len(new['runs'])} seeds, "
-            f"and the baseline on {theirs}."
-        )
-    if all(old["diverged"]):
-        return f"The edit is better than {baseline}, which diverged on every seed."
-    difference = new["difference"]
-    if difference.get("identical"):
-        return (
-            f"The edit and {baseline} are identical on every seed, so training never reaches it: "
-            "is it behind a setting that is off, a default that the config overrides, or only in "
-            "sampling?"
-        )
-    losses = (
-        f"{MEASURE_NAMES[measure]} {new[measure]['mean']:.4f} against {old[measure]['mean']:.4f}"
-    )
-    if new["cheats"]:
-        return f"The edit lets the model see the future, so its {losses} means nothing."
-    if old["cheats"]:
-        return f"The edit stops {baseline} from seeing the future, so its {losses} means nothing."
-    low, high = difference["interval"] or (0, 0)
-    kind = "better than" if high < 0 else "worse than" if low > 0 else "within noise of"
-    needed = 3 if not difference["interval"] else difference["seeds_to_settle"]
-    return (
-        f"The edit is {kind} {baseline}: {losses} ({in_figures(difference)}), "
-        f"{_cost(old, new, timed_together)}"
-        + (f"; if that gap holds, --seeds {needed} may settle it." if needed else ".")
-    )
-
-
-def _cost(old: Record, new: Record, timed_together: bool) -> str:
-    before, after = (
-        statistics.median(seconds for seconds in arm["train_seconds"] if seconds is not None)
-        for arm in (old, new)
-    )
-    added = new["parameters"] - old["parameters"]
-    size = f"{abs(added):,} {'more' if added > 0 else 'fewer'}" if added else "as many"
-    share = f" ({added / max(1, old['parameters']):+.1%})" if added else ""
-    when = "" if timed_together else " (from runs at different times)"
-    time = f"{after / (before or 1):.2f} times the training time{when}"
-    return f"for {time} and {size} parameters{share}"
 
 
 def ranking_rows(summary: Record) -> list[list[str]]:
@@ -224,7 +129,7 @@ def ranking_rows(summary: Record) -> list[list[str]]:
         ", ".join("diverged" if loss is None else f"{loss:.4f}" for loss in arm["scores"])
         for arm in arms
     ]
-    names = ["arm", *(arm["name"] for arm in arms)]
+    names = ["arm", *(arm["name"] + ("" if arm["ranked"] else " (not ranked)") for arm in arms)]
     return list(
         map(list, zip(names, best, ["each seed", *seeds], parameters, *others, strict=True))
     )

@@ -11,12 +11,10 @@ import safetensors.torch
 from torch import Tensor
 
 from chargpt import parity
-from chargpt.cli import quiet
 from chargpt.corpus.bpe import END_OF_TEXT, BpeTokenizer
 from chargpt.corpus.items import boundary_of
 from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
 from chargpt.errors import EditedModelError, UserError
-from chargpt.files import BUNDLE
 from chargpt.formats.llama import LLAMA, llama_hidden_dim, llama_weights
 from chargpt.formats.stock import constants
 from chargpt.formats.textbook import (
@@ -27,13 +25,13 @@ from chargpt.formats.textbook import (
     obstacles,
 )
 from chargpt.inference.generation import start_ids
-from chargpt.inference.sanity_checks import cache_agrees
+from chargpt.inference.sanity_checks import cache_agrees, fuse_only_if_equal
 from chargpt.model import GPTConfig
 from chargpt.ownership import EXPORT_FILES, MODEL_CARD, is_ours, refuse_to_replace_others
 from chargpt.settings import ARCHITECTURE
 from chargpt.staging import Stage, write_together
 from chargpt.storage.checkpoint import Checkpoint
-from chargpt.storage.code import RUNNING, read_code
+from chargpt.storage.code import HOME, RUNNING, read_code
 
 log = logging.getLogger(__name__)
 
@@ -102,8 +100,7 @@ def _converted(checkpoint: Checkpoint) -> Converted:
                 return convert(checkpoint)
             except EditedModelError as error:
                 log.warning(f"{error} So the export carries model.py, and needs trust_remote_code.")
-                with quiet():  # whatever there is to say of the checkpoint has been said
-                    return _as_remote_code(checkpoint)
+                break
     return _as_remote_code(checkpoint)
 
 
@@ -147,7 +144,7 @@ def _as_llama(checkpoint: Checkpoint) -> Converted:
 
 
 def _as_remote_code(checkpoint: Checkpoint) -> Converted:
-    beside = [name for name in read_code(BUNDLE, ("model.py",)) if name != "model.py"]
+    beside = [name for name in read_code(HOME, ("model.py",)) if name != "model.py"]
     if beside or re.search(rb"(?m)^\s*(from|import) chargpt\b", RUNNING["model.py"]):
         raise UserError(
             f"model.py imports {beside[0] if beside else 'chargpt'}, and the export carries "
@@ -162,8 +159,8 @@ def _as_remote_code(checkpoint: Checkpoint) -> Converted:
             "AutoModelForCausalLM": "modeling_chargpt.CharGPTForCausalLM",
         },
         "gpt": asdict(checkpoint.settings.model_config(GPTConfig, vocab_size=vocab_size)),
-        "may_cache": cache_agrees(model, model, parity.trial_ids(model, thorough=True)),
-        "may_fuse": all(getattr(layer, "fuse", None) is None for layer in model.modules()),
+        "may_cache": cache_agrees(model, model, parity.trial_ids(model)),
+        "may_fuse": fuse_only_if_equal(model),
     }
     weights = dict(model.named_buffers(remove_duplicate=False)) | model.state_dict()
     return config, {f"gpt.{name}": weight for name, weight in weights.items()}
@@ -252,15 +249,13 @@ def _model_card(checkpoint: Checkpoint, remote_code: bool) -> str:
     prompt = _start(tokenizer)
     if settings.task == "lines":  # the tokenizer puts the mark first
         prompt = boundary_of(tokenizer) if tokenizer.stop_id is None else ""
-    # As character references, its signs are neither Markdown nor HTML.
-    title = re.sub(r"[^\w -]|_", lambda sign: f"&#{ord(sign[0])};", settings.name)
     return f"""---
 library_name: transformers
 pipeline_tag: text-generation
 tags: [chargpt, character-level]
 ---
 
-# {title}
+# A chargpt model
 
 A {checkpoint.vocabulary["target"].unit}-level GPT from chargpt. {loss}
 

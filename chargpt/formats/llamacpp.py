@@ -44,7 +44,7 @@ def export_gguf(checkpoint: Checkpoint, path: Path) -> None:
     weights = llama_weights(checkpoint)
     spare, head_size = math.lcm(SPARE_CHANNELS, settings.n_head), settings.n_embd // settings.n_head
     writer = gguf.GGUFWriter(None, "llama")
-    writer.add_name(settings.name)
+    writer.add_name("chargpt")
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_context_length(settings.block_size)
     writer.add_embedding_length(settings.n_embd + spare)

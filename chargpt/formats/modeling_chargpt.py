@@ -49,8 +49,8 @@ class CharGPTForCausalLM(PreTrainedModel, GenerationMixin):
         with torch.device("cpu"):  # not on "meta": the GPT draws its own initial weights
             self.gpt = GPT(GPTConfig(**config.gpt))
         for module in self.gpt.modules():
-            if hasattr(module, "fuse") and not config.may_fuse:
-                module.fuse = False
+            if hasattr(module, "fuse"):
+                module.fuse = None if config.may_fuse else False
             # transformers would leave an unsaved buffer empty, so the export has them all.
             for name, buffer in list(module.named_buffers(recurse=False)):
                 module.register_buffer(name, buffer, persistent=True)

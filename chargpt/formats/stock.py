@@ -55,7 +55,7 @@ class StockGPT:
         """Where the real model computes something else, in words; or None."""
         if self.settings.activation not in ACTIVATIONS:
             return f"its activation, {self.settings.activation}, is a new one"
-        ids = parity.trial_ids(model, thorough=True)
+        ids = parity.trial_ids(model)
         logits = model(ids)
         try:
             if not (distance := parity.mismatch(self.logits(ids), logits, TOLERANCE)):

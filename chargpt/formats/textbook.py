@@ -12,8 +12,6 @@ from chargpt.errors import EditedModelError
 from chargpt.formats.stock import StockGPT
 from chargpt.settings import Settings
 from chargpt.storage.checkpoint import Checkpoint
-from chargpt.storage.reference_outputs import as_reference_outputs
-from chargpt.tasks.base import Task
 
 # The mask, and none of the fast form's additions. No foreign format has a place for others.
 PLAIN = {
@@ -101,13 +99,6 @@ def _modules(
 
 def _edited(how: str) -> EditedModelError:
     return EditedModelError(f"model.py has been edited, and this format can't follow: {how}.")
-
-
-def stock_reference_outputs(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """For imported weights: what their own program makes of them, whatever model.py does."""
-    (ids,) = Task.trial_inputs(checkpoint.settings, checkpoint.vocabulary)
-    logits = StockGPT(checkpoint.settings, checkpoint.model).logits(ids)
-    return as_reference_outputs(checkpoint.model, [ids], logits)
 
 
 def gpt2_names(n_layer: int) -> dict[str, str]:

@@ -1,8 +1,8 @@
 """The loss of a GPT on runs of ids, one by one or all together."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from chargpt.training.hardware import Hardware
 
 class Passage(NamedTuple):
     ids: Ids  # the first is context, and the others are scored
-    unknown: Sequence[str] = ()  # what was left out of them
+    unknown: Sequence[str] = ()  # the tokens that have no ids
 
 
 class _Window(NamedTuple):
@@ -37,6 +37,7 @@ class Scorer:
         self, model: Any, tokenizer: Tokenizer, mark: int | None, stride: int | None = None
     ) -> None:
         self.model, self.block_size = model, model.config.block_size
+        self.vocab_size = tokenizer.vocab_size
         self.spelled = Tally(tokenizer, mark).lengths
         self.stride = self.block_size if stride is None else stride
         if not 1 <= self.stride <= self.block_size:
@@ -45,12 +46,20 @@ class Scorer:
             )
 
     def each(self, passages: Sequence[Passage]) -> list[Score]:
-        """In order. With nothing to score, a loss is nan."""
-        return list(map(_score, self._sums(passages), (one.unknown for one in passages)))
+        """In order, to be ranked. With an unknown token a loss is inf, and with no token nan."""
+        scores = map(self._score, self._sums(passages), (one.unknown for one in passages))
+        return [replace(score, loss=math.inf) if score.unknown else score for score in scores]
 
     def together(self, passages: Sequence[Passage]) -> Score:
-        unknown = (token for passage in passages for token in passage.unknown)
-        return _score(self._sums(passages).sum(0), unknown)
+        unknown = [token for passage in passages for token in passage.unknown]
+        return self._score(self._sums(passages).sum(0), unknown)
+
+    def _score(self, sums: np.ndarray, unknown: Sequence[str]) -> Score:
+        nats, tokens, characters = sums.tolist()
+        score = Score(
+            nats / tokens if tokens else math.nan, int(tokens), characters=int(characters)
+        )
+        return score.charged_for(unknown, self.vocab_size)
 
     def _sums(self, passages: Sequence[Passage]) -> np.ndarray:
         """[passages, 3]: nats, tokens and characters."""
@@ -87,9 +96,3 @@ class Scorer:
         for start in self._starts(ids):
             length = min(self.block_size, len(ids) - 1 - start)
             yield _Window(number, start, length, self.block_size - self.stride if start else 0)
-
-
-def _score(sums: np.ndarray, unknown: Iterable[str]) -> Score:
-    nats, tokens, characters = sums.tolist()
-    loss, counts = nats / tokens if tokens else math.nan, dict(Counter(unknown).most_common())
-    return Score(loss, int(tokens), counts, characters=int(characters))

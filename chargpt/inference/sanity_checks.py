@@ -6,7 +6,8 @@ Each is tried against the real model, and gives way to it.
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,9 @@ from chargpt import parity
 from chargpt.architectures.encoder_decoder import EncoderDecoder
 from chargpt.architectures.pointwise import TokenTransformer
 from chargpt.inference.fast_path import fast_twin
-from chargpt.model import GPT, Attention, KVCache
+from chargpt.model import GPT, LONGEST_PLAIN_ATTENTION, Attention, KVCache
+
+MOST_QUERIES = 4096  # in one pass of a trial of plain attention, whose memory is their square
 
 CHEATING = (
     "Warning: this model can cheat, because {cause}. Without the causal mask, a position can read "
@@ -57,18 +60,20 @@ def sampling_flaw(model: nn.Module, cache: bool = True) -> str | None:
 @torch.no_grad()
 def sees_the_future(model: nn.Module) -> bool:
     """Whether a model in eval mode can read the tokens that it is asked to predict."""
-    if not isinstance(model, GPT):
-        return isinstance(model, EncoderDecoder) and not model.config.causal
-    ids = parity.trial_ids(model)
-    half = (ids.size(1) + 1) // 2
-    logits = _seeded(model, ids)[:, :half]
-    changed = _seeded(model, parity.changed_from(ids, half, model.config.vocab_size))[:, :half]
-    return not model.config.causal or bool(
-        parity.mismatch(changed, logits, parity.rounding_of(logits))
-    )
+    if not isinstance(model, GPT | EncoderDecoder):
+        return False
+    *source, ids = _trial_inputs(model)
+    forward, length = partial(model, *source), ids.size(1)
+    logits = _seeded(forward, ids)
+    # An edit that mixes positions in groups leaks nothing across a cut between two groups.
+    for cut in {length // 2 | 1, length - 1} - {0, length}:
+        changed = _seeded(forward, parity.changed_from(ids, cut, model.config.vocab_size))
+        if parity.mismatch(changed[:, :cut], logits[:, :cut], parity.rounding_of(logits)):
+            return True
+    return not model.config.causal
 
 
-def _seeded(model: nn.Module, ids: Tensor, seed: int = 0) -> Tensor:
+def _seeded(model: Callable[[Tensor], Tensor], ids: Tensor, seed: int = 0) -> Tensor:
     """An edit may draw random numbers outside training too."""
     with torch.random.fork_rng(devices=[]):  # a run reseeds its GPU at every step
         torch.manual_seed(seed)
@@ -92,11 +97,15 @@ def cache_agrees(
     return not parity.mismatch(stepwise, logits, parity.rounding_of(logits))
 
 
+def would_fuse(block_size: int, device: torch.device) -> bool:
+    return device.type != "cpu" or block_size > LONGEST_PLAIN_ATTENTION
+
+
 @torch.no_grad()
 def fuse_only_if_equal(model: nn.Module, to_train: bool = False) -> bool:
-    """Hold a model on the CPU to plain attention, unless the fused form gives the same logits.
+    """Let a model on the CPU fuse its attention, if that gives the same logits on a whole context.
 
-    Returns whether it may fuse. A model that is yet to be trained is judged with random weights.
+    Returns whether it may. A model that is yet to be trained is judged with random weights.
     """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -105,14 +114,18 @@ def fuse_only_if_equal(model: nn.Module, to_train: bool = False) -> bool:
         for fuse in (False, True):
             _set_fuse(trial, fuse)
             torch.default_generator.manual_seed(0)  # for the same dropout
-            try:
-                outputs.append(trial(*inputs))
-            except Exception:
-                if not fuse:
-                    raise
-    equal = len(outputs) == 2 and not parity.mismatch(outputs[1], outputs[0])
+            with suppress(Exception):  # an edit can fail in any way, and then it runs as written
+                outputs.append(_in_bounded_memory(trial, inputs))
+    equal = len(outputs) == 2 and not parity.mismatch(outputs[1], outputs[0], parity.FINE_ROUNDING)
     _set_fuse(model, None if equal else False)
     return equal
+
+
+def _in_bounded_memory(model: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    if not isinstance(model, GPT) or inputs[0].size(1) <= MOST_QUERIES:
+        return model(*inputs)
+    cache = KVCache(model.config.block_size)
+    return torch.cat([model(ids, cache) for ids in inputs[0].split(MOST_QUERIES, dim=1)], dim=1)
 
 
 def _set_fuse(model: nn.Module, fuse: bool | None) -> None:
@@ -123,7 +136,7 @@ def _set_fuse(model: nn.Module, fuse: bool | None) -> None:
 
 def _trial_inputs(model: nn.Module) -> tuple[Tensor, ...]:
     if isinstance(model, TokenTransformer):
-        return (torch.randn(1, parity.SHORTEST_TRIAL, model.projection.in_features),)
+        return (torch.randn(1, model.config.block_size, model.projection.in_features),)
     ids = parity.trial_ids(model)
     if isinstance(model, EncoderDecoder):
         return ids % model.config.source_vocab_size, ids

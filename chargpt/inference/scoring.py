@@ -1,21 +1,27 @@
 """What an evaluation reports, and the error rates of translations."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from chargpt.corpus.batches import IGNORE, Batch
 from chargpt.corpus.tokenizers import Tokenizer
+
+UNICODE = 0x110000  # characters
 
 
 @dataclass(frozen=True)
 class Score:
     loss: float  # mean cross-entropy in nats
     tokens: int  # how many were scored
-    unknown: dict[str, int] = field(default_factory=dict)  # tokens left out, and how often
+    unknown: dict[str, int] = field(
+        default_factory=dict
+    )  # tokens that the model lacks, and how often
     extra: dict[str, float] = field(default_factory=dict)  # such as exact_match
     characters: int = 0  # that those tokens spell; 0 stands for one each
+    validation: dict[str, Any] = field(default_factory=dict)  # of that split: see Task.held_out
 
     def __float__(self) -> float:
         return self.loss
@@ -38,7 +44,26 @@ class Score:
             "unknown": sum(self.unknown.values()),
             "unknown_tokens": self.unknown,
             **self.extra,
+            **{key: self.validation[key] for key in ("left_out", "seen") if self.validation},
         }
+
+    def charged_for(self, unknown: Iterable[str], vocab_size: int) -> "Score":
+        """With tokens that the model lacks, each at the cost of guessing it blindly.
+
+        Left out, they would be free, and gibberish would score well.
+        """
+        if not (counts := Counter(unknown)):
+            return self
+        number, characters = counts.total(), sum(len(token) * n for token, n in counts.items())
+        nats = number * math.log(vocab_size) + characters * math.log(UNICODE)
+        nats += self.loss * self.tokens if self.tokens else 0
+        return replace(
+            self,
+            loss=nats / (self.tokens + number),
+            tokens=self.tokens + number,
+            characters=(self.characters or self.tokens) + characters,
+            unknown=dict(counts.most_common()),
+        )
 
 
 class Tally:
@@ -60,7 +85,9 @@ def bits(nats: float) -> float:
 
 
 def perplexity(loss: float) -> float:
-    return math.exp(min(loss, 700))  # a float overflows soon after
+    return (
+        math.inf if loss == math.inf else math.exp(min(loss, 700))
+    )  # a float overflows soon after
 
 
 def edit_distance(a: Sequence[str], b: Sequence[str]) -> int:

@@ -3,7 +3,7 @@
 from chargpt.monitor.metrics import Record, series, without_glimpses
 
 MANY_DEAD = 0.2
-OVERFIT_RISE = 0.01  # as a share of the best validation loss
+OVERFIT_RISE = 0.01  # as a share of the best validation loss, and at least that many nats
 
 
 def new_warnings(records: list[Record]) -> list[str]:
@@ -16,11 +16,26 @@ def new_warnings(records: list[Record]) -> list[str]:
     ]
 
 
+def describe_copies(held_out: Record) -> str:
+    """Of `Task.held_out`: nothing, if the whole split is new to the model."""
+    if held_out.get("seen"):
+        return (
+            "The model was trained on the validation text, or much of it, so its loss is no test."
+        )
+    if not held_out.get("left_out"):
+        return ""
+    count, size = held_out["left_out"], held_out["of"]
+    return (
+        f"{count:,} of the {size:,} validation {held_out['unit']} ({100 * count / size:.2g}%) are "
+        "copied from text that the model was trained on, and are left out of the score."
+    )
+
+
 def overfitted_since(records: list[Record]) -> Record | None:
     """The best evaluation, if the training loss has fallen since, and the validation loss risen."""
     trained = [r for r in without_glimpses(records) if "val_loss" in r and r["step"]]
     losses = [loss for _, loss in series(trained, "val_loss")]
-    if not losses or losses[-1] <= min(losses) * (1 + OVERFIT_RISE):
+    if not losses or losses[-1] <= min(losses) + OVERFIT_RISE * max(1, min(losses)):
         return None
     best = trained[losses.index(min(losses))]
     training = series(records, "train_loss")
@@ -33,8 +48,8 @@ def _overfitting(evaluations: list[Record]) -> str | None:
         return None
     return (
         f"Warning: the model is beginning to overfit. Since step {best['step']} the training "
-        "loss has fallen but the validation loss has risen. The best checkpoint is kept. More "
-        "text or --dropout helps, and --patience 3 stops such a run early."
+        "loss has fallen but the validation loss has risen. More "
+        "text or --dropout may help, and --patience 3 stops such a run early."
     )
 
 

@@ -67,6 +67,11 @@ def best_step(records: list[Record]) -> int | None:
     return records[-1].get("best_step", lowest[0]) if records else None
 
 
+def held_out_of(records: list[Record]) -> Record:
+    """What the run was scored on: see Task.held_out. Before format 4, that was not logged."""
+    return next((r["validation"] for r in reversed(records) if "validation" in r), {})
+
+
 class MetricsLog:
     def __init__(self, metrics: Path, samples: Path, last_step: int, tensorboard: bool) -> None:
         """Records past `last_step` are dropped: the run is about to take those steps again."""

@@ -1,4 +1,8 @@
-"""What a notebook's cell shows of a run: one output that is redrawn in place."""
+"""What a notebook's cell shows of a run: one output that is redrawn in place.
+
+A notebook is saved with its outputs, and then shared. So what the run says, and its samples, stay
+only as long as it runs, unless its text is public.
+"""
 
 import base64
 import html
@@ -10,7 +14,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from chargpt.cli import printable, say
+from chargpt.cli import printable
 from chargpt.monitor.metrics import Record, series
 from chargpt.monitor.plots import loss_picture
 from chargpt.monitor.progress import Display
@@ -25,7 +29,8 @@ def in_notebook() -> bool:
 
 
 class Cell(Display):
-    def __init__(self) -> None:
+    def __init__(self, public: bool = False) -> None:
+        self.public, self._said, self._ended = public, "", False
         self.records: list[Record] = []
         self.progress = 0.0
         self._next_drawing = 0.0
@@ -35,7 +40,8 @@ class Cell(Display):
         self.folder, self.baseline = folder, next(iter(baselines().items()))
 
     def say(self, text: str) -> None:
-        say(text)
+        self._said = text
+        self._draw()
 
     def show(self, record: Record, progress: float, unit: str) -> None:
         self.records.append(record)
@@ -44,8 +50,8 @@ class Cell(Display):
             self._draw()
 
     def __exit__(self, *_: object) -> None:
-        if self.records:
-            self._draw()
+        self._ended = True
+        self._draw()
 
     def _draw(self) -> None:
         from IPython.display import HTML, display
@@ -60,17 +66,22 @@ class Cell(Display):
         self._next_drawing = began + max(LEAST_PAUSE, PAUSE_FACTOR * min(took, 0.25))
 
     def _html(self) -> str:
+        said = [] if self._ended else [self._said]  # which has paths
+        if not self.records:
+            return "".join(map(_as_text, said))
         status = f"step {self.records[-1]['step']:,}"
         for _, loss in series(self.records, "val_loss")[-1:]:
             status += f", val loss {loss:.4f}"
         if self.seconds_left and self.progress < 1:
             status += f", {tqdm.format_interval(self.seconds_left)} left"
         parts = [f'<p><progress value="{self.progress:.3f}"></progress> {status}</p>']
-        title = self.folder.name if self.folder else ""
-        if picture := loss_picture(title, self.records, self.baseline):
+        if picture := loss_picture("", self.records, self.baseline):
             source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
             parts.append(f'<img alt="The loss by step" width="600" src="{source}">')
-        for _, sample in series(self.records, "sample")[-1:]:
-            text = html.escape(printable(sample))
-            parts.append(f'<pre style="white-space:pre-wrap">{text}</pre>')
-        return "\n".join(parts)
+        if self.public or not self._ended:
+            said = [sample for _, sample in series(self.records, "sample")[-1:]] + said
+        return "\n".join([*parts, *map(_as_text, said)])
+
+
+def _as_text(text: str) -> str:
+    return f'<pre style="white-space:pre-wrap">{html.escape(printable(text))}</pre>'

@@ -58,9 +58,8 @@ class ProgressBar:
 
 
 def with_progress(batches: Iterable[Item], count: int | None = None) -> Iterable[Item]:
-    """A bar on stderr, if scoring them takes long enough to want one."""
-    pause = 0.1 if sys.stderr.isatty() else SECONDS_BETWEEN_LINES
-    return tqdm(batches, "Scoring", count, unit="batch", leave=False, delay=2, mininterval=pause)
+    """A bar on a terminal, if scoring them takes long enough to want one."""
+    return tqdm(batches, "Scoring", count, unit="batch", leave=False, delay=2, disable=None)
 
 
 class Display:
@@ -72,6 +71,10 @@ class Display:
 
     def begin(self, folder: Path, baselines: Callable[[], dict[str, float]]) -> None:
         """Before a run's first step."""
+        self.folder = folder
+
+    def move(self, folder: Path) -> None:
+        """The run is in this folder from now on."""
         self.folder = folder
 
     def expect(self, progress: float, seconds_left: float | None) -> None:

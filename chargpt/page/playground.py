@@ -33,8 +33,6 @@ def describe_model(lm: LanguageModel, name: str) -> Record:
     parameters = sum(weight.numel() for weight in model.state_dict().values())
     cure = "It is too large to run in a page."
     limits.require_at_most(limits.PAGE_PARAMETERS, parameters, "This model has {} parameters", cure)
-    if lm.is_of_other_code:
-        raise UserError("This model was trained with another model.py. Put that version back.")
     if half := parameters > MOST_IN_FLOAT32:
         model = copy.deepcopy(model)
         model.load_state_dict({name: w.half() for name, w in model.state_dict().items()})

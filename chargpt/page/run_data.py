@@ -127,8 +127,6 @@ def _probe(folder: Path, run: Record, moved: Record) -> None:
     run["baselines"] = task.baselines
     if isinstance(loaded, PointsModel):
         return
-    if loaded.is_of_other_code:
-        raise UserError("It was trained with another model.py, so today's would show it wrongly.")
     batch = task.passage(probes.PASSAGE_TOKENS)
     run["surprise"] = probes.surprise(loaded, batch)
     run["attention"] = probes.attention_maps(loaded, batch)

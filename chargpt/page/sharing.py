@@ -50,6 +50,10 @@ def export_page(lm: LanguageModel, path: Path, title: str = TITLE) -> None:
     write_atomically(path, render(data))
 
 
+def notebook_page(folder: Path) -> Record:
+    return {}
+
+
 def _can_be_checked(task: Task) -> bool:
     """A fine-tuned model may quote its first corpus too. Only the starter's is public."""
     searchable = task.training_size + task.validation_size <= MOST_CORPUS_TOKENS

@@ -4,8 +4,7 @@ import logging
 
 import torch
 
-from chargpt.inference.sanity_checks import UNFUSED, fuse_only_if_equal
-from chargpt.model import LONGEST_PLAIN_ATTENTION
+from chargpt.inference.sanity_checks import UNFUSED, fuse_only_if_equal, would_fuse
 from chargpt.run import continuation
 from chargpt.storage.checkpoint import Checkpoint
 from chargpt.tasks.base import Task
@@ -29,8 +28,8 @@ def build_trainer(
     model = task.build_model(settings, task.vocabulary)
     if parent:
         continuation.inherit_weights(model, parent)
-    would_fuse = hardware.device.type != "cpu" or settings.block_size > LONGEST_PLAIN_ATTENTION
-    if would_fuse and not fuse_only_if_equal(model, to_train=True):
+    pays = would_fuse(settings.block_size, hardware.device)
+    if pays and not fuse_only_if_equal(model, to_train=True):
         log.warning(UNFUSED)
     optimizer = make_optimizer(model.to(hardware.device), settings, hardware.dtype)
     accumulation = settings.gradient_accumulation_steps

@@ -39,6 +39,8 @@ def settle_best(
         if (earlier_loss := validator.whole_loss(display)) < last_loss:
             best, best_loss = earlier, earlier_loss
         model.load_state_dict(best.model)
+        now = recorder.snapshot(state, settings)  # as scored: the code may have changed since
+        best.witness, best.state["code"] = now.witness, now.state["code"]
 
     best.state["val_loss"] = best_loss
     results |= {"best_val_loss": best_loss, "best_step": best.state["step"]}

@@ -1,10 +1,11 @@
 """Starting from earlier work: resuming a run, or fine-tuning a checkpoint."""
 
+import json
 import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,11 @@ from chargpt.corpus.reading import ruled_out_by
 from chargpt.errors import UserError
 from chargpt.files import command_line
 from chargpt.formats.gpt2 import HUB, gpt2_settings, import_gpt2, is_pretrained
-from chargpt.formats.textbook import stock_reference_outputs
 from chargpt.monitor.metrics import read_records
 from chargpt.options import (
     DEFAULT_PRESET,
     absolute_paths,
+    is_cut_short,
     preset_names,
     read_config,
     without_given_choices,
@@ -35,7 +36,14 @@ from chargpt.storage.checkpoint import (
     read_settings,
     saved_step,
 )
-from chargpt.storage.folders import STARTER, find_checkpoint, finish_replacing, newest_run
+from chargpt.storage.folders import (
+    STARTER,
+    find_checkpoint,
+    going_on_in,
+    is_overwriting,
+    newest_run,
+)
+from chargpt.storage.private import WITHHELD
 from chargpt.tasks.base import Task
 from chargpt.training.trainer import BaseTrainer
 
@@ -54,13 +62,14 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
     values = read_config(config) if config else {}
     values, flags = _without_none(values), _without_none(flags)
     if resume:
-        folder = _folder_to_resume(config, values | flags)
-        saved = _saved_settings(folder)
+        folder = going_on_in(_folder_to_resume(config, values | flags))
+        saved = saved_settings(folder)
         if config in preset_names():
             if saved.get("name") != config:
                 log.warning(f"{folder} goes on with its own settings, not those of {config}.")
             values = {}  # a preset would undo the flags that the run was started with
-        values = saved | values | {"out_dir": str(folder)}
+        values = saved | _edits(folder, saved) | values
+        flags = flags | {"out_dir": str(folder)}
     elif parent := flags.get("init_from", values.get("init_from")):
         values = _for_fine_tuning(values, flags, parent)
     elif not config:
@@ -76,8 +85,14 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
     settings = Settings.from_values(without_given_choices(values | flags))
     if flags.get("vocab_size") and "tokenizer" not in flags and settings.tokenizer != "bpe":
         raise UserError("vocab_size only matters with --tokenizer bpe. Pass that too.")
-    paths = {"data": absolute_paths(settings.data), "val_data": absolute_paths(settings.val_data)}
-    return Settings.from_values(asdict(settings) | paths)
+    for flag, paths in (("--data", settings.data), ("--val-data", settings.val_data)):
+        if WITHHELD in paths:
+            raise UserError(f"Away from its run, a checkpoint names no files. Pass {flag}.")
+    absolute = {
+        "data": absolute_paths(settings.data),
+        "val_data": absolute_paths(settings.val_data),
+    }
+    return Settings.from_values(asdict(settings) | absolute)
 
 
 def _without_none(given: dict[str, Any]) -> dict[str, Any]:
@@ -112,8 +127,7 @@ def _for_fine_tuning(values: dict[str, Any], flags: dict[str, Any], parent: Any)
 
 def _folder_to_resume(config: str | None, given: dict[str, Any]) -> Path:
     if given.get("out_dir"):
-        finish_replacing(folder := Path(os.path.expanduser(str(given["out_dir"]))))
-        return folder
+        return Path(os.path.expanduser(str(given["out_dir"])))
     if config and Path(config).name == CONFIG and Path(config).with_name(LAST).exists():
         return Path(config).parent
     return newest_run(given.get("name"), begun=True)
@@ -126,7 +140,27 @@ def _planned_minutes(folder: Path) -> float:
     return round(saved.state.get("budget_seconds", 0) / 60, 9) if saved and planned else 0
 
 
-def _saved_settings(folder: Path) -> dict[str, Any]:
+def _edits(folder: Path, saved: dict[str, Any]) -> dict[str, Any]:
+    """What the run's config.toml says, and its checkpoint does not."""
+    path = folder.absolute() / CONFIG
+    if not ((folder / LAST).exists() and is_ours(path)):
+        return {}
+    if is_cut_short(path, Settings.from_values(saved)):
+        return {}
+    try:
+        written = read_config(path)
+    except UserError as error:
+        cure = "Mend it, or delete it: the checkpoint has the settings too."
+        raise UserError(f"{error} {cure}") from None
+    unedited = {"out_dir"} | ({"name"} if written["name"] == path.stem else set())
+    if written.get("pace") and written["pace"][-1:] == [written.get("max_iters")]:
+        unedited |= {"pace", "max_iters"}  # auto has changed its pace since the last save
+    stored = json.loads(json.dumps(saved))
+    edits = {k: v for k, v in written.items() if k not in unedited and v != stored.get(k)}
+    return ({"max_minutes": 0.0} if "max_iters" in edits else {}) | edits
+
+
+def saved_settings(folder: Path) -> dict[str, Any]:
     if (folder / LAST).exists():
         with _advising_best(folder):
             return asdict(read_settings(folder / LAST))
@@ -216,9 +250,9 @@ def _gentler_preset(settings: Settings, parent: Checkpoint) -> str | None:
 
 def _parent(source: str, folder: Path) -> Checkpoint:
     if source.startswith(HUB):
-        pretrained = import_gpt2(source)
-        return replace(pretrained, witness=stock_reference_outputs(pretrained))
+        return import_gpt2(source).with_stock_reference()
     path = find_checkpoint(source)
+    folder = folder.parent if is_overwriting(folder) else folder
     if path.parent.resolve() == folder.resolve() and path.name in (BEST, LAST):
         raise UserError(f"Fine-tuning into {folder} would destroy {path}. Pass another --out-dir.")
     return load_checkpoint(path)

@@ -6,10 +6,10 @@ from pathlib import Path
 from chargpt.cli import counted
 from chargpt.files import command_line
 from chargpt.inference.scoring import Score
+from chargpt.monitor.advice import describe_copies
 from chargpt.monitor.metrics import Record
 from chargpt.monitor.plots import text_curve
 from chargpt.run.verdict import verdict_on
-from chargpt.settings import Settings
 from chargpt.storage.folders import STARTER
 from chargpt.tasks.base import Task
 from chargpt.training.schedule import Schedule
@@ -40,8 +40,10 @@ def opening(
         f"Start   {settings.init_from}, which has learnt from other text: so the first loss is "
         f"not {baseline}\n"
     )
+    copies = f"        {said}\n" if (said := describe_copies(task.held_out)) else ""
     return (
         f"Data    {task.summary}\n"
+        f"{copies}"
         f"Model   {parameters:,} parameters, {vocabulary}{baseline} = {loss:.4f}\n"
         f"{start if settings.init_from and not step else ''}"
         f"Device  {trainer.hardware}{processes}\n"
@@ -99,9 +101,8 @@ def interrupted(folder: Path, step: int, flags: Sequence[str] = ()) -> str:
     return f"Interrupted, and saved at step {step}. To continue:\n  {resume}"
 
 
-def diverged(folder: Path, settings: Settings, step: int) -> str:
+def diverged(folder: Path, step: int) -> str:
     return (
         f"Training diverged by step {step}: a loss or gradient is not finite. The checkpoints in "
-        f"{folder} are from before that. This --learning-rate, {settings.learning_rate:g}, may be "
-        "too high."
+        f"{folder} are from before that."
     )

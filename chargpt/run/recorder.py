@@ -2,19 +2,22 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from chargpt.errors import UserError
+from chargpt.errors import RunError, UserError
 from chargpt.files import write_atomically
 from chargpt.monitor.metrics import MetricsLog, Record, tensorboard_writer
 from chargpt.monitor.plots import plot_losses
-from chargpt.options import to_toml
-from chargpt.ownership import BEST, CONFIG, LAST, METRICS, PLOT, SAMPLES
+from chargpt.options import is_cut_short, to_toml, update_config
+from chargpt.ownership import BEST, CONFIG, CORPUS, LAST, METRICS, PLOT, SAMPLES
+from chargpt.run import overwriting
 from chargpt.run.place import Place
 from chargpt.run.state import RunState
 from chargpt.settings import Settings
+from chargpt.storage import private
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint, saved_step
+from chargpt.storage.code import edited_files
 from chargpt.storage.provenance import note_start
 from chargpt.storage.reference_outputs import take_reference_outputs
 from chargpt.tasks.base import Task
@@ -30,22 +33,29 @@ class Recorder:
     """
 
     def __init__(
-        self, folder: Path, task: Task, trainer: BaseTrainer, resumed_at: int | None
+        self,
+        folder: Path,
+        task: Task,
+        trainer: BaseTrainer,
+        resumed_at: int | None,
+        keep_config: bool = False,
     ) -> None:
         self.task, self.trainer, settings = task, trainer, task.settings
-        self._folder, self._config = folder, ""
+        self._folder, self._settings, self._code = folder, settings, ""
         self._place: Place | None = None
         self.metrics: MetricsLog | None = None
+        self._news: Record = {"validation": task.held_out}  # for this start's first record
+        self._news |= {"edited": edited} if (edited := edited_files()) else {}
         if trainer.group.leads:
             if settings.tensorboard:
                 tensorboard_writer()  # its absence must be found before anything is written
-            self._place = Place(folder, resumed_at is None, (*settings.data, *settings.val_data))
+            self._place = Place(folder)
+            if resumed_at is None:
+                overwriting.clear(folder, (*settings.data, *settings.val_data), keep_config)
             # The log goes first: a config alone would be taken for a copy of the user's.
-            path = self._place.path
-            self.metrics = MetricsLog(path / METRICS, path / SAMPLES, resumed_at or 0, False)
-            self.write_config()
-            if not self._place.is_staged:
-                self._note_start(resumed_at or 0)
+            self.metrics = MetricsLog(folder / METRICS, folder / SAMPLES, resumed_at or 0, False)
+            self._write_settings()
+            self._note_start(resumed_at or 0)
 
     @property
     def folder(self) -> Path:
@@ -55,32 +65,31 @@ class Recorder:
     def records(self) -> list[Record]:
         return self.metrics.records if self.metrics else []
 
-    def write_config(self, settings: Settings | None = None) -> None:
-        self._config = to_toml(settings or self.task.settings)
-        if self._place:
-            write_atomically(self._path(CONFIG), self._config)
+    def note_pace(self, settings: Settings) -> None:
+        self._settings, pace = settings, {"pace": settings.pace, "max_iters": settings.max_iters}
+        self._in_folder(lambda folder: update_config(folder / CONFIG, pace))
 
     def log(self, record: Record) -> None:
-        if self.metrics:
-            self._follow_folder()
-            self.metrics.append(record)
+        if metrics := self.metrics:
+            count, record, self._news = len(metrics.records), record | self._news, {}
+            # If the folder moves meanwhile, the log is written anew, with this record in it.
+            self._in_folder(lambda _: None if metrics.records[count:] else metrics.append(record))
 
     def save_best(self, state: RunState, settings: Settings | None = None) -> None:
-        self._write(lambda: save_checkpoint(self.snapshot(state, settings), self._path(BEST)))
+        self._save(lambda: self.snapshot(state, settings), BEST)
 
     def save_last(self, state: RunState, settings: Settings | None = None) -> None:
-        state.loss_scaler = self.trainer.scaler.state_dict()
-        checkpoint = self.snapshot(state, settings)
-        checkpoint.optimizer = self.trainer.optimizer.state_dict()
+        state.loss_scaler, optimizer = self.trainer.scaler.state_dict(), self.trainer.optimizer
+        self._save(
+            lambda: replace(self.snapshot(state, settings), optimizer=optimizer.state_dict()), LAST
+        )
 
-        def save() -> None:
-            save_checkpoint(checkpoint, self._path(LAST))
-            if self._place and self._place.is_staged and self.metrics:
-                self._place.replace_old_run()
-                self.metrics.move_to(self.folder)
-                self._note_start(0)
-
-        self._write(save)
+    def move(self, folder: Path) -> None:
+        """Its files have been put there."""
+        self._folder = folder
+        if self.metrics:
+            self._place = Place(folder)
+            self.metrics.move_to(folder)
 
     def best_step(self) -> int:
         """Of the best checkpoint that has been saved."""
@@ -96,28 +105,23 @@ class Recorder:
 
     def save_results(self, best: Checkpoint, results: Record) -> None:
         """Note the final figures, in the best checkpoint and the last record."""
-        if self.metrics:
-            save_checkpoint(best, self._path(BEST))
-            self.metrics.amend_last(results)
+        self._in_folder(lambda folder: save_checkpoint(best, folder / BEST))
+        self._amend(results)
 
     def __enter__(self) -> "Recorder":
         return self
 
     def note_end(self, how: str) -> None:
         """That the run was interrupted, or diverged, for whatever reads its log."""
-        if self.metrics and self.records:
-            self._follow_folder()
-            self.metrics.amend_last({"ended": how})
+        self._amend({"ended": how})
 
     def note_extension(self) -> None:
         """That the final figures in the log are no longer the run's end."""
-        if self.metrics and self.records and "best_val_loss" in self.records[-1]:
-            self.metrics.amend_last({"extended": True})
+        if self.records and "best_val_loss" in self.records[-1]:
+            self._amend({"extended": True})
 
     def __exit__(self, *_: object) -> None:
-        if self._place and self._place.is_staged:
-            self._place.drop_stage()
-        elif self.metrics:
+        if self.metrics:
             self.metrics.close()
             plot_losses(self.folder / PLOT, self.folder.name, self.records, self.task.baseline)
 
@@ -128,27 +132,56 @@ class Recorder:
             task.vocabulary,
             model.state_dict(),
             data=task.keepsakes(),
-            state=asdict(state),
+            state=asdict(state) | {"code": self._code},
             witness=take_reference_outputs(
                 model, task.trial_inputs(task.settings, task.vocabulary)
             ),
         )
 
+    def _write_settings(self) -> None:
+        path, task = self.folder / CONFIG, self.task
+        if not path.exists() or is_cut_short(path, self._settings):
+            write_atomically(path, to_toml(self._settings))
+        update_config(path, asdict(self._settings))
+        corpus = private.to_json(task.fingerprint, self._settings, task.keepsakes())
+        write_atomically(self.folder / CORPUS, corpus)
+
     def _note_start(self, step: int) -> None:
-        note_start(self.folder, step, sum(w.numel() for w in self.trainer.model.parameters()))
+        parameters = sum(weight.numel() for weight in self.trainer.model.parameters())
+        self._code = note_start(self.folder, step, parameters, overwriting.names_taken(self.folder))
         if self.metrics and self.task.settings.tensorboard:
             self.metrics.open_board(step)
 
-    def _path(self, name: str) -> Path:
-        assert self._place
-        self._follow_folder()
-        return self._place.path / name
+    def _amend(self, values: Record) -> None:
+        if (metrics := self.metrics) and self.records:
+            self._in_folder(lambda _: metrics.amend_last(values))
 
-    def _follow_folder(self) -> None:
-        if self._place and self.metrics and self._place.follow():
-            self.metrics.move_to(self._place.path)
-            self.metrics.rewrite()
-            write_atomically(self._place.path / CONFIG, self._config)
+    def _save(self, checkpoint: Callable[[], Checkpoint], name: str) -> None:
+        def save() -> None:
+            self._in_folder(lambda folder: save_checkpoint(checkpoint(), folder / name))
 
-    def _write(self, save: Callable[[], None]) -> None:
         self.trainer.group.on_leader(save)  # so that a full disk stops every process
+
+    def _in_folder(self, write: Callable[[Path], object]) -> None:
+        """Write, and if the folder has been moved in the meantime, write again."""
+        if not self._place:
+            return
+        self._follow_folder()
+        while True:
+            try:
+                write(self.folder)
+            except RunError:
+                if not self._follow_folder():
+                    raise
+            else:
+                if not self._follow_folder():
+                    return
+
+    def _follow_folder(self) -> bool:
+        if not (self._place and self.metrics and self._place.follow()):
+            return False
+        self.metrics.move_to(self.folder)
+        self.metrics.rewrite()
+        if not (self.folder / CONFIG).exists():
+            self._write_settings()
+        return True

@@ -1,23 +1,26 @@
 """From settings to a run that is ready for its first step, and from its last step to its end."""
 
 import logging
+import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 from chargpt.compat import migrations
 from chargpt.compat.aliases import unnamed_loop
-from chargpt.errors import DivergedError, Interrupted
+from chargpt.errors import DivergedError, Interrupted, UserError
+from chargpt.files import RUNS, as_private_as
 from chargpt.inference.sanity_checks import sampling_flaw
 from chargpt.monitor.progress import Display, Terminal
-from chargpt.ownership import REPORT
-from chargpt.run import continuation, messages, placement
+from chargpt.ownership import BEST, LAST, REPORT
+from chargpt.run import continuation, messages, overwriting, placement
 from chargpt.run.assembly import build_trainer
 from chargpt.run.auto.outcome import describe_outcome
 from chargpt.run.auto.planning import plan_run
 from chargpt.run.conclusion import settle_best
-from chargpt.run.leaks import leak_warning
+from chargpt.run.leaks import as_it_was_scored, leaving_out_copies
 from chargpt.run.memory import check_memory
 from chargpt.run.recorder import Recorder
 from chargpt.run.rehearsal import Loop, time_a_step
@@ -25,8 +28,8 @@ from chargpt.run.state import RunState
 from chargpt.run.training import Training
 from chargpt.run.verdict import verdict_on
 from chargpt.settings import Settings
-from chargpt.storage.code import stale_notice
-from chargpt.storage.folders import claim_folder
+from chargpt.storage.code import refuse_stale_code
+from chargpt.storage.folders import claim_folder, find_checkpoint
 from chargpt.tasks import load_task
 from chargpt.training.hardware import choose_hardware
 from chargpt.training.optimizers import BUILT_IN, MakeOptimizer, choose_optimizer
@@ -45,6 +48,7 @@ def open_training(
     startup_seconds: float = 0.0,
     optimizers: Mapping[str, MakeOptimizer] = BUILT_IN,
     loop: Loop = unnamed_loop,
+    current_code: bool = False,
 ) -> Iterator[Training]:
     """Claim a folder, read the data, and build or restore the model. Leaving ends the run.
 
@@ -52,13 +56,18 @@ def open_training(
     """
     started = time.monotonic() - startup_seconds
     choose_optimizer(settings.optimizer, optimizers)  # before a folder is made
-    if stale := stale_notice():
-        log.warning(stale)
+    if hasattr(sys, "ps1"):  # at a prompt or in a notebook
+        refuse_stale_code()
     hardware = choose_hardware(settings.device, settings.dtype, settings.fast_kernels)
     with (
         sharing_cores(),
         join_group(hardware.device, settings.batch_size) as group,
-        claim_folder(settings.out_dir, settings.name, resume or overwrite, group) as folder,
+        as_private_as_its_sources(
+            [settings], Path(settings.out_dir or RUNS / settings.name), overwrite
+        ),
+        claim_folder(
+            settings.out_dir, settings.name, resume or overwrite, group, overwrite
+        ) as folder,
     ):
         display = (display or Terminal()) if group.leads else Display()
         if resume and settings.choose:  # the run has made its choices
@@ -66,6 +75,7 @@ def open_training(
         saved = continuation.checkpoint_to_resume(settings, folder) if resume else None
         settings = migrations.on_resuming(settings, saved.settings) if saved else settings
         parent = saved or continuation.checkpoint_to_fine_tune(settings, folder)
+        parent = parent.under_current_code() if parent and current_code else parent
         known = parent.vocabulary if parent else {}
         make_optimizer = choose_optimizer(settings.optimizer, optimizers)
         if settings.choose:
@@ -78,8 +88,7 @@ def open_training(
             state = continuation.resumed_state(saved, task) if saved else RunState(task.fingerprint)
             if not parent and (misfit := messages.misfit(task)):
                 log.warning(misfit)
-        if not saved and (leak := leak_warning(task, parent)):
-            log.warning(leak)
+        task = as_it_was_scored(task, saved) if saved else leaving_out_copies(task, parent)
         if saved and state.device == "cpu" and settings.device == "auto":
             hardware = placement.on_cpu(settings)
         elif not saved and len(rivals := placement.contenders(settings, hardware)) > 1:
@@ -94,8 +103,8 @@ def open_training(
         resumed_at = state.step if saved else None
         del saved, parent  # their tensors have been copied
 
-        recorder = Recorder(folder, task, trainer, resumed_at)
-        with recorder, _ending(recorder, display), display:
+        recorder = Recorder(folder, task, trainer, resumed_at, keep_config=resume)
+        with recorder, _ending(recorder, display), display, overwriting.ending(recorder, display):
             display.begin(folder, lambda: task.baselines)
             with Training(task, trainer, state, recorder, display, started) as training:
                 yield training
@@ -106,6 +115,18 @@ def open_training(
             display.say(messages.closing(recorder.folder, task, recorder.records, outcome))
             if not last.get("sees_the_future") and (flaw := sampling_flaw(model)):
                 display.say(f"\n{flaw}")
+
+
+def as_private_as_its_sources(
+    runs: Sequence[Settings], folder: Path, overwrite: bool = False
+) -> AbstractContextManager[None]:
+    folder = folder.expanduser()
+    sources: list[str | Path] = [folder / BEST, folder / LAST] if overwrite else []
+    for settings in runs:
+        sources += [*settings.data, *settings.val_data]
+        with suppress(UserError):  # it is on the hub, or has gone since the run began
+            sources += [find_checkpoint(settings.init_from)] if settings.init_from else []
+    return as_private_as(sources, folder / LAST)
 
 
 @contextmanager

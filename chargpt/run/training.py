@@ -159,6 +159,8 @@ class Training:
         times = {"elapsed": round(state.elapsed, 3), "train_seconds": round(state.train_seconds, 3)}
         record = {"step": state.step} | times | record
         self.recorder.log(record)
+        if self.display.folder not in (None, self.folder):
+            self.display.move(self.folder)
         self._expect()
         self.display.show(record, state.progress, self.task.unit)
 
@@ -186,7 +188,7 @@ class Training:
 
     def require_finite(self, finite: bool) -> None:
         if not finite:
-            raise DivergedError(messages.diverged(self.folder, self.settings, self.state.step))
+            raise DivergedError(messages.diverged(self.folder, self.state.step))
 
     def _begin(self) -> None:
         state = self.state
@@ -238,7 +240,7 @@ class Training:
             pace = self.group.on_leader(lambda: self.pacer.next_pace(self.settings, elapsed))
             self._settings = replace(self.settings, pace=pace, max_iters=pace[-1])
             self.schedule = replace(self.schedule, settings=self.settings)
-            self.recorder.write_config(self.settings)
+            self.recorder.note_pace(self.settings)
 
     def _after_step(self) -> None:
         self.synchronise(self.signals)

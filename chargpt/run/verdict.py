@@ -1,7 +1,7 @@
 """What became of a run, and what to try next. It is decided here alone, from the run's log.
 
 The terminal, the page, `runs`, a notebook and `export` all show it. A page may be shared, so a
-verdict names no path.
+verdict names no path. It says what the log shows, and names no cause that the log does not.
 """
 
 import math
@@ -9,10 +9,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from chargpt.cli import counted
 from chargpt.errors import UserError
-from chargpt.monitor.advice import overfitted_since
-from chargpt.monitor.metrics import Record, best_loss, read_records, series, without_glimpses
+from chargpt.monitor.advice import describe_copies, overfitted_since
+from chargpt.monitor.metrics import (
+    Record,
+    best_loss,
+    held_out_of,
+    read_records,
+    series,
+    without_glimpses,
+)
 from chargpt.options import read_config
 from chargpt.ownership import CONFIG, METRICS
 from chargpt.settings import Settings
@@ -21,7 +27,7 @@ from chargpt.storage.status import EXPLODED, ending_of, run_status, saved_status
 LEAST_GAIN, LEAST_TUNING_GAIN = 0.01, 0.002  # as shares of the first loss
 SOLVED = 0.01  # this share of the first loss leaves little to learn
 FEW_PASSES = 4  # over the data: up to here, a longer run of the same model does better
-LEVEL = 0.005  # a last loss within this share of the best has not turned upward
+LATE, LATE_FALL = 0.25, 0.005  # a loss that falls by this share in that last part is still falling
 BY_HEART = 0.5  # a training loss under this share of the validation loss
 POOR_RECOVERY = 0.6  # of the first loss, where the log has no baseline to go by
 HIGHEST_ADVISED_RATE = 0.01
@@ -30,6 +36,7 @@ Kind = Literal[
     "learnt",
     "still improving",
     "overfitted",
+    "untested",
     "cheated",
     "blew up",
     "recovered",
@@ -64,11 +71,26 @@ def judge(records: list[Record], settings: Record, status: str) -> Verdict:
     """`settings` are as in config.toml, and `status` is one of storage/status.py."""
     if not records and status != "running":
         return Verdict("unknown", "It has no log to judge it by.", "")
+    kind, reason, advice = _outcome(records, settings, status)
+    if kind != "untested" and (copies := describe_copies(held_out_of(records))):
+        reason += f" {copies}"
+    edited = {name for record in records for name in record.get("edited", ())} - {"sample.py"}
+    if edited:  # then the usual advice may be beside the point
+        reason += f" It ran with an edit to {' and '.join(sorted(edited))}."
+        if kind not in ("untested", "cheated", "stopped early", "under way"):
+            advice = "`chargpt compare` shows what the edit does, against the code without it."
+    return Verdict(kind, reason, advice)
+
+
+def _outcome(records: list[Record], settings: Record, status: str) -> Verdict:
     losses = [loss for _, loss in series(without_glimpses(records), "val_loss")]
     if status == "diverged" and _only_training_fell(records, losses):
         status = ending_of(records)
     if verdict := _blown_up(records, losses, settings, status) or _cheating(records, settings):
         return verdict
+    if status == "finished" and held_out_of(records).get("seen"):
+        advice = "To test it, train with --val-data that is new to it."
+        return Verdict("untested", describe_copies(held_out_of(records)), advice)
     if status == "finished" and (verdict := _fruitless(records, losses, settings)):
         return verdict
     if verdict := _overfitted(records):
@@ -83,18 +105,15 @@ def judge(records: list[Record], settings: Record, status: str) -> Verdict:
 def _blown_up(
     records: list[Record], losses: list[float], settings: Record, status: str
 ) -> Verdict | None:
-    advice = (
-        f"{_smaller_steps(settings)} If that is not enough, a longer --warmup-iters, "
-        "--grad-clip 1 or --dtype float32."
-    )
+    advice = f"{_smaller_steps(settings)} Or a longer --warmup-iters, or --grad-clip 1."
     if not (rise := _spike(records, losses)):
         reason = "The loss, or a gradient, stopped being a finite number."
         return Verdict("blew up", reason, advice) if status == "diverged" else None
     first, best, bigram = losses[0], best_loss(records) or 0, _baselines(records).get("bigram")
     if status == "diverged" or best > first * (1 - LEAST_GAIN):
-        return Verdict("blew up", f"{rise}, and the model learnt nothing from there on.", advice)
+        return Verdict("blew up", f"{rise}, and did not recover.", advice)
     if best > (bigram or POOR_RECOVERY * first):
-        beaten = f", which counting pairs beats ({bigram:.2f})" if bigram else ""
+        beaten = f", above the bigram baseline of {bigram:.2f}" if bigram else ""
         return Verdict("blew up", f"{rise}, and came back only to {best:.2f}{beaten}.", advice)
     return None
 
@@ -102,7 +121,7 @@ def _blown_up(
 def _recovered(records: list[Record], losses: list[float], settings: Record) -> Verdict | None:
     if not (rise := _spike(records, losses)):
         return None
-    reason = f"{rise}, and came back to {best_loss(records):.3g}. That wasted part of the run."
+    reason = f"{rise}, and came back to {best_loss(records):.3g}."
     return Verdict("recovered", reason, _smaller_steps(settings))
 
 
@@ -114,7 +133,7 @@ def _spike(records: list[Record], losses: list[float]) -> str | None:
 
 
 def _only_training_fell(records: list[Record], losses: list[float]) -> bool:
-    """Then the steps were sound, however high the validation loss has risen."""
+    """Then it did not blow up, however high the validation loss has risen."""
     training = [loss for _, loss in series(records, "train_loss")]
     if not (training and losses) or max(training) > EXPLODED * losses[0]:
         return False
@@ -123,7 +142,7 @@ def _only_training_fell(records: list[Record], losses: list[float]) -> bool:
 
 def _smaller_steps(settings: Record) -> str:
     rate = min(settings.get("learning_rate", Settings.learning_rate) / 10, HIGHEST_ADVISED_RATE)
-    return f"Its steps were too large: try --learning-rate {rate:g}."
+    return f"Try --learning-rate {rate:g}."
 
 
 def _cheating(records: list[Record], settings: Record) -> Verdict | None:
@@ -156,16 +175,14 @@ def _fruitless(records: list[Record], losses: list[float], settings: Record) -> 
     if _only_training_fell(records, losses):
         return Verdict(
             "learnt nothing",
-            f"The training loss fell, but on unseen data the loss rose from {losses[0]:.3g} to "
-            f"{losses[-1]:.3g}. What it learnt is of no use there.",
-            "If train.py is edited, see that it still asks for the next token. Otherwise the text "
-            "is too short, or unlike the validation split: `chargpt data` shows both.",
+            "The training loss fell, but the validation loss rose "
+            f"{_change(losses[0], losses[-1])}.",
+            "`chargpt data` shows the two splits: see that they are alike, and long enough.",
         )
     return Verdict(
         "learnt nothing",
         f"The loss began at {losses[0]:.3g}, and never fell by as much as {LEAST_GAIN:.0%}.",
-        "Try more steps, or a preset's --learning-rate. `chargpt data` shows what was read. If the "
-        "code is edited, see that gradients still reach the weights.",
+        "Try more steps, or a preset's --learning-rate. `chargpt data` shows what was read.",
     )
 
 
@@ -174,20 +191,21 @@ def _overfitted(records: list[Record]) -> Verdict | None:
     training, bigram = series(records, "train_loss"), _baselines(records).get("bigram", math.inf)
     if best := overfitted_since(records):
         reason = (
-            f"After step {best['step']:,} it began to learn its training data by heart: the loss "
-            f"there kept falling, while on unseen data it rose from {losses[best['step']]:.2f} to "
-            f"{losses[max(losses)]:.2f}. The best checkpoint is from before that."
+            f"After step {best['step']:,} the training loss kept falling, while the validation "
+            f"loss rose {_change(losses[best['step']], losses[max(losses)])}."
         )
+        if "best_step" in records[-1]:
+            reason += f" The best checkpoint is of step {records[-1]['best_step']:,}."
     elif training and (lowest := best_loss(records) or 0) > max(bigram, training[-1][1] / BY_HEART):
         if training[-1][0] > max(losses):  # the validation loss may have fallen as far since
             return None
         reason = (  # the turn fell between two evaluations
-            f"It has learnt its training data by heart: the loss there is {training[-1][1]:.2f}, "
-            f"and on unseen data {lowest:.2f}, which counting pairs beats ({bigram:.2f})."
+            f"The training loss is {training[-1][1]:.2f}, but the validation loss is {lowest:.2f}, "
+            f"above the bigram baseline of {bigram:.2f}."
         )
     else:
         return None
-    advice = "More text helps most. Otherwise try fewer steps, or more --dropout"
+    advice = "Try more text, fewer steps, or more --dropout"
     advice += "." if "most_steps" in records[-1] else ". `--config auto` chooses both."
     return Verdict("overfitted", reason, advice)
 
@@ -198,31 +216,48 @@ def _stopped(records: list[Record]) -> Verdict:
     return Verdict(
         "stopped early",
         f"It {how} at step {last['step']:,}, before the end of its schedule.",
-        "--resume goes on with it.",
+        "To go on, pass --resume, with its folder as --out-dir.",
     )
 
 
 def _finished(records: list[Record], losses: list[float]) -> Verdict:
     last, bigram = records[-1], _baselines(records).get("bigram")
     best, steps = last["best_val_loss"], last["step"]
-    reason = f"The loss on unseen data fell from {losses[0]:.3g} to {best:.3g}"
+    if len(losses) < 2:  # the start of the log is lost
+        reason = f"The validation loss is {best:.3g}"
+    elif "subset_val_loss" in last:
+        reason = (
+            "On a fixed part of the validation split, the loss fell "
+            f"{_change(losses[0], min(losses))}. On all of it, the loss is {best:.3g}"
+        )
+    else:
+        reason = f"The validation loss fell {_change(losses[0], best)}"
     if bigram and bigram < losses[0]:  # a fine-tuned model may start below it
-        reason += f", {'past' if best < bigram else 'short of'} the {bigram:.2f} of counting pairs"
+        reason += f", {'below' if best < bigram else 'above'} the bigram baseline of {bigram:.2f}"
     if steps >= last.get("most_steps", math.inf):
-        advice = "More time would not help. More text would."
-        return Verdict("learnt", f"{reason}. It has learnt what it can from this.", advice)
-    if last["val_loss"] <= best * (1 + LEVEL) and best > SOLVED * losses[0]:
-        if "most_steps" in last:
-            advice = "A larger --max-minutes or --max-iters would give a better model."
-            return Verdict("still improving", f"{reason}. It used the whole budget.", advice)
-        if last.get("passes", FEW_PASSES) < FEW_PASSES:
-            return Verdict(
-                "still improving",
-                f"{reason}, and had not turned upward after {counted(steps, 'step')}.",
-                "More steps (--max-iters) would lower it further.",
-            )
+        return Verdict("learnt", f"{reason}.", "Try it out. More text may do better.")
+    has_room = "most_steps" in last or last.get("passes", FEW_PASSES) < FEW_PASSES
+    if has_room and best > SOLVED * losses[0] and _was_still_falling(records):
+        budget = "--max-minutes or --max-iters" if "most_steps" in last else "--max-iters"
+        reason += ". It was still falling at the end."
+        return Verdict("still improving", reason, f"A larger {budget} may lower it further.")
     advice = "Try it out. More data, or a larger model for longer, may do better."
     return Verdict("learnt", f"{reason}.", advice)
+
+
+def _was_still_falling(records: list[Record]) -> bool:
+    """The last step is the best, and clearly better than any before the last part of the run."""
+    *earlier, (steps, last) = series(without_glimpses(records), "val_loss")
+    before = [loss for step, loss in earlier if 0 < step <= (1 - LATE) * steps]
+    if not before or records[-1].get("best_step") != steps:
+        return False
+    return last < (1 - LATE_FALL) * min(before) and last <= min(loss for _, loss in earlier)
+
+
+def _change(before: float, after: float) -> str:
+    """With as many digits as tell the two apart."""
+    digits = next((n for n in range(3, 7) if f"{before:.{n}g}" != f"{after:.{n}g}"), 3)
+    return f"from {before:.{digits}g} to {after:.{digits}g}"
 
 
 def _baselines(records: list[Record]) -> dict[str, float]:

@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-import logging
 import textwrap
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +14,21 @@ from torch import Tensor, nn
 
 from chargpt.compat.migrations import migrated
 from chargpt.corpus.vocabularies import tokenizer_from_json
-from chargpt.errors import DivergedError, UserError
+from chargpt.errors import DivergedError, OtherCodeError, UserError
 from chargpt.files import write_atomically
-from chargpt.inference.sanity_checks import fuse_only_if_equal
-from chargpt.ownership import BEST, LAST
+from chargpt.formats.stock import StockGPT
+from chargpt.inference.sanity_checks import fuse_only_if_equal, would_fuse
 from chargpt.settings import Settings
-from chargpt.storage.code import change_notice
-from chargpt.storage.reference_outputs import disagreement
+from chargpt.storage import private
+from chargpt.storage.code import own_code
+from chargpt.storage.reference_outputs import as_reference_outputs, disagreement
 from chargpt.tasks import TASKS, least_parameters
-from chargpt.tasks.base import Vocabulary, vocab_size
+from chargpt.tasks.base import Task, Vocabulary, vocab_size
 
-log = logging.getLogger(__name__)
-
-FORMAT, VERSION = "chargpt", 3
+FORMAT, VERSION = "chargpt", 4
 LARGEST_HEADER = 100_000_000  # safetensors' own limit
 SMALL_MODEL = 10**7  # parameters: quick to build, and then the weights that differ can be named
+CPU = torch.device("cpu")
 SECTIONS = ("model", "optimizer", "data", "witness")
 _NONSENSE = (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError)
 
@@ -44,56 +44,64 @@ class Checkpoint:
     witness: dict[str, Tensor] = field(default_factory=dict)  # see reference_outputs.py
     origin: Path | None = field(default=None, compare=False)  # the file that it was read from
 
-    def build_model(self) -> Any:
-        """The trained model, in eval mode. Torch's global random state is left as it was."""
+    def build_model(self, device: torch.device = CPU) -> Any:
+        """The trained model, on the CPU but fit to be moved to `device`, in eval mode.
+
+        It is refused unless it gives the stored logits. Torch's random state is left as it was.
+        """
         check_sizes(self, self.origin or Path("The checkpoint"))
         with torch.random.fork_rng(devices=[]):
             model: nn.Module = TASKS[self.settings.task].build_model(self.settings, self.vocabulary)
         try:
             model.load_state_dict(self.model)
         except RuntimeError as error:
-            cure = _way_back(self.origin, self.state)
-            raise UserError(
-                f"The checkpoint's weights don't fit the model that its settings build. {cure}\n"
-                f"{textwrap.shorten(str(error), 600, placeholder=' ...')}"
-            ) from None
-        fuse_only_if_equal(model.eval())
-        self.warn_of_other_code(model)
+            detail = textwrap.shorten(str(error), 600, placeholder=" ...")
+            problem = f"has weights that don't fit today's model. {detail}"
+            raise _of_other_code(self.origin, self.state, problem) from None
+        model.eval()
+        if would_fuse(self.settings.block_size, device):
+            fuse_only_if_equal(model)
+        if self.witness and (distance := disagreement(model, self.witness)):
+            problem = (
+                "was trained with another model.py: today's makes other logits of its weights, up "
+                f"to {distance:.3g} away."
+            )
+            raise _of_other_code(self.origin, self.state, problem, fits=True)
         return model
 
-    def warn_of_other_code(self, model: nn.Module) -> None:
-        if self.witness and (distance := disagreement(model, self.witness)):
-            log.warning(
-                f"Warning: this checkpoint was saved by other code: the logits stored in it now "
-                f"come out up to {distance:.3g} away, so its samples and scores are wrong. "
-                + _way_back(self.origin, self.state)
-            )
-        elif notice := _change_notice(self.origin, self.state):
-            log.warning(notice)
+    def under_current_code(self) -> "Checkpoint":
+        """The same weights, for whatever today's model.py makes of them."""
+        return replace(self, witness={})
+
+    def with_stock_reference(self) -> "Checkpoint":
+        """For a GPT that came without reference logits: those of the model as it was released."""
+        (ids,) = Task.trial_inputs(self.settings, self.vocabulary)
+        logits = StockGPT(self.settings, self.model).logits(ids)
+        return replace(self, witness=as_reference_outputs(self.model, [ids], logits))
 
 
-def _change_notice(path: Path | None, state: dict[str, Any]) -> str | None:
-    in_a_run = path and path.name in (BEST, LAST)
-    return change_notice(path.parent, state.get("step", 0)) if path and in_a_run else None
-
-
-def _way_back(path: Path | None, state: dict[str, Any]) -> str:
-    unknown = "If model.py has changed since it was saved, put that version back."
-    return _change_notice(path, state) or unknown
+def _of_other_code(
+    path: Path | None, state: dict[str, Any], problem: str, fits: bool = False
+) -> OtherCodeError:
+    code = path and own_code(path.parent, state)
+    cure = f"Its own code is in {code}." if code else "Put back the model.py that it was made with."
+    return OtherCodeError(f"{path or 'This model'} {problem} {cure}", path, code, fits)
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    """Without what names or confirms the user's text: see private.py."""
     tensors = {
         f"{section}/{name}": tensor.detach().to("cpu", copy=True).contiguous()  # tied ones too
         for section in SECTIONS
         for name, tensor in getattr(checkpoint, section).items()
+        if not (section == "data" and name in private.HASHES)
     }
     if spoiled := _first_not_finite(tensors):
         raise DivergedError(f"{spoiled} is not finite, so {path} was not written.")
     metadata = {
         "format": FORMAT,
         "format_version": str(VERSION),
-        "settings": json.dumps(asdict(checkpoint.settings)),
+        "settings": json.dumps(private.withheld(asdict(checkpoint.settings))),
         "vocabulary": json.dumps({side: t.to_json() for side, t in checkpoint.vocabulary.items()}),
         "state": json.dumps(checkpoint.state),
     }
@@ -120,12 +128,16 @@ def load_checkpoint(path: Path) -> Checkpoint:
             origin=path,
             **sections,
         )
+        checkpoint.data |= private.hashes_beside(path, checkpoint.state)
     except OSError as error:
         raise UserError(f"Could not read {path}: {error.strerror}.") from None
     except UserError:
         raise
     except _NONSENSE as error:
         raise _damaged(path, f"its header makes no sense: {error}") from None
+    if metadata["format_version"] == "1" and checkpoint.settings.task in ("text", "lines"):
+        with suppress(LookupError, RuntimeError):  # an edit gave it weights of its own
+            return checkpoint.with_stock_reference()
     return checkpoint
 
 
@@ -146,15 +158,13 @@ def saved_step(path: Path) -> int:
 
 
 def _stored_settings(path: Path, metadata: dict[str, str]) -> Settings:
+    stored, state = json.loads(metadata["settings"]), dict(json.loads(metadata["state"]))
+    stored = migrated(stored, int(metadata["format_version"]))
     try:
-        stored, version = json.loads(metadata["settings"]), int(metadata["format_version"])
-        return Settings.from_values(migrated(stored, version))
+        return Settings.from_values(stored | private.settings_beside(path, state))
     except UserError as error:
-        cure = _way_back(path, dict(json.loads(metadata["state"])))
-        raise UserError(
-            f"{path} has settings that this code does not know, as from an edited model.py. "
-            f"{error}\n{cure}"
-        ) from None
+        problem = f"has settings that this code does not know, as from an edited model.py. {error}"
+        raise _of_other_code(path, state, problem) from None
 
 
 def check_sizes(checkpoint: Checkpoint, origin: Path) -> None:
@@ -162,10 +172,10 @@ def check_sizes(checkpoint: Checkpoint, origin: Path) -> None:
     claimed = least_parameters(checkpoint.settings, vocab_size(checkpoint.vocabulary))
     held = sum(tensor.numel() for tensor in checkpoint.model.values())
     if claimed > 2 * held + SMALL_MODEL:
-        raise UserError(
-            f"{origin} claims {claimed:,} parameters but holds {held:,}, so it is damaged or from "
-            f"other code. {_way_back(checkpoint.origin, checkpoint.state)}"
+        problem = (
+            f"claims {claimed:,} parameters but holds {held:,}: it is damaged, or of other code."
         )
+        raise _of_other_code(origin, checkpoint.state, problem)
 
 
 def checksum(metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:

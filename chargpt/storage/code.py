@@ -3,14 +3,16 @@
 import itertools
 import os
 import re
-import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from chargpt.files import BUNDLE, shell_line, write_atomically
+from chargpt import model
+from chargpt.errors import UserError
+from chargpt.files import write_atomically
 from chargpt.monitor.metrics import Record, read_records
 from chargpt.ownership import CODE, METRICS, Kept, all_kept, digest, is_ours, kept_at, read_starts
+from chargpt.storage.released import RELEASED
 
 THREE_FILES = ("model.py", "train.py", "sample.py")
 IMPORT = re.compile(rb"(?m)^[ \t]*(?:from|import)[ \t]+(\w+)")
@@ -32,19 +34,25 @@ def read_code(folder: Path, names: tuple[str, ...] = THREE_FILES) -> Code:
     return code
 
 
-RUNNING = read_code(BUNDLE)  # now, because a later edit does not reach this process
+HOME = Path(model.__file__).resolve().parent  # of the three files that run
+RUNNING = read_code(HOME)  # now, because a later edit does not reach this process
 
 
 def digests(code: Code) -> dict[str, str]:
     return {name: digest(content) for name, content in code.items()}
 
 
-def place_for_code(run: Path) -> Record:
+def edited_files() -> list[str]:
+    """Those of the three that are not as chargpt was released with them."""
+    return [name for name in THREE_FILES if digest(RUNNING[name]) != RELEASED[name]]
+
+
+def place_for_code(run: Path, taken: Collection[str] = ()) -> Record:
     """Where this start of a run keeps its code, as run.json says it. Other code is not replaced."""
     kept = {each.folder.name: each.digests for each in all_kept(run)}
     names = itertools.chain([CODE], (f"{CODE}-{number}" for number in itertools.count(2)))
     same = (name for name, files in kept.items() if files == digests(RUNNING))
-    free = (name for name in names if name not in kept and not os.path.lexists(run / name))
+    free = (n for n in names if n not in (*kept, *taken) and not os.path.lexists(run / n))
     return {"folder": next(itertools.chain(same, free)), "sha256": digests(RUNNING)}
 
 
@@ -79,36 +87,19 @@ def changed_files(kept: Kept) -> list[str]:
     return [name for name in kept.digests if kept.digests[name] != today.get(name)]
 
 
-def change_notice(run: Path, step: int | None = None) -> str | None:
-    """If today's code is not the run's: which files differ, how to see that, and how to go back."""
-    kept = kept_code(run, step)
-    if not kept or not (names := changed_files(kept)):
-        return None
-    notice = (
-        f"{' and '.join(names)} {'have' if names[1:] else 'has'} changed since {run} was trained."
-    )
-    intact = [name for name in names if is_ours(kept.folder / name)]
-    pairs = [(_short(kept.folder / name), _short(BUNDLE / name)) for name in intact]
-    diff, copy = (["fc.exe"], "copy") if sys.platform == "win32" else (["diff", "-u"], "cp")
-    lines = [f"  To see how:  {shell_line([*diff, *pair])}" for pair in pairs]
-    lines += [f"  To go back:  {shell_line([copy, *pair])}" for pair in pairs]
-    lines += ["  Going back replaces today's version, so commit or copy that first."] * bool(pairs)
-    return "\n".join([notice, *lines])
+def own_code(run: Path, state: Record) -> Path | None:
+    """The folder of the code that saved a checkpoint, if that is there and is not today's."""
+    named = (kept for kept in all_kept(run) if kept.folder.name == state.get("code"))
+    kept = next(named, None) or kept_code(run, state.get("step", 0))  # before format 4
+    whole = kept and all((kept.folder / name).is_file() for name in THREE_FILES)
+    return kept.folder if kept and whole and changed_files(kept) else None
 
 
-def stale_notice() -> str | None:
-    """If a file has been edited since this process imported it, as beside an open notebook."""
-    saved = digests(read_code(BUNDLE))
-    names = [name for name, running in digests(RUNNING).items() if saved.get(name) != running]
-    cure = "This run uses the earlier version; restart Python, or the notebook, to use the edit."
-    return (
-        f"Warning: {' and '.join(names)} changed after chargpt was imported. {cure}"
-        if names
-        else None
-    )
-
-
-def _short(path: Path) -> str:
-    path = path.absolute()
-    short = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-    return str(path) if short.startswith("-") else short
+def refuse_stale_code() -> None:
+    """In a notebook, an edit that is saved after the import would seem to be tried, and not be."""
+    saved = digests(read_code(HOME))
+    if names := [name for name, running in digests(RUNNING).items() if saved.get(name) != running]:
+        raise UserError(
+            f"{' and '.join(names)} changed after chargpt was imported, so this run would not "
+            "have the edit. Restart Python, or the notebook's kernel."
+        )

@@ -17,6 +17,7 @@ from chargpt.ownership import (
     DIVERGED,
     LAST,
     METRICS,
+    OVERWRITING,
     REPORT,
     RUN_FILES,
     SAMPLES,
@@ -44,15 +45,17 @@ def newest_run(name: str | None = None, begun: bool = False) -> Path:
         finish_replacing(folder)
     saves = [path for file in (LAST, BEST) for path in RUNS.glob(f"*/{file}")]
     saves += [lock for lock in RUNS.glob("*/.lock") if begun and _is_unsaved(lock.parent)]
+    saves += [path for path in RUNS.glob(f"*/{OVERWRITING}/{LAST}") if begun]
+    runs = {path: RUNS / path.relative_to(RUNS).parts[0] for path in saves}
     if name:
-        saves = [path for path in saves if name in (path.parent.name, _unnumbered(path.parent))]
+        saves = [path for path in saves if name in (runs[path].name, _unnumbered(runs[path]))]
     if not saves:
         raise UserError(
             f"There is no {name + ' ' if name else ''}run in {RUNS.resolve()}. Train one with "
             f"`{command_line('train', '--config', name or 'quick')}`, or say where yours is."
         )
     times = {path: (path.parent if path.name == ".lock" else path).stat() for path in saves}
-    return max(saves, key=lambda path: times[path].st_mtime_ns).parent
+    return runs[max(saves, key=lambda path: times[path].st_mtime_ns)]
 
 
 def _is_unsaved(folder: Path) -> bool:
@@ -62,8 +65,19 @@ def _is_unsaved(folder: Path) -> bool:
 
 def finish_replacing(folder: Path) -> None:
     """If a run was killed just as it took an older one's place."""
-    if Stage(folder).is_committed and not is_locked(folder):
-        Stage(folder).settle()
+    if (stage := stage_of(folder)).is_committed and not is_locked(folder):
+        stage.settle()
+
+
+def stage_of(folder: Path) -> Stage:
+    earlier = Stage(folder)  # where releases before format 4 put the new run
+    return earlier if earlier.new.exists() else Stage(folder, new=folder / OVERWRITING)
+
+
+def going_on_in(folder: Path) -> Path:
+    """Where the folder's unfinished business is: an --overwrite that was stopped comes first."""
+    finish_replacing(folder)
+    return folder / OVERWRITING if (folder / OVERWRITING / LAST).exists() else folder
 
 
 def find_checkpoint(given: str | os.PathLike[str] | None) -> Path:
@@ -122,25 +136,43 @@ def _unnumbered(folder: Path) -> str | None:
 
 
 @contextmanager
-def claim_folder(out_dir: str, name: str, reuse: bool, group: Group) -> Iterator[Path]:
-    """Lock the run's folder. `reuse` allows one that already holds a run."""
+def claim_folder(
+    out_dir: str, name: str, reuse: bool, group: Group, overwrite: bool = False
+) -> Iterator[Path]:
+    """Lock the folder to train in. `reuse` allows one that already holds a run.
 
-    def claim() -> Path:
+    To `overwrite` a saved run, that is a folder inside the old one's.
+    """
+
+    def claim(folder: Path, made: bool = False) -> Path:
+        with ExitStack() as lock:
+            lock.enter_context(locked(folder, made))
+            stage_of(folder).settle()
+            refuse_to_replace_others(folder, RUN_FILES, "--out-dir")
+            if holds_run(folder) and not reuse:
+                raise UserError(
+                    f"{folder} already holds a run. Pass --resume to continue it, --overwrite to "
+                    "replace it, or another --out-dir."
+                )
+            for leftover in (path for file in RUN_FILES for path in folder.glob(f".{file}.*.tmp")):
+                leftover.unlink()  # from a run that was killed as it saved
+            saved = (folder / LAST).exists() or (folder / BEST).exists()
+            if overwrite and saved and not is_overwriting(folder):
+                return claim(folder / OVERWRITING, made=True)
+            stack.push(lock.pop_all())
+            return folder
+
+    def claim_first() -> Path:
         folder = Path(os.path.expanduser(out_dir)) if out_dir else _new_folder(name)
-        stack.enter_context(locked(folder, made=not out_dir))
-        Stage(folder).settle()
-        refuse_to_replace_others(folder, RUN_FILES, "--out-dir")
-        if holds_run(folder) and not reuse:
-            raise UserError(
-                f"{folder} already holds a run. Pass --resume to continue it, --overwrite to "
-                "replace it, or another --out-dir."
-            )
-        for leftover in (path for file in RUN_FILES for path in folder.glob(f".{file}.*.tmp")):
-            leftover.unlink()  # from a run that was killed as it saved
-        return folder
+        return claim(folder, made=not out_dir or is_overwriting(folder))
 
     with ExitStack() as stack:
-        yield group.on_leader(claim)
+        yield group.on_leader(claim_first)
+
+
+def is_overwriting(folder: Path) -> bool:
+    """Whether the run in this folder is to take the place of the one in the folder above."""
+    return folder.name == OVERWRITING and holds_run(folder.parent)
 
 
 @contextmanager

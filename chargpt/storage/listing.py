@@ -8,7 +8,7 @@ from pathlib import Path
 from chargpt.errors import UserError
 from chargpt.monitor.metrics import Record, best_loss, read_records
 from chargpt.options import read_config
-from chargpt.ownership import CONFIG, LAST, METRICS, holds_run, read_starts
+from chargpt.ownership import CONFIG, LAST, METRICS, OVERWRITING, holds_run, read_starts
 from chargpt.storage.checkpoint import saved_step
 from chargpt.storage.code import changed_files, kept_code
 from chargpt.storage.folders import finish_replacing
@@ -22,6 +22,7 @@ def find_runs(folder: Path, depth: int = DEPTH) -> Iterator[Path]:
     finish_replacing(folder)
     if holds_run(folder):
         yield folder
+        yield from filter(holds_run, [folder / OVERWRITING])
     elif depth:
         for child in sorted(folder.glob("*/")):
             yield from find_runs(child, depth - 1)

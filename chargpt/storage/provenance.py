@@ -5,6 +5,7 @@ import math
 import os
 import platform
 import sys
+from collections.abc import Collection
 from datetime import datetime
 from pathlib import Path
 
@@ -20,10 +21,13 @@ from chargpt.storage.code import keep_code, place_for_code
 from chargpt.storage.folders import find_checkpoint
 
 
-def note_start(folder: Path, step: int, parameters: int | None = None) -> None:
+def note_start(
+    folder: Path, step: int, parameters: int | None = None, taken: Collection[str] = ()
+) -> str:
+    """Returns the name of the folder that has the code, which is none of those `taken`."""
     path = folder / STARTS
     if os.path.lexists(path) and not is_ours(path):
-        return  # the user's own, in a folder from before runs had this file
+        return ""  # the user's own, in a folder from before runs had this file
     start: Record = {
         "date": datetime.now().astimezone().isoformat(timespec="seconds"),
         "step": step,
@@ -35,10 +39,11 @@ def note_start(folder: Path, step: int, parameters: int | None = None) -> None:
             "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         },
     }
-    start["code"] = place_for_code(folder)
+    start["code"] = place_for_code(folder, taken)
     start |= {} if parameters is None else {"parameters": parameters}
     write_atomically(path, json.dumps({"chargpt_starts": [*read_starts(folder), start]}, indent=2))
     keep_code(folder / start["code"]["folder"])  # second, so that no copy is ever unaccounted for
+    return start["code"]["folder"]
 
 
 def parameters_of(folder: Path) -> int | None:

@@ -19,6 +19,9 @@ from chargpt.corpus.baselines import ngram_losses
 from chargpt.corpus.batches import IGNORE, Batch, Ids, Item, one_place_on, spread
 from chargpt.corpus.copying import MOST_CORPUS_TOKENS, CopyFinder
 from chargpt.corpus.dataset import Dataset
+from chargpt.corpus.encoded import CodedText
+from chargpt.corpus.overlap import Overlap, size_of
+from chargpt.corpus.splits import Span
 from chargpt.corpus.tokenizers import MissingTokenizer, Tokenizer
 from chargpt.corpus.vocabularies import TOKENIZERS
 from chargpt.errors import UserError
@@ -31,7 +34,6 @@ from chargpt.training.losses import count_targets, token_loss
 log = logging.getLogger(__name__)
 
 Vocabulary = dict[str, Tokenizer]  # "target" is what the model predicts; pairs add "source"
-TRIAL_TOKENS = 128
 SPLIT_SEED = 0  # not the run's seed: runs that are compared must hold out the same items
 
 
@@ -48,6 +50,9 @@ class Task(ABC):
     mark_id: int | None = None  # in a list, the id that starts an item and ends it
     training_size = 0  # and in the training split; 0 where they are not counted
     examples: float = math.inf  # in one pass over the training split
+    held_out_size, held_out_unit = 0, "items"  # of the validation split, with its copies
+    left_out: Sequence[Span] = ()  # those copies of training text, which are not scored
+    seen = False  # so little of the split is new to the model that all of it is scored
 
     def __new__(cls, settings: Settings | None = None, *_: Any, **__: Any) -> Self:
         return super().__new__(as_it_began(cls, settings))
@@ -97,7 +102,10 @@ class Task(ABC):
 
     def keepsakes(self) -> dict[str, Tensor]:
         """What a checkpoint must hold of the data, besides its vocabulary."""
-        return {}
+        return {
+            "left_out": torch.tensor(self.left_out, dtype=torch.int64).view(-1, 2),
+            "seen": torch.tensor([int(self.seen)]),
+        }
 
     def real_positions(self, batch: Batch, layer: str) -> Tensor:
         """[B, T]: True where the named layer works on something other than padding."""
@@ -184,9 +192,40 @@ class Task(ABC):
         corpus = self.vocabulary["target"].decode(np.concatenate(splits).tolist())
         return CopyFinder(corpus, self._known_items(held_out))
 
-    def seen_share(self, trained: Self) -> float:
-        """How much of the validation split is in the training split of that task, or of this."""
-        return 0.0
+    def training_text(self) -> CodedText:
+        return CodedText.of("")
+
+    def overlap_with(self, trained: "Task") -> Overlap:
+        """What of the validation split is in the training split of that task, or of this."""
+        return Overlap([], 0.0)
+
+    def overlap_with_stored(self, kept: dict[str, Tensor]) -> Overlap:
+        """The same for a corpus that is not at hand, from its hashes."""
+        return Overlap([], 0.0)
+
+    def leaving_out(self, copies: Sequence[Span], seen: bool = False) -> Self:
+        task = copy(self)
+        task.left_out, task.seen = copies, seen
+        if copies:
+            task._drop(copies)
+        return task
+
+    @property
+    def held_out(self) -> dict[str, Any]:
+        """For the log. Two losses are of the same text if their digests are equal."""
+        return {
+            "digest": self._validation_digest(),
+            "left_out": size_of(self.left_out),
+            "of": self.held_out_size,
+            "unit": self.held_out_unit,
+            "seen": self.seen,
+        }
+
+    def _drop(self, copies: Sequence[Span]) -> None:
+        raise UserError(f"Task {self.settings.task} has no text to leave out.")
+
+    def _validation_digest(self) -> str:
+        return fingerprint_of([self.summary])
 
     def _known_items(self, held_out: bool) -> list[str]:
         return []
@@ -243,7 +282,7 @@ def vocab_size(vocabulary: Vocabulary) -> int:
 
 
 def trial_ids(settings: Settings, tokenizer: Tokenizer) -> Tensor:
-    shape = (1, min(TRIAL_TOKENS, settings.block_size))
+    shape = (1, settings.block_size)
     return torch.from_numpy(np.random.default_rng(0).integers(tokenizer.vocab_size, size=shape))
 
 

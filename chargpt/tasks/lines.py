@@ -1,9 +1,8 @@
 """Lists: names, songs, recipes."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Self
 
 import numpy as np
 import torch
@@ -21,9 +20,19 @@ from chargpt.corpus.batches import (
     scoring_windows,
 )
 from chargpt.corpus.dataset import Dataset
+from chargpt.corpus.encoded import CodedText
 from chargpt.corpus.items import EncodedItems, Parts, boundary_of, item_tokenizer
-from chargpt.corpus.overlap import seen_items
+from chargpt.corpus.overlap import (
+    Overlap,
+    alike_items,
+    find_copies,
+    find_stored_copies,
+    item_overlap,
+    mostly_covered,
+    outside,
+)
 from chargpt.corpus.reading import split_at
+from chargpt.corpus.splits import Span
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text
 from chargpt.model import GPT
@@ -38,7 +47,7 @@ def split_items(text: str) -> list[str]:
 
 
 def item_hashes(items: Iterable[str]) -> Tensor:
-    """Eight bytes an item: enough for a checkpoint to tell a new item from one it has seen."""
+    """Eight bytes an item: enough for a run to tell a new item from one it has seen."""
     digests = (hashlib.blake2b(item.encode(), digest_size=8).digest() for item in items)
     numbers = [int.from_bytes(digest, "little", signed=True) for digest in digests]
     return torch.tensor(numbers, dtype=torch.int64)
@@ -55,6 +64,7 @@ class LinesTask(Task):
         self._hashes = item_hashes(items).unique()
         self.train_items, self.val_items = self._divide_items(self._fitting(parts), len(items))
         self._held_out_hashes = item_hashes(self.val_items).unique()
+        self.held_out_size = len(self.val_items)
         self._multiline = any("\n" in item for item in items)
 
         self.tokenizer = item_tokenizer(
@@ -125,26 +135,45 @@ class LinesTask(Task):
         return (f"{item}\n" for item in dataset.items())
 
     def keepsakes(self) -> dict[str, Tensor]:
-        return {
+        return super().keepsakes() | {
             "item_hashes": self._hashes,
             "held_out_hashes": self._held_out_hashes,
             "longest_item": torch.tensor([self.longest_item]),
             "multiline": torch.tensor([int(self._multiline)]),
         }
 
-    def seen_share(self, trained: Self) -> float:
-        return seen_items(trained.train_items, self.val_items)
+    def training_text(self) -> CodedText:
+        return CodedText.of("\n".join(self.train_items))
 
-    def share_known_to(self, keepsakes: dict[str, Tensor]) -> float:
-        """The same for a model of a list that is no longer at hand, from what it kept."""
-        ours, held_out = item_hashes(self.val_items), keepsakes.get("held_out_hashes")
-        known = torch.isin(ours, keepsakes["item_hashes"])
-        return (
-            (known if held_out is None else known & ~torch.isin(ours, held_out))
-            .float()
-            .mean()
-            .item()
-        )
+    def overlap_with(self, trained: Task) -> Overlap:
+        theirs = trained.training_text()
+        is_list = isinstance(trained, LinesTask)
+        lines = trained._known_items(False) if is_list else "".join(theirs.passages()).split("\n")
+        is_copy = alike_items(lines, self.val_items)
+        if self.longest_item > SHORT_ITEM:  # such as a song that is there twice, under two titles
+            copies = find_copies(theirs, self._validation_text()).copies
+            is_copy |= mostly_covered(self.val_items, copies)
+        return item_overlap(is_copy)
+
+    def overlap_with_stored(self, kept: dict[str, Tensor]) -> Overlap:
+        ours, none = item_hashes(self.val_items), torch.tensor([], dtype=torch.int64)
+        known = torch.isin(ours, kept.get("item_hashes", none))
+        is_copy = (known & ~torch.isin(ours, kept.get("held_out_hashes", none))).numpy()
+        if "passage_hashes" in kept:
+            found = find_stored_copies(kept["passage_hashes"].numpy(), self._validation_text())
+            is_copy |= mostly_covered(self.val_items, found.copies)
+        return item_overlap(is_copy)
+
+    def _validation_text(self) -> CodedText:
+        return CodedText.of("\n".join(self.val_items))
+
+    def _drop(self, copies: Sequence[Span]) -> None:
+        self.val_items = outside(self.val_items, copies)
+        self._val = EncodedItems(self.val_items, self.tokenizer)
+        self.validation_size = len(self._val.ids) - 1
+
+    def _validation_digest(self) -> str:
+        return fingerprint_of(sorted(self.val_items))
 
     @property
     def _splits(self) -> tuple[list[str], list[str]]:

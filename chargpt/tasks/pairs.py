@@ -4,7 +4,6 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Self
 
 import numpy as np
 from torch import Tensor
@@ -22,8 +21,10 @@ from chargpt.corpus.batches import (
 )
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.dates import DATES, date_pairs
-from chargpt.corpus.overlap import seen_items
+from chargpt.corpus.encoded import CodedText
+from chargpt.corpus.overlap import Overlap, alike_items, item_overlap, outside
 from chargpt.corpus.readers.source import Pair
+from chargpt.corpus.splits import Span
 from chargpt.corpus.vocabularies import TOKENIZERS
 from chargpt.errors import UserError
 from chargpt.inference.beam import translate_ids
@@ -88,7 +89,8 @@ def _encode(pairs: Sequence[Pair], vocabulary: Vocabulary) -> list[tuple[list[in
 
 class PairsTask(Task):
     data_hint = "with a TSV or CSV file of pairs, or a pronouncing dictionary such as cmudict.dict"
-    unit = "tokens"
+    unit, held_out_unit = "tokens", "sources"
+    _val_groups: list[list[Pair]]  # the pairs of one source, or of one date
 
     def __init__(self, settings: Settings, known: Vocabulary) -> None:
         super().__init__(settings, known)
@@ -111,17 +113,17 @@ class PairsTask(Task):
             return pair.target if generated else " ".join(pair.source.split())
 
         parts = [fitting_pairs(part, self.vocabulary, settings.block_size) for part in parts]
+        self.too_long = len(pairs) - sum(map(len, parts))
         train, self._val_groups = self._split(parts, group_of, "distinct sources")
         self.train_pairs = [pair for group in train for pair in group]
         self.examples = len(self.train_pairs)
-        self.val_pairs = [pair for group in self._val_groups for pair in group]
+        self.held_out_size = len(self._val_groups)
+        self._drop([])
 
         self._encoded = _encode(self.train_pairs, self.vocabulary)
         self._lengths = np.array([len(source) + len(target) for source, target in self._encoded])
         self.epochs = Epochs(len(self._encoded), settings.seed)
         self.longest = int(self._lengths.max()) + 2
-        split = self.vocabulary["target"].split
-        self.validation_size = sum(len(split(pair.target)) + 1 for pair in self.val_pairs)
         self.summary = (
             f"{len(self.train_pairs) + len(self.val_pairs):,} pairs ({len(self.train_pairs):,} to "
             f"train on, {len(self.val_pairs):,} to validate), like {pairs[0].source[:40]!r} -> "
@@ -156,9 +158,22 @@ class PairsTask(Task):
         )
         return train, validation
 
-    def seen_share(self, trained: Self) -> float:
-        sources = (source for source, _ in trained.train_pairs)
-        return seen_items(sources, [source for source, _ in self.val_pairs])
+    def training_text(self) -> CodedText:
+        return CodedText.of("\n".join(map("\t".join, self.train_pairs)))
+
+    def overlap_with(self, trained: Task) -> Overlap:
+        theirs = trained.train_pairs if isinstance(trained, PairsTask) else []
+        is_copy = alike_items(map("\0".join, theirs), list(map("\0".join, self.val_pairs)))
+        firsts = np.cumsum([0, *map(len, self._val_groups[:-1])])
+        return item_overlap(np.logical_or.reduceat(is_copy, firsts))
+
+    def _drop(self, copies: Sequence[Span]) -> None:
+        self._val_groups, split = outside(self._val_groups, copies), self.vocabulary["target"].split
+        self.val_pairs = [pair for group in self._val_groups for pair in group]
+        self.validation_size = sum(len(split(pair.target)) + 1 for pair in self.val_pairs)
+
+    def _validation_digest(self) -> str:
+        return fingerprint_of(sorted(self.val_pairs))
 
     def excerpts(self, tokens: int) -> list[str]:
         splits = self.train_pairs, self.val_pairs

@@ -12,7 +12,7 @@ from chargpt.architectures.pointwise import TokenTransformer
 from chargpt.corpus.batches import Batch
 from chargpt.model import LayerConfig
 from chargpt.settings import Settings
-from chargpt.tasks.base import TRIAL_TOKENS, Task, Vocabulary
+from chargpt.tasks.base import Task, Vocabulary
 
 DIMENSIONS = 3
 VALIDATION_BATCHES, VALIDATION_SETS = 4, 256
@@ -54,7 +54,7 @@ class PointsTask(Task):
 
     @staticmethod
     def trial_inputs(settings: Settings, vocabulary: Vocabulary) -> tuple[Tensor, ...]:
-        points = np.random.default_rng(0).standard_normal((1, TRIAL_TOKENS, DIMENSIONS))
+        points = np.random.default_rng(0).standard_normal((1, settings.block_size, DIMENSIONS))
         return (torch.tensor(points).float(),)
 
     @staticmethod

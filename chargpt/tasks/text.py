@@ -1,7 +1,7 @@
 """Running text: predict each character from those before it."""
 
-from collections.abc import Iterable, Iterator
-from typing import Self
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -19,8 +19,8 @@ from chargpt.corpus.batches import (
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.encoded import CodedText
 from chargpt.corpus.locations import describe
-from chargpt.corpus.overlap import seen_text
-from chargpt.corpus.splits import divided, spread_documents, spread_passages
+from chargpt.corpus.overlap import Overlap, find_copies, find_stored_copies
+from chargpt.corpus.splits import Span, divided, spread_documents, spread_passages
 from chargpt.corpus.stream import Stream, load_stream
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.corpus.vocabularies import TOKENIZERS
@@ -34,6 +34,11 @@ from chargpt.tasks.base import Task, Vocabulary, fingerprint_of
 
 class TextTask(Task):
     """The text is split as characters, so that every tokenizer is scored on the same part."""
+
+    held_out_unit = "characters"
+    train_ids: Ids
+    val_ids: Ids
+    _texts: tuple[CodedText, CodedText]  # the two splits, before they are cut into tokens
 
     def __init__(self, settings: Settings, known: Vocabulary) -> None:
         super().__init__(settings, known)
@@ -87,8 +92,28 @@ class TextTask(Task):
     def held_out_ids(self) -> Iterable[Ids]:
         return [self.val_ids]
 
-    def seen_share(self, trained: Self) -> float:
-        return seen_text(trained._texts[0], self._texts[1])
+    def training_text(self) -> CodedText:
+        return self._texts[0]
+
+    def overlap_with(self, trained: Task) -> Overlap:
+        return find_copies(trained.training_text(), self._texts[1])
+
+    def overlap_with_stored(self, kept: dict[str, Tensor]) -> Overlap:
+        if "passage_hashes" not in kept:
+            return Overlap([], 0.0)
+        return find_stored_copies(kept["passage_hashes"].numpy(), self._texts[1])
+
+    def _drop(self, copies: Sequence[Span]) -> None:
+        train, whole = self._texts
+        self._texts = train, CodedText(divided(whole.ids, copies)[0], whole.alphabet)
+        self.val_ids = self._encoder().encode_corpus(self._texts[1])
+        self.validation_size = len(self.val_ids) - 1
+
+    def _validation_digest(self) -> str:
+        digest = hashlib.sha256()
+        for passage in self._texts[1].passages():
+            digest.update(passage.encode())
+        return digest.hexdigest()
 
     def _readable_stream(self, dataset: Dataset) -> Stream:
         try:
@@ -110,6 +135,7 @@ class TextTask(Task):
         )
         self.vocabulary, self._texts = {"target": self.tokenizer}, (train, validation)
         self.train_ids, self.val_ids = map(self._encoder().encode_corpus, (train, validation))
+        self.held_out_size = len(validation)
 
     def _encoder(self) -> Tokenizer:
         return self.tokenizer

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from chargpt.architectures.encoder_decoder import EncoderDecoder
 from chargpt.architectures.pointwise import TokenTransformer
+from chargpt.errors import UserError
 from chargpt.model import GPT, own_losses
 from chargpt.settings import OptimizerSettings
 from chargpt.training.hardware import Hardware, map_tensors
@@ -192,9 +193,7 @@ def _choose_optimizer(options: dict[str, Any]) -> Any:
     if not isinstance(given, Optimizer | torch.optim.Optimizer):
         return OptimizerConfig(**options)
     if unused := sorted(options.keys() - {"optimizer"}):
-        log.warning(
-            f"Warning: a torch optimizer has its own settings. Unused: {', '.join(unused)}."
-        )
+        raise UserError(f"A torch optimizer has its own settings. Leave out {', '.join(unused)}.")
     return given
 
 

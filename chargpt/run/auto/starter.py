@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from chargpt.cli import quiet
 from chargpt.corpus.batches import IGNORE, next_token_batch, scoring_windows
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import UserError
@@ -16,7 +15,6 @@ from chargpt.run.continuation import FIXED_ON_FINE_TUNING
 from chargpt.settings import Settings
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint
 from chargpt.storage.folders import STARTER, STARTER_FILE
-from chargpt.storage.reference_outputs import disagreement
 from chargpt.tasks.base import Task
 
 LOOKED_AT, TRIED, WINDOW = 2_000_000, 2048, 128  # characters
@@ -58,9 +56,7 @@ def _clashes(given: Settings, theirs: Settings) -> list[str]:
 
 def _as_it_was_trained(starter: Checkpoint) -> nn.Module | None:
     try:
-        with quiet():
-            model: nn.Module = starter.build_model()
-        return None if disagreement(model, starter.witness) else model
+        return starter.build_model()
     except Exception:  # an edit may fail in any way on a shape that it was not written for
         return None
 
@@ -69,8 +65,7 @@ def familiarity_to(parent: Checkpoint, task: Task) -> float:
     """For a parent that the user has named. Subwords are too hard to guess for this scale."""
     if task.settings.tokenizer != "char":
         return 0.0
-    with quiet():
-        model = parent.build_model()
+    model = parent.build_model()
     return familiarity(model, parent.vocabulary["target"], task, parent.settings.block_size)
 
 
