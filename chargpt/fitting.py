@@ -62,7 +62,7 @@ class Run:
         return f"<Run {self.folder.name}: {self.status}{result} ({self.verdict.kind})>"
 
     def _repr_html_(self) -> str:
-        page = html.escape(render(notebook_page(self.folder)))
+        page = html.escape(render(notebook_page(self.folder, self.settings)))
         return (
             '<iframe title="chargpt report" sandbox="allow-scripts allow-forms" '
             f'style="width:100%;height:720px;border:0" srcdoc="{page}"></iframe>'

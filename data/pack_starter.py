@@ -1,23 +1,29 @@
 """Make a run of configs/starter.toml into the file that ships: half the size, with no paths.
 
-python -m data.pack_starter RUN data/starter.safetensors
+python -m data.pack_starter RUN TRAINING_TEXT data/starter.safetensors
 """
 
 import argparse
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
+from chargpt.corpus.encoded import CodedText
+from chargpt.corpus.overlap import stored_hashes
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from chargpt.storage.folders import find_checkpoint
 from chargpt.storage.reference_outputs import take_reference_outputs
 from chargpt.tasks.base import Task
 
 
-def packed(trained: Checkpoint) -> Checkpoint:
+def packed(trained: Checkpoint, text: str) -> Checkpoint:
+    """It keeps hashes of its text, so that a run on one of its books can tell."""
     settings = replace(trained.settings, data=(), val_data=(), out_dir="", init_from="", raw=False)
     halved = {name: weight.half() for name, weight in trained.model.items()}
     state = {name: trained.state[name] for name in ("step", "val_loss")}
-    checkpoint = Checkpoint(settings, trained.vocabulary, halved, state=state)
+    data = {"passage_hashes": torch.from_numpy(stored_hashes(CodedText.of(text)))}
+    checkpoint = Checkpoint(settings, trained.vocabulary, halved, data=data, state=state)
     inputs = Task.trial_inputs(settings, trained.vocabulary)
     return replace(checkpoint, witness=take_reference_outputs(checkpoint.build_model(), inputs))
 
@@ -25,9 +31,11 @@ def packed(trained: Checkpoint) -> Checkpoint:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run")
+    parser.add_argument("text", type=Path)
     parser.add_argument("out", type=Path)
     given = parser.parse_args()
-    save_checkpoint(packed(load_checkpoint(find_checkpoint(given.run))), given.out)
+    trained = load_checkpoint(find_checkpoint(given.run))
+    save_checkpoint(packed(trained, given.text.read_text("utf-8")), given.out)
     print(f"{given.out}: {given.out.stat().st_size:,} bytes")
 
 

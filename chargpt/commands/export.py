@@ -5,7 +5,8 @@ from pathlib import Path
 
 from chargpt.cli import Parser, say, verbatim_text
 from chargpt.errors import EditedModelError, UserError
-from chargpt.files import refuse_to_replace
+from chargpt.files import as_private_as, refuse_to_replace
+from chargpt.formats.clearance import LIMITS, learnt_from_public_text, refuse_if_it_recites
 from chargpt.formats.huggingface import export_huggingface
 from chargpt.formats.llamacpp import export_gguf
 from chargpt.formats.mllm import export_mllm
@@ -29,6 +30,7 @@ EXPORTERS = {
 def main(argv: Sequence[str]) -> None:
     parser = Parser(__doc__, verbatim=["--title"])
     parser.add_checkpoint_argument()
+    parser.add_current_code_argument()
     parser.add_argument("--format", required=True, choices=["html", *EXPORTERS])
     parser.add_argument(
         "--out", required=True, type=Path, help="A folder for hf; otherwise a file."
@@ -36,6 +38,11 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--overwrite", action="store_true", help="Replace what is at --out.")
     parser.add_argument(
         "--title", type=verbatim_text, help=f"For html: the page's title. (default: {TITLE})"
+    )
+    parser.add_argument(
+        "--text-is-public",
+        action="store_true",
+        help="Anyone may read the training text: export a model that recites it, with samples.",
     )
     arguments = parser.parse_args(argv)
     title = TITLE if arguments.title is None else " ".join(arguments.title.split())
@@ -46,6 +53,7 @@ def main(argv: Sequence[str]) -> None:
 
     path = find_checkpoint(arguments.checkpoint)
     checkpoint = load_checkpoint(path)
+    checkpoint = checkpoint.under_current_code() if arguments.current_code else checkpoint
     corpus = map(Path, (*checkpoint.settings.data, *checkpoint.settings.val_data))
     inputs = [path, path.with_name(BEST), path.with_name(LAST), *corpus]
     refuse_to_replace_input(arguments.out, inputs, "--out")
@@ -57,13 +65,17 @@ def main(argv: Sequence[str]) -> None:
     if arguments.format == "html" and arguments.out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out must end in .html, not {arguments.out.name!r}.")
     refuse_to_replace(arguments.out, arguments.overwrite, folder=arguments.format == "hf")
+    lm = LanguageModel(path, checkpoint)
+    if not (public := arguments.text_is_public or learnt_from_public_text(checkpoint)):
+        refuse_if_it_recites(lm)
     if run := run_of(path):
         say(f"Exporting step {checkpoint.state.get('step', 0):,} of {run}.\n{verdict_on(run)}")
     try:
-        if arguments.format == "html":
-            export_page(LanguageModel(path, checkpoint), arguments.out, title)
-        else:
-            EXPORTERS[arguments.format](checkpoint, arguments.out)
+        with as_private_as([path], arguments.out):
+            if arguments.format == "html":
+                export_page(lm, arguments.out, title, public)
+            else:
+                EXPORTERS[arguments.format](checkpoint, arguments.out)
     except EditedModelError as error:
         raise UserError(f"{error}\n--format hf carries model.py itself, edits and all.") from None
-    say(f"Wrote {arguments.out}")
+    say(f"Wrote {arguments.out}" + ("" if public else f"\n{LIMITS}"))

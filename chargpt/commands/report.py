@@ -8,7 +8,7 @@ from chargpt.cli import Parser, say
 from chargpt.corpus.locations import locate
 from chargpt.errors import UserError
 from chargpt.experiments.presentation import comparison_page, is_comparison
-from chargpt.files import refuse_to_replace
+from chargpt.files import as_private_as, refuse_to_replace
 from chargpt.options import absolute_paths, load_settings
 from chargpt.ownership import (
     CONFIG,
@@ -53,9 +53,11 @@ def main(argv: Sequence[str]) -> None:
         refuse_to_replace(path, arguments.overwrite)
         refuse_to_replace_input(path, [*_corpus_files(folders), *new_places], "--out")
     if not (comparisons := list(filter(is_comparison, folders))):
-        write_page(report_data(folders, moved), path)
+        data = report_data(folders, moved)
     elif len(folders) == 1:
-        write_page(comparison_page(folders[0], moved), path)
+        data = comparison_page(folders[0], moved)
     else:
         raise UserError(f"{comparisons[0]} is a comparison. Name it alone, or name runs inside it.")
+    with as_private_as([*folders, *new_places], path):
+        write_page(data, path)
     say(f"Wrote {path}")

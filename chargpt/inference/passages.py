@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from chargpt.corpus.batches import IGNORE, SCORING_TOKENS, Ids, in_groups, next_token_batch
 from chargpt.corpus.tokenizers import Tokenizer
@@ -61,9 +62,31 @@ class Scorer:
         )
         return score.charged_for(unknown, self.vocab_size)
 
+    def greedy_hits(self, passages: Sequence[Passage]) -> list[np.ndarray]:
+        """For each id, whether it is the model's first choice after those before it."""
+        hits = [np.zeros(len(passage.ids), bool) for passage in passages]
+        for group, logits, targets in self._passes(passages):
+            for w, row in zip(group, (logits.argmax(-1).cpu() == targets).numpy(), strict=True):
+                hits[w.passage][w.start + 1 : w.start + 1 + w.length] |= row[: w.length]
+        return hits
+
     def _sums(self, passages: Sequence[Passage]) -> np.ndarray:
         """[passages, 3]: nats, tokens and characters."""
-        sums, hardware = np.zeros((len(passages), 3)), Hardware(self._device)
+        sums = np.zeros((len(passages), 3))
+        for group, logits, targets in self._passes(passages):
+            wanted = targets.flatten().to(self._device)
+            nats = F.cross_entropy(logits.flatten(0, 1), wanted, reduction="none")
+            counted = (targets != IGNORE).numpy()
+            characters = self.spelled[targets.clamp_min(0).numpy()] * counted
+            parts = np.stack((nats.cpu().view_as(targets).numpy(), counted, characters), -1)
+            np.add.at(sums, [window.passage for window in group], parts.sum(1))
+        return sums
+
+    def _passes(
+        self, passages: Sequence[Passage]
+    ) -> Iterator[tuple[list[_Window], Tensor, Tensor]]:
+        """Windows, their logits [B, T, V] and their targets [B, T], of which each comes once."""
+        hardware = Hardware(self._device)
         by_length = sorted(range(len(passages)), key=lambda number: -len(passages[number].ids))
         windows = (w for number in by_length for w in self._windows(number, passages[number].ids))
         longest = min(self.block_size, max((len(one.ids) for one in passages), default=1))
@@ -75,13 +98,8 @@ class Scorer:
             known = torch.tensor([window.known for window in group])
             targets[torch.arange(targets.size(1)) < known[:, None]] = IGNORE
             with evaluating(self.model), hardware.forward_pass():
-                logits = self.model(inputs.to(self._device)).flatten(0, 1).float()
-                nats = F.cross_entropy(logits, targets.flatten().to(self._device), reduction="none")
-            counted = (targets != IGNORE).numpy()
-            characters = self.spelled[targets.clamp_min(0).numpy()] * counted
-            parts = np.stack((nats.cpu().view_as(targets).numpy(), counted, characters), -1)
-            np.add.at(sums, [window.passage for window in group], parts.sum(1))
-        return sums
+                logits = self.model(inputs.to(self._device)).float()
+            yield group, logits, targets
 
     @property
     def _device(self) -> torch.device:
