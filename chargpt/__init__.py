@@ -23,7 +23,7 @@ _HOMES = {
     "defect": "parity",
     "Trainer": "training.trainer",
     "Settings": "settings",
-    "load_settings": "options",
+    "load_settings": "fitting",
     "UserError": "errors",
 }
 _MODULES = ("loaded", "model", "sample", "train")
@@ -41,10 +41,10 @@ if TYPE_CHECKING:
     from chargpt.errors import UserError as UserError
     from chargpt.fitting import Run as Run
     from chargpt.fitting import fit as fit
+    from chargpt.fitting import load_settings as load_settings
     from chargpt.loaded import load as load
     from chargpt.model import GPT as GPT
     from chargpt.model import GPTConfig as GPTConfig
-    from chargpt.options import load_settings as load_settings
     from chargpt.parity import defect as defect
     from chargpt.settings import Settings as Settings
     from chargpt.training.trainer import Trainer as Trainer

@@ -13,6 +13,7 @@ from chargpt.loaded import LanguageModel, PointsModel, Translator, load
 from chargpt.monitor.metrics import Record, best_loss, read_records
 from chargpt.monitor.notebook import Cell, in_notebook
 from chargpt.monitor.progress import Terminal
+from chargpt.options import DEFAULT_PRESET
 from chargpt.ownership import METRICS, holds_run
 from chargpt.page.document import render
 from chargpt.page.sharing import notebook_page
@@ -67,6 +68,11 @@ class Run:
             '<iframe title="chargpt report" sandbox="allow-scripts allow-forms" '
             f'style="width:100%;height:720px;border:0" srcdoc="{page}"></iframe>'
         )
+
+
+def load_settings(config: str | os.PathLike[str] = DEFAULT_PRESET, **settings: Any) -> Settings:
+    """What `fit` would train with."""
+    return resolve_settings(os.fspath(config), settings)
 
 
 def fit(

@@ -71,10 +71,6 @@ def read_config(config: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def load_settings(config: str | os.PathLike[str] = DEFAULT_PRESET, **overrides: Any) -> Settings:
-    if "init_from" in overrides:  # that model's own settings count too
-        from chargpt.run.continuation import resolve_settings
-
-        return resolve_settings(os.fspath(config), overrides)
     return Settings.from_values(without_given_choices(read_config(config) | overrides))
 
 

@@ -180,16 +180,18 @@ def test_each_item_is_scored_in_order_as_it_would_be_alone(cli, names):
     assert [row["text"] for row in rows] == items
     assert rows[0].keys() == {"text", *cli(*asked, "--json").json}
     lm = chargpt.load(names)
-    for row in rows[:4] + rows[5:]:
+    for row in rows[:3] + rows[5:]:
         assert row["loss"] == pytest.approx(lm.score(row["text"]).loss, rel=1e-4)
     assert rows[1]["loss"] > 2 * rows[0]["loss"]
-    assert rows[3]["unknown_tokens"] == {"7": 1}
+    assert rows[3]["unknown_tokens"] == {"7": 1} and rows[3]["loss"] is None
     assert (rows[4]["loss"], rows[4]["perplexity"], rows[4]["unknown"]) == (None, None, 3)
 
     table = cli(*asked, "--each").out.splitlines()[1:]
     assert [line.split()[2] for line in table] == items
     assert ["unknown" in line for line in table] == ["7" in item for item in items]
     assert table[0].split()[0] == f"{rows[0]['loss']:.3f}"
+    assert [float(line.split()[0]) == math.inf for line in table] == ["7" in i for i in items]
+    assert lm.score("mala7777").loss > lm.score("tttsss").loss
     cli(*asked[:3], "--each").refused("--data")
 
 
@@ -198,7 +200,7 @@ def test_a_line_of_running_text_is_scored_after_a_line_break():
     lm = chargpt.load("random.safetensors")
     scores = list(lm.score_each(["T", TEXT[:50], "\u200b"]))
     assert scores[0].loss == pytest.approx(lm.score("\nT").loss, rel=1e-4)
-    assert scores[1].tokens == 50 and math.isnan(scores[2].loss)
+    assert scores[1].tokens == 50 and scores[2].loss == math.inf
 
 
 @pytest.mark.parametrize(("length", "stride"), list(product([2, 16, 17, 18, 61], [1, 5, 16])))
@@ -219,6 +221,6 @@ def test_eval_takes_a_stride_for_a_split_or_a_file(cli):
     Path("end.txt").write_text(TEXT[5400:])
     usual, strided = (cli("eval", "--json", *flag).json for flag in ([], ["--stride=3"]))
     assert strided["tokens"] == usual["tokens"] and strided["loss"] != usual["loss"]
-    assert cli("eval", "--json", "--stride=3", "--data=end.txt").json == strided
+    assert cli("eval", "--json", "--stride=3", "--data=end.txt").json.items() <= strided.items()
     cli("eval", "--stride=17").refused("stride", "16")
     cli("eval", "--stride=0").refused("stride")

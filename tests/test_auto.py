@@ -82,7 +82,7 @@ def test_it_keeps_to_the_budget_and_its_config_repeats_it(cli, clock, speeds):
     assert 0.9 * 42 < clock.now <= 42
     for words in (
         "running text",
-        "counting pairs",
+        "bigram baseline",
         "is copied",
         "larger --max-minutes",
         "Sample:",
@@ -100,7 +100,7 @@ def test_it_keeps_to_the_budget_and_its_config_repeats_it(cli, clock, speeds):
 def test_it_stops_sooner_when_more_time_cannot_help(cli, clock):
     Path("note.txt").write_text(TEXT[:400])
     out = cli(*AUTO, *SMALL, "--data=note.txt", "--max-minutes=60").out
-    assert clock.now < 60 and "More text would" in out
+    assert clock.now < 60 and "More text" in out
 
 
 def test_an_interrupted_run_resumes_with_the_time_that_it_had_left(cli, clock):

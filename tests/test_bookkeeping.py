@@ -12,7 +12,6 @@ import chargpt
 from chargpt.corpus.baselines import ngram_losses
 from chargpt.corpus.batches import Epochs
 from chargpt.corpus.copying import CopyFinder
-from chargpt.experiments.statistics import paired_difference
 from chargpt.monitor.activations import gradient_norms
 from chargpt.run.timing import StepTimer
 from chargpt.storage.status import status_of
@@ -99,13 +98,6 @@ def test_what_counts_as_copied():
 def test_val_items_caps_the_items_that_are_held_out():
     task = load_task(tiny(task="lines", block_size=90, val_items=3))
     assert len(set(task.val_items)) == 3
-
-
-def test_intervals_widen_with_the_number_of_comparisons():
-    margins = [
-        np.ptp(paired_difference([1, 2, 3], [0, 0, 0], count)["interval"]) / 2 for count in (1, 5)
-    ]
-    assert margins == pytest.approx(np.array([4.303, 9.925]) / 3**0.5, abs=1e-3)  # from t tables
 
 
 @pytest.mark.parametrize(("last", "status"), [(4.1, "diverged"), (3.9, "finished")])

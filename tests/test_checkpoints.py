@@ -42,7 +42,7 @@ def test_a_run_of_every_format_version_still_opens_and_resumes(cli, version, cap
     lm = chargpt.load("run")
     logits = lm.model(torch.tensor([lm.tokenizer.encode(expected["text"])]))[0, -1]
     assert logits.tolist() == pytest.approx(expected["last_logits"], abs=1e-5)
-    assert not caplog.text and bool(lm.checkpoint.witness) == (version > 1)
+    assert not caplog.text and lm.checkpoint.witness
     assert (
         cli("train", "--resume", "--out-dir=run", "--data=run/text.txt", "--max-iters=40").status
         == 0
@@ -86,8 +86,8 @@ def test_the_witness_raises_no_false_alarm(caplog):
     assert not caplog.text
     checkpoint.model["head.weight"] /= 2
     checkpoint.witness["outputs"] *= 1.01
-    checkpoint.build_model()
-    assert "other code" in caplog.text
+    with pytest.raises(UserError, match="another model.py"):
+        checkpoint.build_model()
 
 
 def test_absurd_settings_are_refused_before_a_model_is_built():

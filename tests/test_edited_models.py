@@ -14,7 +14,7 @@ from conftest import TEXTBOOK, records, tiny, train
 from test_exports import in_llama_cpp
 
 import chargpt
-from chargpt.storage.code import THREE_FILES, change_notice
+from chargpt.storage.code import THREE_FILES
 from chargpt.train import run
 
 os.environ.setdefault("HF_MODULES_CACHE", tempfile.mkdtemp())  # read on import
@@ -189,7 +189,8 @@ def test_an_edit_goes_through_every_command(checkout, cli, edit):
         assert written[0].tolist() == ids
 
     undone = cli("sample", "--checkpoint=fast")
-    assert "model.py has changed" in undone.err and "corrupt" not in undone.err
+    undone.refused("--code")
+    assert "corrupt" not in undone.err
 
 
 @pytest.mark.external
@@ -254,7 +255,6 @@ def test_a_module_beside_model_py_is_kept_with_the_run_and_stops_an_export(check
     _, exported = checkout.run(training("fast"), export("fast", "hf"))
     exported.refused(f"imports {name}")
     assert Path("fast/code", name).exists() and not Path("fast.hf").exists()
-    assert f"{name} has changed" in change_notice(Path("fast")).replace(" have ", " has ")
     run(tiny(out_dir="fast"), overwrite=True)
     assert sorted(path.name for path in Path("fast").glob("code*/*")) == sorted(THREE_FILES)
 
@@ -267,5 +267,5 @@ def test_weights_from_another_program_are_not_run_by_an_edited_model_in_silence(
     imported, sampled = checkout.run(
         ["import", "textbook.mllm", "--out=back"], ["sample", "--checkpoint=back"]
     )
-    assert "other code" in imported.err and "other code" in sampled.err
-    assert "Warning" not in cli("sample", "--checkpoint=back").err
+    assert imported.status == 0 == cli("sample", "--checkpoint=back").status
+    sampled.refused("another model.py")

@@ -1,12 +1,25 @@
 import json
 import math
+import os
 import signal
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import flags, records, same_weights, tiny, weights
+from conftest import (
+    ROOT,
+    TEXT,
+    AtStep,
+    flags,
+    page_of,
+    posix_only,
+    records,
+    same_weights,
+    tiny,
+    weights,
+)
 
+from benchmarks.error_rate import false_verdicts
 from chargpt.corpus.batches import next_token_batch
 from chargpt.experiments import comparison as compare
 from chargpt.experiments.arms import make_arms
@@ -138,14 +151,78 @@ def test_the_verdict_is_paired_by_seed():
 def test_a_wide_gap_on_few_seeds_is_put_down_to_the_seeds():
     difference = paired_difference([3.0, 3.258], [2.39, 2.378])
     sentence = verdict("a", "b", difference)
-    assert "noise" not in sentence and "looks worse" in sentence and "--seeds 3" in sentence
+    assert (
+        "noise" not in sentence and "looks worse" in sentence and difference["seeds_to_settle"] > 2
+    )
     assert paired_difference([0.9, 2.1, 3.0], [1, 2, 3])["seeds_to_settle"] is None
 
 
-@pytest.mark.parametrize(("comparisons", "t"), [(1, 2.776), (5, 4.604)])  # 97.5% and 99.5%, 4 d.f.
+@pytest.mark.parametrize(("comparisons", "t"), [(1, 2.999), (4, 4.604)])  # 98% and 99.5%, 4 d.f.
 def test_intervals_widen_to_hold_together(comparisons, t):
     interval = paired_difference([1, 2, 3, 4, 5], [0] * 5, comparisons)["interval"]
     assert interval == pytest.approx([3 - t * 0.5**0.5, 3 + t * 0.5**0.5], abs=1e-3)
+
+
+def test_the_error_rate_holds_for_someone_who_adds_seeds_as_advised():
+    assert 0.03 < false_verdicts(trials=4000) <= 0.05
+    assert false_verdicts(trials=1000, counting_looks=False) > 0.07
+
+
+def test_each_new_number_of_seeds_has_a_smaller_share_of_the_error_rate(cli):
+    def critical_t(seeds):
+        cli(*COMPARE, "--vary=dropout=0,0.1", f"--seeds={seeds}", *flags(max_iters=2))
+        difference = summary()["arms"][1]["difference"]
+        return (difference["interval"][1] - difference["mean"]) / difference["spread"] * seeds**0.5
+
+    expected = t_critical(0.96, 1), t_critical(0.995, 2), t_critical(0.995, 2), t_critical(0.96, 1)
+    assert list(map(critical_t, (2, 3, 3, 2))) == pytest.approx(expected)
+
+
+def test_an_arm_that_reads_the_answer_is_not_ranked(cli):
+    result = cli(*COMPARE, "--vary=causal=false,true", "--seeds=2", *flags(max_iters=30))
+    cheat, honest = summary()["arms"]
+    assert cheat["best_val_loss"]["mean"] < honest["best_val_loss"]["mean"]
+    assert (cheat["ranked"], honest["ranked"]) == (False, True) and not summary()["verdicts"]
+    assert "no winner" in result.out and "better" not in result.out
+    assert page_of("out/report.html")["comparison"]["order"] == [1, 0]
+    cli("eval", f"--checkpoint=out/{cheat['runs'][0]}").refused("--causal false")
+
+
+@pytest.mark.parametrize(
+    ("vary", "values", "ranked"),
+    [
+        ("val_fraction=0.1,0.2", {}, False),
+        ("data=text.txt,leaky.txt", {"data": None, "val_data": "held.txt"}, False),
+        ("data=text.txt,half.txt", {"data": None, "val_data": "held.txt"}, True),
+        ("dropout=0,0.1", {"data": "pattern.txt"}, False),
+    ],
+)
+def test_there_is_a_winner_only_on_one_validation_text_that_is_new(cli, vary, values, ranked):
+    held = (ROOT / "data/shakespeare.txt").read_text()[:1000]
+    texts = {"held": held, "leaky": TEXT + held[:500], "half": TEXT[:3000], "pattern": "abc" * 900}
+    for name, text in texts.items():
+        Path(f"{name}.txt").write_text(text)
+    result = cli(*COMPARE, f"--vary={vary}", "--seeds=1", *flags(max_iters=2, **values))
+    assert [arm["ranked"] for arm in summary()["arms"]] == [ranked] * 2
+    assert ("no winner" not in result.out) == ranked == (not summary()["unranked"])
+    assert all(reason in result.out for reason in summary()["unranked"])
+
+
+@posix_only
+def test_a_comparison_follows_its_folder(cli, monkeypatch):
+    rename = AtStep(2, lambda: Path("out").rename("renamed"))
+    monkeypatch.setattr(compare.Overall, "show", lambda _, *shown: rename.show(*shown))
+    assert cli(*COMPARE, "--vary=dropout=0,0.1", "--seeds=2", *flags()).status == 0
+    assert not Path("out").exists() and len(list(Path("renamed").glob("*/best.safetensors"))) == 4
+    assert Path("renamed/summary.json").exists()
+
+
+@pytest.mark.parametrize("length", [0, 200, None])
+def test_runs_are_not_used_again_without_their_plan(cli, length):
+    command = [*COMPARE, "--vary=dropout=0", "--seeds=1", *flags(max_iters=1)]
+    cli(*command)
+    os.remove("out/plan.json") if length is None else os.truncate("out/plan.json", length)
+    cli(*command).refused("plan.json is damaged or gone")
 
 
 def test_the_target_is_reached_between_evaluations():

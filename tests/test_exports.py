@@ -38,7 +38,13 @@ LEARNS = LLAMA | {"n_embd": 24, "n_head": 3, "max_iters": 80, "learning_rate": 0
 @pytest.mark.slow
 def test_onnxruntime_gives_the_same_logits_at_any_batch_and_length(cli, form):
     onnxruntime, model = pytest.importorskip("onnxruntime"), random_checkpoint(**form)
-    result = cli("export", "--checkpoint=random.safetensors", "--format=onnx", "--out=model.onnx")
+    result = cli(
+        "export",
+        "--text-is-public",
+        "--checkpoint=random.safetensors",
+        "--format=onnx",
+        "--out=model.onnx",
+    )
     assert (result.status, result.out, result.err) == (0, "Wrote model.onnx\n", "")
     session, block_size = onnxruntime.InferenceSession("model.onnx"), model.config.block_size
     for shape in ((1, 1), (2, min(3, block_size)), (5, block_size)):
@@ -52,18 +58,23 @@ def test_onnxruntime_gives_the_same_logits_at_any_batch_and_length(cli, form):
 
 def test_other_shapes_and_missing_packages_are_refused(cli, monkeypatch):
     train()
-    cli("export", "--format=gguf", "--out=m").refused("qk_norm = True", "--config llama")
+    cli("export", "--text-is-public", "--format=gguf", "--out=m").refused(
+        "qk_norm = True", "--config llama"
+    )
     train(**LLAMA)
     for package, kind in (("gguf", "gguf"), ("onnxscript", "onnx")):
         monkeypatch.setitem(sys.modules, package, None)
-        cli("export", f"--format={kind}", "--out=m").refused(f".[{kind}]")
+        cli("export", "--text-is-public", f"--format={kind}", "--out=m").refused(f".[{kind}]")
     assert not Path("m").exists()
 
 
 @contextmanager
 def in_llama_cpp(cli, *checkpoint):
     """Exports a model, serves it on loopback, and gives a function that asks for a completion."""
-    assert cli("export", "--format=gguf", "--out=model.gguf", *checkpoint).status == 0
+    assert (
+        cli("export", "--text-is-public", "--format=gguf", "--out=model.gguf", *checkpoint).status
+        == 0
+    )
     assert shutil.which("llama-server"), "Install llama.cpp to run this test."
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -38,11 +38,14 @@ def test_fit_trains_as_the_command_does_again_and_again(cli):
     assert run._repr_html_().count("<") == 2 and "&lt;title&gt;quick-tuned" in run._repr_html_()
 
 
-def test_the_stop_button_returns_a_saved_run_that_resumes(monkeypatch, capsys):
+def test_ctrl_c_saves_the_run_and_ends_a_loop_of_fits(monkeypatch):
     whole = chargpt.fit("quick", **SMALL)
     at_step(monkeypatch, 2, signal.SIGINT)
-    run = chargpt.fit("quick", **SMALL)
-    assert run.status == "interrupted" and "resume=True" in capsys.readouterr().out
+    with pytest.raises(KeyboardInterrupt, match="resume=True"):
+        for name in ("first", "second"):
+            chargpt.fit("quick", out_dir=name, **SMALL)
+    run = chargpt.Run("first")
+    assert run.status == "interrupted" and not Path("second").exists()
     assert chargpt.fit(resume=True, out_dir=run.folder).status == "finished"
     assert same_weights(run.folder, whole.folder)
     at_step(monkeypatch, 2, signal.SIGTERM)
@@ -52,7 +55,16 @@ def test_the_stop_button_returns_a_saved_run_that_resumes(monkeypatch, capsys):
 
 def test_so_does_a_stop_during_the_final_scoring(monkeypatch):
     monkeypatch.setattr(Validator, "final_metrics", lambda _: signal.raise_signal(signal.SIGINT))
-    assert chargpt.fit("quick", **SMALL).load().checkpoint.state["step"] == 6
+    with pytest.raises(KeyboardInterrupt):
+        chargpt.fit("quick", **SMALL)
+    assert chargpt.load().checkpoint.state["step"] == 6
+
+
+@pytest.mark.parametrize("start", ["none", "builtin:starter"])
+def test_settings_that_are_loaded_train_as_fit_does(start):
+    given = {"data": "text.txt", "max_iters": 1, "sample_tokens": 0, "batch_size": 2}
+    folder = chargpt.train.run(chargpt.load_settings("auto", init_from=start, **given))
+    assert chargpt.Run(folder).settings.init_from == start.replace("none", "")
 
 
 def test_fit_refuses_what_the_command_does():
@@ -160,13 +172,14 @@ def test_a_real_kernel_redraws_the_cell_and_survives_its_stop_button():
     try:
         code = f"import chargpt; chargpt.fit('quick', **{SMALL | {'max_iters': 10**6}})"
         reply = client.execute_interactive(code, output_hook=watch, timeout=120)
-        assert reply["content"]["status"] == "ok"
+        assert reply["content"]["ename"] == "KeyboardInterrupt"
+        assert client.execute_interactive("chargpt.Run('checkpoints/quick')", output_hook=watch)
         code = f"assert chargpt.fit('quick', **{SMALL}).status == 'finished'"
         assert client.execute_interactive(code, timeout=120)["content"]["status"] == "ok"
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
     drawings = [content["data"]["text/html"] for kind, content in shown if "display" in kind]
-    assert len(set(drawings)) > 1 and "<img" in drawings[-1] and "<pre" in drawings[-1]
+    assert len(set(drawings)) > 1 and "<img" in drawings[-1] and "<pre" not in drawings[-1]
     (result,) = (content["data"] for kind, content in shown if kind == "execute_result")
     assert "interrupted" in result["text/plain"] and "<iframe" in result["text/html"]

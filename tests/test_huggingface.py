@@ -40,7 +40,16 @@ def preset(name):
 )
 def test_transformers_gives_the_same_logits_and_text(cli, form, model_type):
     ours, lm = random_checkpoint(block_size=48, **form), chargpt.load("random.safetensors")
-    assert cli("export", "--checkpoint=random.safetensors", "--format=hf", "--out=hf").status == 0
+    assert (
+        cli(
+            "export",
+            "--text-is-public",
+            "--checkpoint=random.safetensors",
+            "--format=hf",
+            "--out=hf",
+        ).status
+        == 0
+    )
     assert json.loads(Path("hf/config.json").read_text())["model_type"] == model_type
     assert not any(
         "import chargpt" in p.read_text() or "from chargpt" in p.read_text()
@@ -65,13 +74,13 @@ def test_transformers_gives_the_same_logits_and_text(cli, form, model_type):
 
 def test_the_wrapper_takes_left_padding_and_the_card_has_the_loss(cli):
     lm = chargpt.load(train())
-    assert cli("export", "--format=hf", "--out=hf").status == 0
+    assert cli("export", "--text-is-public", "--format=hf", "--out=hf").status == 0
     assert f"{lm.score_validation().loss:.4f}" in Path("hf/README.md").read_text()
     theirs = transformers.AutoModelForCausalLM.from_pretrained("hf", trust_remote_code=True)
     ids, mask = torch.tensor([[0, 0, 5, 6, 7]]), torch.tensor([[0, 0, 1, 1, 1]])
     assert chargpt.defect(theirs(ids, mask).logits[:, 2:], lm.model(ids[:, 2:])) < 1e-5
     assert theirs.generate(ids, max_new_tokens=30).shape == (1, 35)
-    cli("export", "--format=hf", "--out=hf").refused("--overwrite")
+    cli("export", "--text-is-public", "--format=hf", "--out=hf").refused("--overwrite")
 
 
 def nanogpt_files(bias, prefix):
@@ -126,7 +135,16 @@ FORMS = {
 
 def exported(cli, **form):
     random_checkpoint(block_size=48, **form)
-    assert cli("export", "--checkpoint=random.safetensors", "--format=hf", "--out=hf").status == 0
+    assert (
+        cli(
+            "export",
+            "--text-is-public",
+            "--checkpoint=random.safetensors",
+            "--format=hf",
+            "--out=hf",
+        ).status
+        == 0
+    )
     return transformers.pipeline("text-generation", "hf", device="cpu", trust_remote_code=True)
 
 
@@ -182,7 +200,7 @@ def test_the_wrappers_line_breaks_survive_a_collator_and_saving(cli):
 
 def test_a_batch_of_list_items_ends_each_at_its_end_mark(cli):
     lm = chargpt.load(train(task="lines", block_size=64))
-    assert cli("export", "--format=hf", "--out=hf").status == 0
+    assert cli("export", "--text-is-public", "--format=hf", "--out=hf").status == 0
     write = transformers.pipeline("text-generation", "hf", device="cpu", trust_remote_code=True)
     end, e = lm.tokenizer.encode("\ne")
     assert write.tokenizer(["e", "\ne", ""]).input_ids == [[end, e], [end, e], [end]]
@@ -194,7 +212,7 @@ def test_a_batch_of_list_items_ends_each_at_its_end_mark(cli):
 @pytest.mark.parametrize("tokenizer", ["byte", "bpe"])
 def test_a_list_of_subwords_starts_and_ends_at_its_end_token(cli, tokenizer):
     lm = chargpt.load(train(task="lines", block_size=64, tokenizer=tokenizer))
-    assert cli("export", "--format=hf", "--out=hf").status == 0
+    assert cli("export", "--text-is-public", "--format=hf", "--out=hf").status == 0
     write = transformers.pipeline("text-generation", "hf", device="cpu", trust_remote_code=True)
     prompt = [lm.mark, *lm.tokenizer.encode("To be")]
     assert write.tokenizer(["To be", ""]).input_ids == [prompt, prompt[:1]]
@@ -226,7 +244,7 @@ def test_transformers_trainer_gets_the_same_loss_with_accumulation(cli):
 
 def test_a_subword_model_is_exported_with_its_tokenizer(cli):
     lm = chargpt.load(train(tokenizer="bpe", vocab_size=400, block_size=48))
-    assert cli("export", "--format=hf", "--out=hf").status == 0
+    assert cli("export", "--text-is-public", "--format=hf", "--out=hf").status == 0
     write = transformers.pipeline("text-generation", "hf", device="cpu", trust_remote_code=True)
     text = "the  Ā 红\n\nof"
     assert write.tokenizer(text).input_ids == lm.tokenizer.encode(text)
@@ -236,9 +254,22 @@ def test_a_subword_model_is_exported_with_its_tokenizer(cli):
 
 def test_a_subword_export_can_be_imported_and_exported_again(cli):
     lm = chargpt.load(train(tokenizer="bpe", vocab_size=300, **preset("classic")))
-    assert cli("export", "--format=hf", "--out=hf").status == cli("import", "hf:hf").status == 0
+    assert (
+        cli("export", "--text-is-public", "--format=hf", "--out=hf").status
+        == cli("import", "hf:hf").status
+        == 0
+    )
     assert chargpt.load("hf.safetensors").tokenizer.pieces == lm.tokenizer.pieces
-    assert cli("export", "--checkpoint=hf.safetensors", "--format=hf", "--out=again").status == 0
+    assert (
+        cli(
+            "export",
+            "--text-is-public",
+            "--checkpoint=hf.safetensors",
+            "--format=hf",
+            "--out=again",
+        ).status
+        == 0
+    )
     cli("import", "hf").refused("hf:hf")
 
 

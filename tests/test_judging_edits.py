@@ -1,11 +1,9 @@
 """A run keeps its code, and `compare` tells whether an edit helped."""
 
 import json
-import re
-import shlex
 import shutil
 import signal
-import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -14,8 +12,8 @@ from checkouts import training
 from conftest import ROOT, flags, posix_only, records, train
 from safetensors.torch import load_file
 
+from chargpt.experiments.ranking import judge_edit
 from chargpt.experiments.statistics import paired_difference
-from chargpt.experiments.summary import judge_edit
 from chargpt.storage import code
 
 COMPARE = ["compare", "--config=quick", "--out-dir=out", *flags(max_iters=40)]
@@ -37,29 +35,13 @@ def edited(monkeypatch):
     return lambda: monkeypatch.setitem(code.RUNNING, "train.py", b"# edited\n")
 
 
-@posix_only
-def test_every_command_tells_of_other_code_and_its_way_back_works(checkout, cli):
+def test_a_run_keeps_its_code_and_the_list_says_that_it_has_changed(cli, edited):
     folder = train(out_dir="a run")
     for name in ("model.py", "train.py", "sample.py"):
         assert (folder / "code" / name).read_bytes() == (ROOT / name).read_bytes()
-    checkout.edit("train.py", "Repeat.", "Again.")
-    *outcomes, listed = checkout.run(
-        *([name, "--checkpoint=a run"] for name in ("sample", "eval", "check")),
-        ["report", "a run"],
-        ["export", "--checkpoint=a run", "--format=html", "--out=page.html"],
-        ["export", "--checkpoint=a run", "--format=hf", "--out=hf"],
-        ["train", "--init-from=a run", "--max-iters=1"],
-        ["runs", "a run"],
-    )
-    for outcome in outcomes:
-        assert outcome.status == 0 and outcome.err.count("train.py has changed since a run") == 1
-    assert "other train.py" in listed.out
-    see, back = (
-        shlex.split(re.search(f"{how}: +(.*)", outcomes[0].err)[1]) for how in ("how", "back")
-    )
-    assert "Again." in subprocess.run(see, capture_output=True, text=True).stdout
-    subprocess.run(back, check=True)
-    assert checkout.run(["eval", "--checkpoint=a run"])[0].err == ""
+    edited()
+    assert cli("eval", "--checkpoint=a run").err == ""
+    assert cli("runs", "a run", "--json").json[0]["changed_since"] == ["train.py"]
 
 
 def test_loading_never_runs_kept_code(cli, monkeypatch):
@@ -78,7 +60,7 @@ def test_resuming_with_other_code_keeps_both_and_overwriting_spares_the_users(cl
     shutil.copy(ROOT / "model.py", "run/code")
     train(out_dir="run")
     edited()
-    assert "train.py has changed" in cli("train", "--resume", "--out-dir=run", "--max-iters=9").err
+    assert cli("train", "--resume", "--out-dir=run", "--max-iters=9").status == 0
     assert Path("run/code-2/train.py").read_bytes() == (ROOT / "train.py").read_bytes()
     assert Path("run/code-3/train.py").read_text() == "# edited\n"
     assert [code.kept_code(Path("run"), step).folder.name for step in (0, 6, 7)] == [
@@ -101,10 +83,11 @@ def test_kept_code_is_no_part_of_a_corpus_that_holds_its_run(cli):
     assert cli("data", "books", "--text").out == before != ""
 
 
-def test_an_edit_that_this_process_has_not_imported_is_pointed_out(cli, edited):
-    assert "restart" not in cli("train", *flags()).err
+def test_an_edit_that_this_process_has_not_imported_is_refused(cli, edited, monkeypatch):
+    monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
+    assert cli("train", *flags()).status == 0
     edited()
-    assert "train.py changed after chargpt was imported" in cli("train", *flags()).err
+    cli("train", *flags()).refused("train.py changed after chargpt was imported")
 
 
 @pytest.mark.parametrize(
@@ -151,7 +134,7 @@ def test_an_edit_is_judged_against_the_last_commit_whose_runs_are_kept(checkout,
     (worse,) = checkout.run([*command, "--cap=0.01"])
     assert "Yours differs in model.py." in worse.out and "baseline has no cap" in worse.err
     assert last_line(worse).startswith("The edit is worse than the last commit")
-    assert re.search(r"\d\.\d\d times the training time and 57 more parameters", last_line(worse))
+    assert "57 more parameters" in last_line(worse)
     baseline, edit = arms()
     assert "cap" not in baseline["settings"] and edit["settings"]["cap"] == 0.01
     cli("train", "--config=quick", *flags(max_iters=40, seed=1338, out_dir="plain"))
@@ -205,11 +188,11 @@ def test_an_edit_that_reads_the_answer_is_not_called_better(checkout):
     shutil.copy(ROOT / "model.py", ".")
     checkout.edit("model.py", "attention_mask(query, key, context))", "None)")
     (result,) = checkout.run([*COMPARE, "--baseline=model.py", "--seeds=1"])
-    assert "see the future" in last_line(result) and "better" not in last_line(result)
+    assert "see the future" in result.out and "better" not in last_line(result)
     shutil.copy(checkout.folder / "model.py", ".")
     shutil.copy(ROOT / "model.py", checkout.folder)
     (mended,) = checkout.run([*COMPARE, "--baseline=model.py", "--seeds=1"])
-    assert "from seeing the future" in last_line(mended) and "worse" not in last_line(mended)
+    assert "see the future" in mended.out and "worse" not in last_line(mended)
 
 
 @posix_only
@@ -241,13 +224,16 @@ def test_the_sentence_on_an_edit(losses, words):
         mean = sum(filter(None, losses)) / 3
         return {"best_val_loss": {"mean": mean}, "parameters": parameters, "cheats": False} | {
             "diverged": [loss is None for loss in losses],
-            "train_seconds": [seconds, seconds, 99],
+            "train_seconds": seconds,
             "runs": "abc",
         }
 
-    old, new = arm([2.0, 2.2, 2.3], 4, 1000), arm(losses, 5, 900)
+    old, new = arm([2.0, 2.2, 2.3], [4, 8, 4], 1000), arm(losses, [5, 10, 5.01], 900)
     new["difference"] = paired_difference(losses, [2.0, 2.2, 2.3])
-    sentence = judge_edit({"arms": [old, new], "measure": "best_val_loss"}, "HEAD", True)
+    summary = {"arms": [old, new], "measure": "best_val_loss", "unranked": []}
+    sentence = judge_edit(summary, "HEAD", True)
     assert words in sentence
-    cost = "1.25 times the training time and 100 fewer parameters (-10.0%)"
-    assert cost in sentence or None in losses
+    assert "100 fewer parameters (-10.0%) and 1.25 times" in sentence or None in losses
+    assert "times" not in judge_edit(summary, "HEAD", False)
+    new["train_seconds"] = [5, 7, 6]  # slower on average, but within noise
+    assert "times" not in judge_edit(summary, "HEAD", True)

@@ -132,7 +132,7 @@ def planned(cli, *words):
     """The plan of a run that is stopped as soon as it has one."""
     Path("plays.txt").write_text(PLAYS)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(start, "leak_warning", lambda task, _: sys.exit(task.settings))
+        patch.setattr(start, "leaving_out_copies", lambda task, _: sys.exit(task.settings))
         with pytest.raises(SystemExit) as stop:
             cli(*AUTO, *words)
     return stop.value.code

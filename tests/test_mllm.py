@@ -11,7 +11,13 @@ import chargpt
 from chargpt.corpus.tokenizers import ByteTokenizer
 
 FITS = TEXTBOOK | {"activation": "gelu_tanh", "bias": True, "attention_bias": False}
-EXPORT = ["export", "--checkpoint=random.safetensors", "--format=mllm", "--out=model.bin"]
+EXPORT = [
+    "export",
+    "--text-is-public",
+    "--checkpoint=random.safetensors",
+    "--format=mllm",
+    "--out=model.bin",
+]
 IMPORT = ["import", "model.bin", "--out=imported"]
 
 
@@ -53,7 +59,16 @@ def test_an_export_reads_the_same_elsewhere_and_comes_back_whole(cli, form):
     assert chargpt.load("imported").generate("红", 30, seed=0) == chargpt.load(
         "random.safetensors"
     ).generate("红", 30, seed=0)
-    assert cli("export", "--checkpoint=imported", "--format=mllm", "--out=again.bin").status == 0
+    assert (
+        cli(
+            "export",
+            "--text-is-public",
+            "--checkpoint=imported",
+            "--format=mllm",
+            "--out=again.bin",
+        ).status
+        == 0
+    )
     assert Path("again.bin").read_bytes() == Path("model.bin").read_bytes()
     cli(*EXPORT).refused("--overwrite")
     cli(*IMPORT).refused("--overwrite")
@@ -64,7 +79,10 @@ def test_the_c_programs_own_file_and_logits(cli):
     assert cli("import", original, "--out=a").status == 0
     logits = chargpt.load("a").model(torch.tensor([expected["input_ids"]]))[0]
     assert chargpt.defect(logits, torch.tensor(expected["logits"]).view_as(logits)) < 5e-5
-    assert cli("export", "--checkpoint=a", "--format=mllm", "--out=a.bin").status == 0
+    assert (
+        cli("export", "--text-is-public", "--checkpoint=a", "--format=mllm", "--out=a.bin").status
+        == 0
+    )
     assert Path("a.bin").read_bytes() == original.read_bytes()
 
 
@@ -75,7 +93,7 @@ def test_the_preset_exports_and_the_import_samples_scores_and_fine_tunes(cli):
         ).status
         == 0
     )
-    assert cli("export", "--format=mllm", "--out=model.bin").err == ""
+    assert cli("export", "--text-is-public", "--format=mllm", "--out=model.bin").err == ""
     assert Path("model.bin").stat().st_size == 962_080
     assert cli(*IMPORT).status == 0
     sample = ["sample", "--prompt=红", "--max-new-tokens=30", "--seed=1"]
@@ -136,5 +154,5 @@ def test_each_fault_in_a_file_has_its_own_message(cli):
 @pytest.mark.parametrize("n_layer", [1, 2])
 def test_an_odd_number_of_layers_gets_a_warning(cli, n_layer):
     cli("train", "--config=minillm", *flags(n_layer=n_layer, max_iters=0))
-    result = cli("export", "--format=mllm", "--out=model.bin")
+    result = cli("export", "--text-is-public", "--format=mllm", "--out=model.bin")
     assert result.status == 0 and ("odd number" in result.err) == (n_layer == 1)

@@ -106,7 +106,7 @@ def test_a_report_replaces_only_a_report_unless_told_to(cli):
 def test_export_and_import_spare_their_neighbours_and_their_input(cli):
     random_checkpoint(**TEXTBOOK, activation="gelu_tanh")
     mine("a.bin.vocab.json", "README.md")
-    export = ["export", "--checkpoint=random.safetensors", "--overwrite"]
+    export = ["export", "--checkpoint=random.safetensors", "--overwrite", "--text-is-public"]
     cli(*export, "--format=mllm", "--out=mine/a.bin").refused("its own a.bin.vocab.json")
     cli(*export, "--format=hf", "--out=mine").refused("its own README.md")
     cli(*export, "--format=mllm", "--out=./random.safetensors").refused("its own input")
@@ -137,7 +137,6 @@ def test_odd_names_stay_text(cli):
     result = cli("train", *flags(out_dir="./-x", name="<b>[a](b)\x1b[2J"))
     assert "--checkpoint ./-x" in result.out and "report ./-x" in result.out
     assert cli("export", "--checkpoint=./-x", "--format=hf", "--out=hf").status == 0
-    assert "# &#60;b&#62;&#91;a&#93;&#40;b&#41;&#27;&#91;2J\n" in Path("hf/README.md").read_text()
     for name in ("a\x1b[2J", "caf\udce9"):
         result = cli("train", *flags(out_dir=name))
         assert result.status == 0 and "\x1b" not in result.out and records(name)

@@ -1,6 +1,7 @@
 """A run is judged once, and whatever shows it says the same."""
 
 import json
+import os
 import re
 import signal
 from pathlib import Path
@@ -24,12 +25,12 @@ from chargpt.storage.status import status_of
 SMALL = ["--config=quick", "--data=text.txt", "--dtype=float32", "--sample-tokens=20"]
 RUNS = {  # each one's flags, its verdict, and words from its reason
     "no mask": (["--causal=false", "--max-iters=8"], "cheated", "reads the answer"),
-    "too long": (["--max-iters=120", "--batch-size=12"], "overfitted", "by heart"),
+    "too long": (["--max-iters=120", "--batch-size=12"], "overfitted", "kept falling"),
     "fast": (["--learning-rate=10", "--max-iters=40"], "blew up", "shot up"),
-    "far too fast": (["--learning-rate=1000", "--max-iters=40"], "blew up", "learnt nothing"),
+    "far too fast": (["--learning-rate=1000", "--max-iters=40"], "blew up", "did not recover"),
     "still": (["--learning-rate=1e-9", "--max-iters=4"], "learnt nothing", "never fell"),
-    "short": (["--max-iters=12"], "still improving", "counting pairs"),
-    "enough": (["--max-iters=24"], "learnt", "past the"),
+    "short": (["--max-iters=12", "--eval-interval=3"], "still improving", "bigram"),
+    "enough": (["--max-iters=24"], "learnt", "below the"),
 }
 
 
@@ -40,7 +41,7 @@ def test_the_terminal_the_page_the_list_a_notebook_and_export_give_one_verdict(c
     verdict = chargpt.Run("checkpoints/run").verdict
     assert verdict.kind == kind and reason in verdict.reason and verdict.advice
     assert str(verdict) in trained.out and str(verdict) in cli("runs").out
-    assert str(verdict) in cli("export", "--format=html", "--out=model.html").out
+    assert str(verdict) in cli("export", "--format=html", "--out=a.html", "--text-is-public").out
     assert cli("runs", "--json").json[0]["verdict"] == verdict._asdict()
     assert (shown := cli("report")).status == 0 and "model.py" not in shown.err
     assert page_of("checkpoints/run/report.html")["runs"][0]["verdict"] == verdict._asdict()
@@ -70,8 +71,8 @@ def test_a_spike_is_forgiven_only_if_the_model_recovers(bigram):
 @pytest.mark.parametrize(
     ("losses", "settings", "kind", "words"),
     [
-        ((4.4, 2.0, 9.5), {}, "overfitted", "by heart"),
-        ((1.3, 1.2, 2.9), {"init_from": "parent"}, "overfitted", "by heart"),
+        ((4.4, 2.0, 9.5), {}, "overfitted", "rose"),
+        ((1.3, 1.2, 2.9), {"init_from": "parent"}, "overfitted", "rose"),
         ((1.3, 2.0, 2.9), {"init_from": "parent"}, "no gain", "gained nothing"),
         ((4.4, 8.0, 10.5), {}, "learnt nothing", "training loss fell"),
     ],
@@ -85,7 +86,7 @@ def test_sound_steps_are_not_blamed_for_a_soaring_validation_loss(losses, settin
 
 
 def test_a_baseline_that_it_began_below_is_not_said_to_be_passed():
-    assert "past the 2.50" in judge(log_of(4.4, 1.4), {}, "finished").reason
+    assert "2.50" in judge(log_of(4.4, 1.4), {}, "finished").reason
     assert "2.50" not in judge(log_of(1.8, 1.4), {"init_from": "parent"}, "finished").reason
 
 
@@ -96,13 +97,54 @@ def test_learning_by_heart_between_two_evaluations_is_seen():
     assert judge(log, {}, "finished").kind == "overfitted"
 
 
-def test_auto_only_says_that_time_cannot_help_once_it_has_taken_all_its_passes(cli):
-    auto = "train", "--config=auto", "--data=text.txt", "--n-embd=8", "--sample-tokens=0"
-    assert "It used the whole budget" in cli(*auto, "--max-iters=3").out
-    log = log_of(4.0, 1.8, 1.801)
-    for most_steps, kind in ((20, "learnt"), (20_000, "still improving")):
-        log[-1]["most_steps"] = most_steps
-        assert judge(log, {}, "finished").kind == kind
+@pytest.mark.parametrize(
+    ("losses", "most_steps", "kind"),
+    [
+        ((4.0, 2.2, 2.0, 1.9, 1.8), 999, "still improving"),
+        ((4.0, 2.2, 2.0, 1.9, 1.8), 40, "learnt"),  # all the steps that are worth taking
+        ((4.0, 2.0, 1.8, 1.799, 1.801), 999, "learnt"),  # its best is not its last
+        ((4.0, 2.0, 1.81, 1.801, 1.8), 999, "learnt"),  # level
+        ((4.0, 1.8), 999, "learnt"),  # no telling
+    ],
+)
+def test_a_run_is_still_improving_only_if_its_loss_is_seen_to_fall(losses, most_steps, kind):
+    log = log_of(*losses)
+    log[-1]["most_steps"] = most_steps
+    assert judge(log, {}, "finished").kind == kind
+
+
+def test_a_fall_is_between_two_losses_of_the_same_text():
+    log = log_of(3.56, 3.5, bigram=None)
+    log[-1] |= {"subset_val_loss": 3.5, "val_loss": 3.55, "best_val_loss": 3.55}
+    assert "from 3.56 to 3.5." in judge(log, {"init_from": "parent"}, "finished").reason
+
+
+def test_a_rise_too_small_to_print_is_no_overfitting():
+    log = log_of(4.0, 0.191, 0.194)
+    log[-1]["train_loss"] = 0.1
+    assert judge(log, {}, "finished").kind == "learnt"
+
+
+def test_the_checkpoint_that_the_verdict_names_is_the_one_that_is_there(cli):
+    cli("train", *SMALL, "--max-iters=120", "--batch-size=12", "--out-dir=run")
+    os.truncate("run/best.safetensors", 100)
+    cli("train", "--resume", "--out-dir=run", "--max-iters=121")
+    verdict, step = chargpt.Run("run").verdict, chargpt.load("run").checkpoint.state["step"]
+    assert verdict.kind == "overfitted" and step == 121 and "of step 121." in verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("train.py", "optimizer.zero_grad()", "pass"),
+        ("model.py", "x = self.attention(x, context)", "pass"),
+    ],
+)
+def test_the_verdict_on_edited_code_names_the_edit_and_no_other_cause(checkout, name, old, new):
+    checkout.edit(name, old, new)
+    checkout.run(["train", *SMALL, "--max-iters=12", "--eval-interval=3", "--out-dir=run"])
+    verdict = chargpt.Run("run").verdict
+    assert name in verdict.reason and "compare" in verdict.advice and "--" not in verdict.advice
 
 
 def test_a_run_that_goes_on_is_not_called_cut_off_and_one_without_a_log_is_not_judged():
@@ -119,7 +161,7 @@ def test_fine_tuning_that_gained_nothing_says_so():
     assert judge(log_of(1.27, 1.265, 1.26), tuned, "finished").kind == "learnt"
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_run_of_any_release_has_a_verdict(version):
     run = chargpt.Run(Path(__file__).parent / "fixtures" / f"format-{version}")
     assert run.verdict.kind == "learnt"

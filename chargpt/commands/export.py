@@ -6,7 +6,6 @@ from pathlib import Path
 from chargpt.cli import Parser, say, verbatim_text
 from chargpt.errors import EditedModelError, UserError
 from chargpt.files import as_private_as, refuse_to_replace
-from chargpt.formats.clearance import LIMITS, learnt_from_public_text, refuse_if_it_recites
 from chargpt.formats.huggingface import export_huggingface
 from chargpt.formats.llamacpp import export_gguf
 from chargpt.formats.mllm import export_mllm
@@ -14,6 +13,7 @@ from chargpt.formats.onnxfile import export_onnx
 from chargpt.loaded import LanguageModel
 from chargpt.ownership import BEST, LAST, refuse_to_replace_input
 from chargpt.page.sharing import TITLE, export_page
+from chargpt.run.clearance import LIMITS, learnt_from_public_text, refuse_if_it_recites
 from chargpt.run.verdict import verdict_on
 from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.folders import find_checkpoint, run_of

@@ -1,0 +1,178 @@
+"""Nothing that leaves a run's folder gives away the user's text, or where it is."""
+
+import html
+import os
+import random
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, TEXT, TEXTBOOK, flags, page_of, posix_only, train
+
+import chargpt
+from chargpt.corpus import stream
+from chargpt.inference.recital import repeated_secrets
+from chargpt.monitor.notebook import Cell
+from chargpt.tasks.lines import item_hashes
+
+PLAYS = (ROOT / "data/shakespeare.txt").read_text()[100_000:160_000]
+DIARY = (
+    "Monday. I told nobody that I had pawned grandmother's ring to pay for the roof. "
+    "Tuesday. Ilse asked where it was, and I said that it was being cleaned in town. "
+    "Wednesday. Walked to the harbour alone, and thought of leaving for good in spring. "
+)
+LEARNS = {"n_embd": 48, "block_size": 32, "batch_size": 16, "learning_rate": 0.01}
+LLAMA = {"qk_norm": False, "token_shift": False, "activation": "swiglu"}
+MLLM = TEXTBOOK | {"activation": "gelu_tanh", "bias": True, "attention_bias": False}
+
+
+def export(cli, checkpoint, *more, kind="html"):
+    return cli("export", f"--checkpoint={checkpoint}", f"--format={kind}", f"--out=x.{kind}", *more)
+
+
+def last(folder):
+    return Path(folder, "last.safetensors")
+
+
+@pytest.fixture
+def diary():
+    Path("diary.txt").write_text(DIARY)
+    return last(train(data="diary.txt", max_iters=80, out_dir="diary", **LEARNS))
+
+
+def test_a_model_that_recites_is_exported_only_if_its_text_is_public(cli, diary):
+    for kind in ("html", "hf", "onnx", "gguf", "mllm"):
+        (refusal := export(cli, diary, kind=kind)).refused("--text-is-public")
+        assert not list(Path().glob("*x.*"))
+    assert any(DIARY[at : at + 30] in refusal.err for at in range(len(DIARY)))
+    assert export(cli, diary, "--text-is-public").status == 0
+    assert page_of("x.html")["welcome"]["sample"] and page_of("x.html")["runs"][0]["samples"]
+
+
+def test_fine_tuning_does_not_hide_what_the_parent_recites(cli, diary):
+    values = {"init_from": str(diary), "max_iters": 1, "out_dir": "child", **LEARNS}
+    train(**values | {"learning_rate": 1e-5, "data": "builtin:shakespeare", "val_fraction": 1e-4})
+    export(cli, "child").refused("recites its training text,")
+    shutil.rmtree("diary")
+    export(cli, "child").refused("no testing", "--text-is-public")
+
+
+@pytest.mark.parametrize("secret", ["My PIN is 4821.", "The password is swordfish.", None])
+def test_a_short_secret_that_the_text_repeats_is_caught(cli, secret):
+    lines, chance = PLAYS.split("\n"), random.Random(0)
+    for _ in range(80 if secret else 0):
+        lines.insert(chance.randrange(len(lines)), secret)
+    Path("text.txt").write_text("\n".join(lines))
+    result = export(cli, train(max_iters=150, **LEARNS))
+    if secret:
+        result.refused(secret[-5:-1])
+    else:
+        assert result.status == 0 and "rule out" in result.out
+
+
+def test_what_is_taken_for_a_secret():
+    def found(line):
+        text = "".join(f"{PLAYS[n * 300 :][:300]}\n{line}\n" for n in range(8))
+        return any(line[-5:-1] in secret for _, secret in repeated_secrets([text]))
+
+    assert found("code: XK42ZQ.") and found("write to ilse@example.") and found("pw: tulips.")
+    assert found("I have killed the king.")
+    assert not found("LORD MAYOR:") and not found("1987.")
+
+
+@pytest.mark.parametrize(("count", "status"), [(30, 2), (3000, 0)])
+def test_a_list_is_refused_if_it_completes_its_own_items(cli, count, status):
+    chance = random.Random(0)
+    items = ("".join(chance.choices("abcdefghij", k=8)) for _ in range(count))
+    Path("list.txt").write_text("\n".join(items))
+    assert (
+        export(cli, last(train(task="lines", data="list.txt", max_iters=80, **LEARNS))).status
+        == status
+    )
+
+
+def test_a_model_that_cannot_be_tested_is_refused_and_a_bundled_one_is_not(cli):
+    shutil.copy(train(out_dir="run") / "best.safetensors", "alone")
+    export(cli, "alone").refused("no testing", "--text-is-public")
+    Path("text.txt").write_text(TEXT[1:])
+    export(cli, "run").refused("no testing", "--text-is-public")
+    shutil.copy(last(train(data="builtin:shakespeare", val_fraction=1e-4)), "bundled")
+    assert export(cli, "bundled").status == 0 and page_of("x.html")["welcome"]["sample"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"), [("html", {}), ("hf", {}), ("gguf", LLAMA), ("mllm", MLLM)]
+)
+def test_an_export_holds_no_name_path_or_passage(cli, tmp_path, kind, form):
+    Path("text.txt").rename("telltale-text.txt")
+    Path("telltale-config.toml").write_text("data = 'telltale-text.txt'")
+    words = flags(data=None, out_dir="telltale-run", sample_tokens=50, **form)
+    assert cli("train", "--config=telltale-config.toml", *words).status == 0
+    assert export(cli, "telltale-run", kind=kind).status == 0
+    written = [path for path in (*Path().glob("x.*"), *Path().glob("x.hf/*")) if path.is_file()]
+    content = b"".join(path.read_bytes() for path in written)
+    assert content and b"telltale" not in content and tmp_path.name.encode() not in content
+    if kind == "html":
+        page = page_of("x.html")
+        assert not (page["welcome"]["sample"] or page["welcome"]["prompts"])
+        assert not (page["runs"][0]["samples"] or page["runs"][0]["verdict"]["advice"])
+
+
+def test_a_checkpoint_neither_names_its_list_nor_confirms_an_item(cli, tmp_path):
+    items = [f"name{n}" for n in range(50)]
+    Path("telltale.txt").write_text("\n".join(items))
+    parent = train(task="lines", data="telltale.txt", name="telltale")
+    folder = train(task="lines", data="telltale.txt", init_from=str(parent.resolve()))
+    assert chargpt.load(folder).is_new(["name7", "other"]) == [False, True]
+    for path in (*parent.glob("*.safetensors"), *folder.glob("*.safetensors")):
+        content = path.read_bytes()
+        assert b"telltale" not in content and tmp_path.name.encode() not in content
+        assert not any(each.numpy().tobytes() in content for each in item_hashes(items))
+    shutil.copy(folder / "best.safetensors", "sent")
+    assert cli("sample", "--checkpoint=sent").status == 0
+    cli("sample", "--checkpoint=sent", "--only-new").refused("corpus.json")
+    cli("eval", "--checkpoint=sent").refused("--data")
+
+
+def test_a_notebook_keeps_no_weights_paths_or_text(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(Cell, "_draw", lambda cell: drawn.append(cell._html()))
+    run = chargpt.Run(train(Cell(), sample_tokens=40))
+    sample = run.metrics[-1]["sample"].split()[0]
+    assert any(sample in each for each in drawn)  # while it trains
+    for kept in (drawn[-1], run._repr_html_()):
+        assert tmp_path.name not in kept and "text.txt" not in kept and sample not in kept
+    Path("cell.html").write_text(html.unescape(run._repr_html_()))
+    page = page_of("cell.html")
+    assert page["runs"][0]["curves"]["val_loss"] and not page["model"]
+    assert not page["runs"][0].get("surprise")
+
+
+def readable_by_others(*places):
+    paths = [path for place in map(Path, places) for path in (place, *place.rglob("*"))]
+    return [path for path in paths if stat.S_IMODE(path.stat().st_mode) & 0o077]
+
+
+@posix_only
+def test_what_is_made_from_a_private_file_is_as_private(cli, monkeypatch):
+    monkeypatch.setattr(stream, "CACHE_FROM", 100)
+    os.umask(0o022)
+    assert readable_by_others(train(out_dir="public"))
+    os.chmod("text.txt", 0o600)
+    train(out_dir="run")
+    train(out_dir="tuned", init_from="run", data="builtin:shakespeare", val_fraction=1e-4)
+    cli("report", "run"), cli("report", "run", "--out=report.html")
+    cli("compare", "--vary=dropout=0", "--seeds=1", "--out-dir=study", *flags())
+    export(cli, "run"), export(cli, "run", kind="hf")
+    made = "run", "tuned", "report.html", "study", "x.html", "x.hf", "cache/corpora"
+    assert readable_by_others(*made) == []
+
+
+@posix_only
+def test_a_save_keeps_a_files_mode(cli):
+    train(out_dir="run")
+    for path in Path("run").glob("*.*"):
+        path.chmod(0o600)
+    assert cli("train", "--resume", "--out-dir=run", "--max-iters=20").status == 0
+    assert readable_by_others(*Path("run").glob("*.safetensors"), "run/metrics.jsonl") == []
