@@ -7,7 +7,7 @@ import numpy as np
 
 from chargpt.experiments.statistics import paired_difference
 
-TRIALS = 40_000
+TRIALS = 200_000
 
 
 def false_verdicts(trials: int, seeds: int = 3, counting_looks: bool = True) -> float:
@@ -26,7 +26,7 @@ def false_verdicts(trials: int, seeds: int = 3, counting_looks: bool = True) -> 
 def main() -> None:
     for seeds in (2, 3, 5):
         spent, unspent = (false_verdicts(TRIALS, seeds, counting) for counting in (True, False))
-        print(f"From {seeds} seeds: {spent:.1%}, and {unspent:.1%} if each look were the first")
+        print(f"From {seeds} seeds: {spent:.2%}, and {unspent:.2%} if each look were the first")
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def main() -> None:
         lm, last = run.load(), run.metrics[-1]
         assert isinstance(lm, LanguageModel)
         stride, weights = lm.settings.block_size // 2, sum(w.numel() for w in lm.model.parameters())
-        scores = {"validation": lm.score_validation(stride)}
+        scores = {"validation": lm.score_files(lm.settings.val_data, stride=stride)}  # all of it
         if arguments.test:
             scores["test"] = lm.score_files([arguments.test], stride=stride)
         figures = ", ".join(f"{name} {score.bits_per_char:.3f}" for name, score in scores.items())

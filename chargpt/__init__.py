@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from chargpt.compat.aliases import MovedModules
 from chargpt.startup import guard_scripts
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that `import chargpt` does not wait for torch.
 _HOMES = {

@@ -114,7 +114,7 @@ def test_an_earlier_releases_comparison_goes_on_unless_the_model_has_changed(che
     checkout.edit("model.py", "BASE = 1000.0", "BASE = 2.0")
     checkout.run(command)[0].refused("different comparison")
     result = cli(*command, "--seeds=2")
-    assert "1 run to train" in result.out and "earlier release" in result.err
+    assert "1 run to train" in result.out
 
 
 def test_an_edit_is_judged_against_the_last_commit_whose_runs_are_kept(checkout, cli):

@@ -1,6 +1,5 @@
 """What a model was trained on is left out of its validation loss."""
 
-import json
 import random
 import shutil
 from pathlib import Path
@@ -14,6 +13,7 @@ from test_records import saved, table
 import chargpt
 from chargpt.corpus.encoded import CodedText
 from chargpt.corpus.overlap import find_copies, find_stored_copies, size_of, stored_hashes
+from chargpt.storage.checkpoint import load_checkpoint, save_checkpoint
 
 PLAYS = (ROOT / "data/shakespeare.txt").read_text()[:1_000_000]
 NEW = PLAYS[500_000:500_800]
@@ -146,6 +146,13 @@ def test_what_the_parent_of_a_fine_tune_has_seen_counts(cli):
     assert 0.3 < held_out("longer")["left_out"] / held_out("longer")["of"] < 0.6
 
 
+def test_a_diary_that_has_grown_is_scored_on_its_new_pages():
+    train(out_dir="first", max_iters=0)
+    saved("text.txt", TEXT + PLAYS[:6000])
+    train(out_dir="second", init_from="first", val_split="spread", val_fraction=0.3)
+    assert held_out("second")["left_out"] / held_out("second")["of"] == pytest.approx(0.45, abs=0.1)
+
+
 def test_a_few_hashes_know_a_text_again():
     stored = stored_hashes(CodedText.of(PLAYS[:300_000]))
     assert find_stored_copies(stored, CodedText.of(PLAYS[100_000:120_000])).share > 0.95
@@ -164,13 +171,11 @@ def test_a_book_that_the_starter_knows_is_no_test_of_it(cli):
 
 def test_a_run_that_scored_its_copies_is_not_taken_at_its_word(cli):
     """As those before format 4 did."""
-    from chargpt.storage.checkpoint import load_checkpoint, save_checkpoint
-
     train(val_data=saved("mostly.txt", TEXT[:4000] + NEW), out_dir="run")
     for path in Path("run").glob("*.safetensors"):
         (checkpoint := load_checkpoint(path)).data.clear()
         save_checkpoint(checkpoint, path)
     shutil.copytree("run", "more")
-    assert json.loads(cli("eval", "--checkpoint=run", "--json").out)["left_out"] > 3900
+    assert cli("eval", "--checkpoint=run", "--json").json["left_out"] > 3900
     assert cli("train", "--resume", "--out-dir=more", "--max-iters=9").status == 0
     assert chargpt.Run("more").verdict.kind == "untested"

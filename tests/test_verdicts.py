@@ -308,9 +308,10 @@ def test_a_comparisons_folder_gives_its_page_again(cli):
     cli("report", "out", "out/learning_rate=0.02-seed1337").refused("is a comparison")
 
     summary = json.loads(Path("out/summary.json").read_text())  # as the first release wrote it
-    del summary["measure"], summary["winner"]
+    del summary["measure"], summary["winner"], summary["unranked"], summary["looks"]
     for arm in summary["arms"]:
         del arm["scores"], arm["cheats"], arm["bits_per_char"], arm["train_seconds"]
+        del arm["ranked"], arm["validation"]
     Path("out/summary.json").write_text(json.dumps(summary, indent=2))
     assert cli("report", "out").status == 0 and page_of("out/report.html") == first
 
@@ -320,7 +321,7 @@ def test_a_comparisons_folder_gives_its_page_again(cli):
 
 def test_a_shared_page_has_a_title_and_reads_without_scripts(cli):
     train(max_iters=60, learning_rate=0.02)
-    export = "export", "--format=html", "--out=model.html", "--overwrite"
+    export = "export", "--format=html", "--out=model.html", "--overwrite", "--text-is-public"
     assert cli(*export, "--title", "--<Gran's> $data").status == 0
     page, welcome = Path("model.html").read_text(), page_of("model.html")["welcome"]
     still = re.search(r"(?s)<main>(.*)</main>", page)[1]

@@ -1,7 +1,6 @@
 """Going on with a comparison that an earlier release began, whose plan.json says less."""
 
 import json
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -15,8 +14,7 @@ from chargpt.loaded import load
 from chargpt.monitor.metrics import Record
 from chargpt.ownership import BEST
 from chargpt.settings import Settings
-
-log = logging.getLogger(__name__)
+from chargpt.storage.code import edited_files
 
 
 def earlier_comparison(
@@ -50,14 +48,8 @@ def _fits(folder: Path, begun: Record, plan: Record) -> bool:
     if not all(plan.get(run) == newer | arm for run, arm in begun.items()):
         return False
     unknown = [folder / run for run, arm in begun.items() if "code" not in arm]
-    if not all(map(_has_todays_model, unknown)):
-        return False
-    if unknown:
-        log.warning(
-            f"{folder} was begun by an earlier release, which did not note its code. It goes on. "
-            "If you have edited the code since, pass another --out-dir."
-        )
-    return True
+    # Of runs that did not note their code, all that can be known is that it gives the same logits.
+    return not (unknown and edited_files()) and all(map(_has_todays_model, unknown))
 
 
 def _has_todays_model(run: Path) -> bool:

@@ -70,20 +70,23 @@ def find_copies(train: CodedText, validation: CodedText) -> Overlap:
     return Overlap(merged(copies + repeated), share, is_repetitive)
 
 
-def stored_hashes(text: CodedText) -> np.ndarray:
-    """Enough of them to know the text's long passages again."""
-    shingles = _joined(found for found, _ in _pieces(text, SHINGLE, STORED_ONE_IN))
-    return np.unique(_shortened(shingles.hashes))
+def stored_hashes(text: CodedText, one_in: int = STORED_ONE_IN) -> np.ndarray:
+    """Enough of them to know the text's long passages again, but not its formulas."""
+    shingles = _joined(found for found, _ in _pieces(text, SHINGLE, one_in))
+    hashes, times = np.unique(_shortened(shingles.hashes), return_counts=True)
+    return hashes[times < FORMULA_TIMES]
 
 
-def find_stored_copies(stored: np.ndarray, validation: CodedText) -> Overlap:
-    shingles = _joined(found for found, _ in _pieces(validation, SHINGLE, STORED_ONE_IN))
+def find_stored_copies(
+    stored: np.ndarray, validation: CodedText, one_in: int = STORED_ONE_IN
+) -> Overlap:
+    shingles = _joined(found for found, _ in _pieces(validation, SHINGLE, one_in))
     known = shingles.where(np.isin(_shortened(shingles.hashes), stored))
     # One short hash may match by chance. Two that are close together don't.
-    spans = _spans(known, gap=8 * STORED_ONE_IN)
+    spans = _spans(known, gap=8 * one_in)
     counts = np.diff(known.starts.searchsorted([*(start for start, _ in spans), len(validation)]))
     copies = merged(
-        (max(0, start - STORED_ONE_IN), min(len(validation), end + STORED_ONE_IN))
+        (max(0, start - one_in), min(len(validation), end + one_in))
         for (start, end), count in zip(spans, counts, strict=True)
         if count > 1
     )

@@ -143,7 +143,10 @@ class Recorder:
         if not path.exists() or is_cut_short(path, self._settings):
             write_atomically(path, to_toml(self._settings))
         update_config(path, asdict(self._settings))
-        corpus = private.to_json(task.fingerprint, self._settings, task.keepsakes())
+        hashes = task.keepsakes() | (
+            {} if private.is_bundled(self._settings) else task.text_hashes()
+        )
+        corpus = private.to_json(task.fingerprint, self._settings, hashes)
         write_atomically(self.folder / CORPUS, corpus)
 
     def _note_start(self, step: int) -> None:

@@ -1,6 +1,6 @@
 """corpus.json: what a run knows of the user's files, and a checkpoint must not carry away.
 
-That is where they are, what they are called, and the hashes that would confirm a list's items.
+That is where they are, what they are called, and the hashes that would confirm an item or a passage.
 A checkpoint that is opened beside its run's corpus.json gets them back.
 """
 
@@ -23,7 +23,7 @@ from chargpt.settings import Settings
 
 WITHHELD = "(private)"  # in a checkpoint, where a path was
 SETTINGS = ("data", "val_data", "init_from", "name")
-HASHES = ("item_hashes", "held_out_hashes")
+HASHES = ("item_hashes", "held_out_hashes", "text_hashes", "text_hashes_one_in")
 
 
 def is_bundled(settings: Settings) -> bool:

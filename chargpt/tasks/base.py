@@ -20,7 +20,7 @@ from chargpt.corpus.batches import IGNORE, Batch, Ids, Item, one_place_on, sprea
 from chargpt.corpus.copying import MOST_CORPUS_TOKENS, CopyFinder
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.encoded import CodedText
-from chargpt.corpus.overlap import Overlap, size_of
+from chargpt.corpus.overlap import Overlap, find_stored_copies, size_of, stored_hashes
 from chargpt.corpus.splits import Span
 from chargpt.corpus.tokenizers import MissingTokenizer, Tokenizer
 from chargpt.corpus.vocabularies import TOKENIZERS
@@ -34,6 +34,7 @@ from chargpt.training.losses import count_targets, token_loss
 log = logging.getLogger(__name__)
 
 Vocabulary = dict[str, Tokenizer]  # "target" is what the model predicts; pairs add "source"
+MOST_HASHES = 50_000
 SPLIT_SEED = 0  # not the run's seed: runs that are compared must hold out the same items
 
 
@@ -203,6 +204,14 @@ class Task(ABC):
         """The same for a corpus that is not at hand, from its hashes."""
         return Overlap([], 0.0)
 
+    def text_hashes(self) -> dict[str, Tensor]:
+        """So that a later run can know the training text, when its file has moved or grown."""
+        if len(text := self.training_text()) > MOST_CORPUS_TOKENS:
+            return {}
+        one_in = 4 + len(text) // MOST_HASHES
+        hashes = torch.from_numpy(stored_hashes(text, one_in))
+        return {"text_hashes": hashes, "text_hashes_one_in": torch.tensor([one_in])}
+
     def leaving_out(self, copies: Sequence[Span], seen: bool = False) -> Self:
         task = copy(self)
         task.left_out, task.seen = copies, seen
@@ -275,6 +284,15 @@ class Task(ABC):
 
     def _subset(self, items: list[Item], most: int) -> list[Item]:
         return spread(items, len(items) * most // self.validation_size) if most else items
+
+
+def stored_copies(kept: dict[str, Tensor], text: CodedText) -> Overlap:
+    if "text_hashes" in kept:
+        one_in = int(kept["text_hashes_one_in"])
+        return find_stored_copies(kept["text_hashes"].numpy(), text, one_in)
+    if "passage_hashes" in kept:  # the starter's, which are public
+        return find_stored_copies(kept["passage_hashes"].numpy(), text)
+    return Overlap([], 0.0)
 
 
 def vocab_size(vocabulary: Vocabulary) -> int:

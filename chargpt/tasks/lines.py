@@ -26,7 +26,6 @@ from chargpt.corpus.overlap import (
     Overlap,
     alike_items,
     find_copies,
-    find_stored_copies,
     item_overlap,
     mostly_covered,
     outside,
@@ -37,7 +36,7 @@ from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text
 from chargpt.model import GPT
 from chargpt.settings import Settings
-from chargpt.tasks.base import Task, Vocabulary, fingerprint_of
+from chargpt.tasks.base import Task, Vocabulary, fingerprint_of, stored_copies
 
 SHORT_ITEM = 256  # an evaluation samples this many characters of an item, whatever sample_tokens is
 
@@ -159,9 +158,9 @@ class LinesTask(Task):
         ours, none = item_hashes(self.val_items), torch.tensor([], dtype=torch.int64)
         known = torch.isin(ours, kept.get("item_hashes", none))
         is_copy = (known & ~torch.isin(ours, kept.get("held_out_hashes", none))).numpy()
-        if "passage_hashes" in kept:
-            found = find_stored_copies(kept["passage_hashes"].numpy(), self._validation_text())
-            is_copy |= mostly_covered(self.val_items, found.copies)
+        if self.longest_item > SHORT_ITEM:
+            copies = stored_copies(kept, self._validation_text()).copies
+            is_copy |= mostly_covered(self.val_items, copies)
         return item_overlap(is_copy)
 
     def _validation_text(self) -> CodedText:

@@ -19,7 +19,7 @@ from chargpt.corpus.batches import (
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.encoded import CodedText
 from chargpt.corpus.locations import describe
-from chargpt.corpus.overlap import Overlap, find_copies, find_stored_copies
+from chargpt.corpus.overlap import Overlap, find_copies
 from chargpt.corpus.splits import Span, divided, spread_documents, spread_passages
 from chargpt.corpus.stream import Stream, load_stream
 from chargpt.corpus.tokenizers import Tokenizer
@@ -29,7 +29,7 @@ from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text
 from chargpt.model import GPT
 from chargpt.settings import Settings
-from chargpt.tasks.base import Task, Vocabulary, fingerprint_of
+from chargpt.tasks.base import Task, Vocabulary, fingerprint_of, stored_copies
 
 
 class TextTask(Task):
@@ -99,9 +99,7 @@ class TextTask(Task):
         return find_copies(trained.training_text(), self._texts[1])
 
     def overlap_with_stored(self, kept: dict[str, Tensor]) -> Overlap:
-        if "passage_hashes" not in kept:
-            return Overlap([], 0.0)
-        return find_stored_copies(kept["passage_hashes"].numpy(), self._texts[1])
+        return stored_copies(kept, self._texts[1])
 
     def _drop(self, copies: Sequence[Span]) -> None:
         train, whole = self._texts
