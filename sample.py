@@ -3,7 +3,7 @@
 The flags, and turning text into ids and back, are in chargpt/commands/sample.py.
 """
 
-from chargpt.compat.aliases import retired_names  # isort: skip (first, for a quiet early Ctrl-C)
+import chargpt  # noqa: F401  # isort: skip (first, for a quiet early Ctrl-C)
 
 import sys
 from collections.abc import Callable, Iterator
@@ -41,8 +41,6 @@ def generate(
         ids = torch.cat((ids, token), dim=1)  # now it is part of the text
         yield token
 
-
-__getattr__ = retired_names("chargpt.sample")  # for programs written against earlier releases
 
 if __name__ == "__main__":
     sys.modules["chargpt.sample"] = sys.modules[__name__]  # so that a copy runs its own loop

@@ -1,6 +1,6 @@
 """Train a model: python train.py --config shakespeare"""
 
-from chargpt.compat.aliases import retired_names  # isort: skip (first, for a quiet early Ctrl-C)
+import chargpt  # noqa: F401  # isort: skip (first, for a quiet early Ctrl-C)
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -85,8 +85,6 @@ def main(argv: Sequence[str]) -> None:
     settings, options = read_command(__doc__, argv)
     run(settings, **options)
 
-
-__getattr__ = retired_names("chargpt.train")  # for programs written against earlier releases
 
 if __name__ == "__main__":
     launch(main)

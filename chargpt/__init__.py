@@ -1,10 +1,8 @@
 """Train a character-level GPT on any text, and sample from it."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from chargpt.compat.aliases import MovedModules
 from chargpt.startup import guard_scripts
 
 __version__ = "0.3.0"
@@ -58,5 +56,4 @@ else:
         raise AttributeError(f"module 'chargpt' has no attribute {name!r}")
 
 
-sys.meta_path.insert(0, MovedModules())
 guard_scripts()

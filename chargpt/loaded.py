@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -159,13 +159,6 @@ class LanguageModel(LoadedModel):
 
     mark: int | None = None  # in a list, the id that starts an item and ends it
     usual_length, longest_item = USUAL_LENGTH, 0  # in tokens
-
-    def __new__(
-        cls, path: Path | None = None, checkpoint: Checkpoint | None = None, *_: Any, **__: Any
-    ) -> Self:
-        """A list's checkpoint gives a ListModel, even where this class is called by name."""
-        kind: Any = KINDS[checkpoint.settings.task] if checkpoint else cls
-        return super().__new__(kind if issubclass(kind, cls) else cls)
 
     @property
     def item_limit(self) -> int:

@@ -11,7 +11,7 @@ import chargpt
 
 # A module may import from its own row and from those below it. The longest name that fits counts.
 LAYERS = [
-    ["__main__", "compat.adapters", "compat.old_readers"],
+    ["__main__"],
     ["commands", "fitting", "quickstart"],
     ["experiments", "compat.comparisons", "compat.summaries"],
     ["train"],

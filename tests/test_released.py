@@ -1,87 +1,19 @@
-"""Programs written against a release keep working."""
+"""The runs of earlier releases keep the text and the split that they began with."""
 
 import bz2
-import inspect
 import json
 import re
 import shlex
 import shutil
-import time
 from dataclasses import replace
-from functools import reduce
-from importlib import import_module
 from pathlib import Path
 
 import pytest
-import torch
-import torch.nn.functional as F
-from conftest import ROOT, TEXT, flags, records, same_weights, tiny, train
+from conftest import ROOT, TEXT, flags, train
 
 import chargpt
-from chargpt.monitor.progress import Display
 from chargpt.storage import checkpoint
 from chargpt.tasks import load_task
-
-RELEASED = {
-    (path.stem, module): names
-    for path in sorted((ROOT / "tests" / "fixtures" / "released-names").iterdir())
-    for module, *names in map(str.split, path.read_text().splitlines()[1:])
-}
-
-
-@pytest.mark.parametrize(("release", "module"), RELEASED)
-def test_every_released_name_is_at_its_old_path_and_takes_its_old_arguments(release, module):
-    for entry in RELEASED[release, module]:
-        name, is_function, listed = entry.removesuffix(")").partition("(")
-        found = reduce(getattr, name.split("."), import_module(module))
-        if is_function:
-            positional, _, keywords = (
-                part.replace(",", " ").split() for part in listed.partition("*")
-            )
-            signature = inspect.signature(found)
-            assert list(signature.parameters)[: len(positional)] == positional, entry
-            signature.bind(*positional, **dict.fromkeys(keywords))  # any new one is optional
-
-
-def test_a_run_put_together_from_the_released_parts_trains_as_ours_does():
-    from chargpt.storage.conclusion import conclude
-    from chargpt.storage.continuation import checkpoint_to_resume, restore_trainer
-    from chargpt.storage.recorder import Recorder
-    from chargpt.training.state import RunState
-
-    from chargpt.train import Loop
-
-    settings, folder = tiny(dropout=0.1), Path("by hand")
-    task = load_task(settings)
-    state = RunState(task.fingerprint)
-    torch.manual_seed(settings.seed)
-    model = task.build_model(settings, task.vocabulary)
-    options = {"optimizer": "muon", "learning_rate": 0.004, "weight_decay": 0.1}
-    trainer = chargpt.Trainer(model, task.loss, lambda n: task.batch(n, state.progress), **options)
-    with Recorder(folder, task, trainer, None) as recorder:
-        Loop(recorder, state, Display(), time.monotonic()).train()
-        conclude(recorder, state, Display())
-    ours = train(dropout=0.1)
-    assert same_weights(folder, ours)
-    assert records(folder)[-1]["best_val_loss"] == records(ours)[-1]["best_val_loss"]
-
-    trainer.steps_taken = 0
-    restore_trainer(trainer, checkpoint_to_resume(settings, folder))
-    assert trainer.steps_taken == 6
-
-
-def test_the_retired_attention_kernel_still_attends():
-    from chargpt.training.cpu_kernels import attention
-
-    inputs = torch.randn(3, 2, 2, 9, 8).bfloat16()
-    expected = F.scaled_dot_product_attention(*inputs.float(), is_causal=True)
-    assert chargpt.defect(attention(*inputs, is_causal=True).float(), expected) < 0.05
-
-
-def test_a_language_model_made_by_name_still_knows_a_list():
-    loaded = chargpt.load(train(task="lines", block_size=90))
-    by_name = chargpt.loaded.LanguageModel(loaded.path, loaded.checkpoint)
-    assert by_name.score("one\ntwo").loss == loaded.score("\n one\n\ntwo").loss
 
 
 def test_a_comparison_planned_before_a_setting_existed_continues(cli):

@@ -99,7 +99,7 @@ class Reciter:
         encoded = (self.tokenizer.encode(text, skip_unknown=True) for text in texts)
         passages = [Passage(np.array(marks + ids + marks, np.int64)) for ids in encoded]
         pairs = zip(passages, self.scorer.greedy_hits(passages), strict=True)
-        return [hits.repeat(self.scorer.spelled[ids])[len(marks) :] for (ids, _), hits in pairs]
+        return [hits.repeat(self.scorer.spelled[ids[:]])[len(marks) :] for (ids, _), hits in pairs]
 
     def _comes_out(self, recital: Recital) -> bool:
         prompt, expected = recital

@@ -42,7 +42,7 @@ def export_page(lm: LanguageModel, path: Path, title: str = TITLE, public: bool 
         task = lm.training_task()
     if run := run_of(lm.path):  # a checkpoint on its own has no story
         with suppress(UserError):
-            story = _story(run, public) | {"name": title, "arm": title}
+            story: Record = _story(run, public) | {"name": title, "arm": title}
             story["verdict"]["advice"] = ""  # which is for its owner
             knowing_nothing = {"ln(vocab)": math.log(lm.tokenizer.vocab_size)}
             story["baselines"] = story["baselines"] or (task.baselines if task else knowing_nothing)

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 from chargpt.compat import migrations
-from chargpt.compat.aliases import unnamed_loop
 from chargpt.errors import DivergedError, Interrupted, UserError
 from chargpt.files import RUNS, as_private_as
 from chargpt.inference.sanity_checks import sampling_flaw
@@ -32,7 +31,7 @@ from chargpt.storage.code import refuse_stale_code
 from chargpt.storage.folders import claim_folder, find_checkpoint
 from chargpt.tasks import load_task
 from chargpt.training.hardware import choose_hardware
-from chargpt.training.optimizers import BUILT_IN, MakeOptimizer, choose_optimizer
+from chargpt.training.optimizers import MakeOptimizer, choose_optimizer
 from chargpt.training.processes import join_group
 from chargpt.training.threads import sharing_cores
 
@@ -42,12 +41,12 @@ log = logging.getLogger(__name__)
 @contextmanager
 def open_training(
     settings: Settings,
-    resume: bool = False,
-    overwrite: bool = False,
-    display: Display | None = None,
-    startup_seconds: float = 0.0,
-    optimizers: Mapping[str, MakeOptimizer] = BUILT_IN,
-    loop: Loop = unnamed_loop,
+    resume: bool,
+    overwrite: bool,
+    display: Display | None,
+    startup_seconds: float,
+    optimizers: Mapping[str, MakeOptimizer],
+    loop: Loop,
     current_code: bool = False,
 ) -> Iterator[Training]:
     """Claim a folder, read the data, and build or restore the model. Leaving ends the run.

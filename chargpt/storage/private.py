@@ -1,6 +1,6 @@
 """corpus.json: what a run knows of the user's files, and a checkpoint must not carry away.
 
-That is where they are, what they are called, and the hashes that would confirm an item or a passage.
+That is their places and names, and the hashes that would confirm an item or a passage.
 A checkpoint that is opened beside its run's corpus.json gets them back.
 """
 

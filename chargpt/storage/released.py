@@ -2,6 +2,6 @@
 
 RELEASED = {
     "model.py": "6df2dce43d8fab9020c112a41af5c895eebb9096d6b8f4afadf9f5e4f9034490",
-    "train.py": "30e7f35724358b7a1aeeef82514e1e941d45366590e0e19f64089f048b57c036",
-    "sample.py": "27ea5320ac115bf85b387f45b0c7143aaec1acdded980d9df51ca4e2a284313b",
+    "train.py": "81630c0e9602340ecf2d78429a3c874cf38f60731fe55315481f04d12a72ce3a",
+    "sample.py": "3c95ba03161be7ad54f7645764de945bbc24240fad12c0098e430efd8fa261c1",
 }

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 
 from chargpt.cli import counted, quiet
-from chargpt.compat.aliases import unnamed_loop
 from chargpt.errors import UserError
 from chargpt.monitor.progress import Display
 from chargpt.run.auto import rule
@@ -27,7 +26,7 @@ from chargpt.storage.folders import STARTER, STARTER_FILE
 from chargpt.tasks import load_task
 from chargpt.tasks.base import Task, Vocabulary
 from chargpt.training.hardware import Hardware
-from chargpt.training.optimizers import MakeOptimizer, Optimizer
+from chargpt.training.optimizers import MakeOptimizer
 from chargpt.training.processes import Group
 from chargpt.training.schedule import Schedule
 
@@ -52,9 +51,9 @@ def plan_run(
     group: Group,
     started: float,
     display: Display,
-    make_optimizer: MakeOptimizer = Optimizer,
-    loop: Loop = unnamed_loop,
-    parent: Checkpoint | None = None,
+    make_optimizer: MakeOptimizer,
+    loop: Loop,
+    parent: Checkpoint | None,
 ) -> tuple[Task, RunState]:
     """The task, with settings that leave nothing to choose."""
     budget = 60 * settings.max_minutes
