@@ -20,7 +20,7 @@ import chargpt
 from chargpt.corpus import encodings, stream, textfile
 from chargpt.corpus import locations as sources
 from chargpt.corpus.batches import Windows
-from chargpt.corpus.reading import normalise
+from chargpt.corpus.reading import normalise, taking_best_guesses
 from chargpt.corpus.textfile import TextFile
 from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer, WhitespaceTokenizer
 from chargpt.errors import UserError
@@ -75,7 +75,7 @@ def test_chunk_boundaries_change_nothing(monkeypatch, text, size):
 def test_legacy_encodings_are_detected_and_announced(encoding, caplog):
     text = "An English header.\n" * 5000 + LEGACY[encoding] * 20
     assert TextFile(saved(text.encode(encoding))).read() == text
-    assert "looks like" in caplog.text and LEGACY[encoding][:20] in caplog.text
+    assert LEGACY[encoding][:20] in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
@@ -112,12 +112,46 @@ def test_real_legacy_files(name, encoding):
     assert TextFile(path).read() == normalise(path.read_bytes().decode(encoding))
 
 
-def test_a_broken_byte_is_announced_or_located_and_can_be_passed(cli):
+@pytest.mark.parametrize("text", [MIXED, FRENCH, TEXT.replace("'", "’"), f"Café. {TEXT}"], ids=len)
+@pytest.mark.parametrize("stray", [b"\xe9", b"\xc3", b"\x92", b"\xff"])
+@pytest.mark.parametrize("more", [0, 1])
+def test_utf8_with_a_stray_byte_is_refused_at_that_byte(text, stray, more):
+    good = text.encode()
+    line = text.count("\n") + 1
+    with pytest.raises(UserError, match=rf"line {line} \(byte {len(good)}\).*utf-8:replace"):
+        TextFile(saved(good + stray + (b"\n" + good) * more)).read()
+
+
+def test_a_flag_for_other_files_does_not_garble_broken_utf8():
+    with pytest.raises(UserError, match="utf-8:replace"):
+        TextFile(saved(MIXED.encode() + b"\xe9\n"), "cp1252").read()
+
+
+@pytest.mark.parametrize(("note", "encoding"), [("Łódź\n", "cp1250"), ("ačiū\n", "cp1257")])
+def test_a_doubtful_guess_is_refused_and_the_flag_settles_it(cli, note, encoding):
+    cli("data", saved(note.encode(encoding)), "--text").refused("--encoding")
+    assert cli("data", "file.txt", "--text", f"--encoding={encoding}").out == note
+    with taking_best_guesses():
+        assert len(TextFile(Path("file.txt")).read()) > 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("nuls", [4, 4000, 200_000])
+def test_nuls_at_the_end_are_padding(monkeypatch, encoding, nuls):
+    monkeypatch.setattr(textfile, "CHUNK_BYTES", 1000)
+    content = (FRENCH * 9).encode(encoding) + bytes(nuls)
+    assert TextFile(saved(content)).read() == FRENCH * 9
+
+
+def test_a_file_of_nuls_and_a_binary_that_starts_with_words_are_still_refused():
+    for content in (bytes(5000), b"words" + bytes(200_000) + b"\1\2"):
+        with pytest.raises(UserError, match="binary"):
+            TextFile(saved(content))
+
+
+def test_a_broken_byte_can_be_passed(cli):
     good = (MIXED * 20).encode()
-    saved(good + b"\xe9\n" + good)
-    assert "utf-8:replace" in cli("data", "file.txt").err
-    line = MIXED.count("\n") * 20 + 1
-    cli("data", "file.txt", "--encoding=utf-8").refused(f"line {line}", f"byte {len(good)}")
+    cli("data", saved(good + b"\xe9\n" + good)).refused(f"byte {len(good)}")
     for handler, mark in (("replace", "\ufffd"), ("ignore", "")):
         text = cli("data", "file.txt", "--text", f"--encoding=utf-8:{handler}").out
         assert text == f"{MIXED * 20}{mark}\n{MIXED * 20}"
@@ -286,7 +320,7 @@ def test_a_named_legacy_encoding_spares_the_unicode_files_beside_it(cli):
     Path("folder").mkdir()
     saved(FRENCH.encode() * 5, "folder/a"), saved(FRENCH.encode("utf-8-sig"), "folder/b")
     saved("café".encode("cp1252"), "folder/c")
-    assert "is valid utf-8" in cli("train", *flags(data="folder", encoding="cp1252")).err
+    assert "not as cp1252" in cli("train", *flags(data="folder", encoding="cp1252")).err
     assert set(chargpt.load().tokenizer.tokens) == set(FRENCH)
 
 

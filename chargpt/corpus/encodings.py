@@ -2,15 +2,23 @@
 
 import codecs
 import logging
+import math
 import re
 from typing import BinaryIO
 
+from chargpt.corpus.reading import refuse_in_doubt
 from chargpt.errors import UserError
 
 log = logging.getLogger(__name__)
 
 HEAD_BYTES = 1 << 16
 DETECTED_BYTES = 1 << 26  # chardet sees this much, from where plain ASCII ends
+# The confidence that a guess needs. The first is chardet's own threshold. Windows-1252 needs less,
+# since it is by far the commonest, and a few accents are all the evidence that its texts give.
+SURE, SURE_OF_WINDOWS_1252 = 0.2, 0.05
+# The share of what is not ASCII that decodes as UTF-8, in a file that is UTF-8 with broken bytes.
+# In other encodings up to a quarter does so by chance, and in a few words of Chinese more.
+LIKELY_UTF8, PLAINLY_UTF8 = 1 / 3, 0.9
 # Code pages that nobody saves in, and that a short note in a common one can pass for.
 UNLIKELY = (
     "utf-7", "hz", "johab", "hp-roman8", "koi8-t", "kz1048", "ptcp154",
@@ -65,15 +73,20 @@ def parse_encoding(encoding: str) -> tuple[str, str]:
 
 
 def refuse_binary(name: str, head: bytes, encoding: str = "auto") -> None:
-    for signature, kind in SIGNATURES.items():
-        if re.match(signature, head, re.DOTALL):
-            if kind == "an image":
-                raise NotTextError(name, kind, "A scan needs OCR first.")
-            raise NotTextError(name, kind)
+    if (kind := signed_kind(head)) == "an image":
+        raise NotTextError(name, kind, "A scan needs OCR first.")
+    if kind:
+        raise NotTextError(name, kind)
     if has_controls(head):  # of all text, only UTF-16 and UTF-32 have so many
         named = "" if encoding == "auto" else parse_encoding(encoding)[0]
-        if not any(codec.startswith(("utf-16", "utf-32")) for codec in (named, _detect(head))):
+        guess, _ = _detect(head)
+        if not any(codec.startswith(("utf-16", "utf-32")) for codec in (named, guess)):
             raise NotTextError(name, "a binary file", WIDE_HINT)
+
+
+def signed_kind(head: bytes) -> str:
+    """The kind of file that starts so, if it is a known one."""
+    return next((kind for mark, kind in SIGNATURES.items() if re.match(mark, head, re.DOTALL)), "")
 
 
 def has_controls(head: bytes) -> bool:
@@ -81,28 +94,47 @@ def has_controls(head: bytes) -> bool:
     return len(head.translate(None, _CONTROLS)) < 0.98 * len(head)
 
 
+def without_padding(content: bytes) -> bytes:
+    """NULs at its end would make a text pass for binary. UTF-16 and UTF-32 need up to three."""
+    text = content.rstrip(b"\0")
+    return content[: 4 * math.ceil(len(text) / 4)] if b"\0" in text else text or content
+
+
 def choose_encoding(name: str, file: BinaryIO, requested: str = "auto") -> str:
     if requested != "auto" and parse_encoding(requested)[0].startswith("utf"):
         return requested
-    evidence = _after_plain_ascii(file)
-    guess = _detect(evidence) if evidence else ""
-    if requested == "auto":
-        if guess not in ("", "utf-8", "utf-8-sig", "utf-16", "utf-32"):  # those are no guess
-            _announce(name, guess, evidence)
-        return guess or "utf-8"
-    if guess.startswith("utf"):  # one flag covers a whole folder, and must not garble these
-        log.warning(f"{name} is valid {guess}, so it is read as that and not as {requested}.")
+    evidence = without_padding(_after_plain_ascii(file))
+    guess, confidence = _detect(evidence) if evidence else ("", 0.0)
+    # One broken byte makes chardet rule UTF-8 out, and be as sure of English in Windows-1252 as if
+    # it were that. As UTF-8, the file is refused at that byte.
+    enough = LIKELY_UTF8 if requested == "auto" else PLAINLY_UTF8
+    if not guess.startswith("utf") and _utf8_share(evidence) >= enough:
+        guess = "utf-8"
+    if guess.startswith("utf"):
+        if requested != "auto":  # one flag covers a whole folder, and must not garble these
+            log.warning(f"{name} is {guess}, so it is read as that and not as {requested}.")
         return guess
-    return requested
+    if requested != "auto":
+        return requested
+    if guess:
+        _check_guess(name, guess, confidence, evidence)
+    return guess or "utf-8"
 
 
-def _detect(content: bytes) -> str:
+def _detect(content: bytes) -> tuple[str, float]:
+    """The encoding, if there is a guess, and the confidence in it."""
     import chardet  # here, because plain ASCII does not need it
 
     guess = chardet.detect(
         content, max_bytes=len(content), prefer_superset=True, exclude_encodings=UNLIKELY
     )
-    return codecs.lookup(guess["encoding"]).name if guess["encoding"] else ""
+    return codecs.lookup(guess["encoding"]).name if guess["encoding"] else "", guess["confidence"]
+
+
+def _utf8_share(content: bytes) -> float:
+    text = content.decode("utf-8", errors="replace")
+    not_ascii = len(text) - len(text.encode("ascii", errors="ignore"))
+    return 1 - text.count("\ufffd") / not_ascii if not_ascii else 0
 
 
 def _after_plain_ascii(file: BinaryIO) -> bytes:
@@ -114,10 +146,17 @@ def _after_plain_ascii(file: BinaryIO) -> bytes:
     return b""
 
 
-def _announce(name: str, encoding: str, evidence: bytes) -> None:
-    text = evidence[: 2 * HEAD_BYTES].decode(encoding, errors="replace")
-    if line := re.search(r"[^\r\n]{0,30}[^\0-\x7f][^\r\n]{0,40}", text):
-        log.warning(
-            f"{name} looks like {encoding}. If this line is garbled, pass --encoding with another, "
-            f"or with utf-8:replace for UTF-8 that has broken bytes:\n    {line[0].strip()}"
+def _check_guess(name: str, encoding: str, confidence: float, evidence: bytes) -> None:
+    text = evidence.decode(encoding, errors="replace")
+    line = re.search(r"[^\r\n]{0,30}[^\0-\x7f][^\r\n]{0,40}", text[: 2 * HEAD_BYTES])
+    shown = f":\n    {line[0].strip()}" if line else "."
+    if text.isascii():
+        return
+    is_windows_1252 = text == evidence.decode("cp1252", errors="replace")
+    if confidence < (SURE_OF_WINDOWS_1252 if is_windows_1252 else SURE):
+        refuse_in_doubt(
+            f"{name} is not UTF-8, and its encoding is in doubt. Name it with --encoding, or pass "
+            "--encoding utf-8:replace if it is UTF-8 with broken bytes. The best guess is "
+            f"--encoding {encoding}{shown}"
         )
+    log.warning(f"{name} is read as {encoding}{shown}")

@@ -1,15 +1,32 @@
 """The settings that say how files are read, and the one spelling that all text is given."""
 
-import logging
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from chargpt.corpus.template import Template
+from chargpt.errors import UserError
 
-log = logging.getLogger(__name__)
+_guessing: ContextVar[bool] = ContextVar("guessing", default=False)
+
+
+def refuse_in_doubt(message: str) -> None:
+    if not _guessing.get():
+        raise UserError(message)
+
+
+@contextmanager
+def taking_best_guesses() -> Iterator[None]:
+    """For the files of a stored run, whose fingerprint will show whether the guesses were right."""
+    before = _guessing.set(True)
+    try:
+        yield
+    finally:
+        _guessing.reset(before)
 
 
 def normalise(text: str) -> str:
@@ -60,8 +77,9 @@ def split_at(text: str, separator: str) -> Iterator[str]:
         if alone := len(re.findall(rule, text)):
             pattern, inside = rule, re.sub(rule, "", text).count(separator)
             if inside > alone:
-                log.warning(
-                    f"{separator!r} cuts only where it is a line of its own, and {inside:,} of "
-                    f"its {inside + alone:,} are not. To cut at those, delete the lines that are."
+                refuse_in_doubt(
+                    f"Where {separator!r} should cut is unclear: {alone:,} of them make a line of "
+                    f"their own, and {inside:,} do not. To cut at those lines only, put \\n before "
+                    "and after it in --separator. To cut at the others, delete those lines."
                 )
     return filter(None, map(str.strip, re.split(pattern, text)))

@@ -18,6 +18,7 @@ from chargpt.corpus.encodings import (
     choose_encoding,
     parse_encoding,
     refuse_binary,
+    without_padding,
 )
 from chargpt.errors import UserError
 
@@ -45,7 +46,10 @@ class TextFile:
         self.path = path
         self._requested_encoding = encoding
         with self._open() as file:
-            refuse_binary(str(path), file.read(HEAD_BYTES), encoding)
+            head, rest = file.read(HEAD_BYTES), iter(lambda: file.read(HEAD_BYTES), b"")
+            if head.endswith(b"\0") and not any(block.strip(b"\0") for block in rest):
+                head = without_padding(head)
+        refuse_binary(str(path), head, encoding)
 
     @cached_property
     def encoding(self) -> str:
@@ -59,13 +63,17 @@ class TextFile:
     def lines(self) -> Iterator[str]:
         """Each with its line break."""
         held, what = "", f"{self.path} has a line of {{}} characters or more"
+        cure = "Delete that line, or divide it into shorter records."
+        if self.suffix in (".json", ".js"):  # which are often all on one line
+            cure = "Save it as JSON Lines, with one short record on each line."
         for chunk in self.chunks():
             *whole, rest = chunk.split("\n")
             for line in whole:
+                limits.require_at_most(limits.JSON_BYTES, len(held) + len(line), what, cure)
                 yield f"{held}{line}\n"
                 held = ""
             held += rest
-            limits.require_at_most(limits.JSON_BYTES, len(held), what, "Save it as JSON Lines.")
+            limits.require_at_most(limits.JSON_BYTES, len(held), what, cure)
         if held:
             yield held
 
@@ -90,7 +98,7 @@ class TextFile:
         codec, handler = parse_encoding(self.encoding)
         decoder = codecs.getincrementaldecoder(codec)(handler)
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
-        offset = 0
+        offset, nuls = 0, 0
         with self._open() as file:
             while True:
                 block = file.read(CHUNK_BYTES)
@@ -101,6 +109,11 @@ class TextFile:
                     raise self._broken_at(offset - len(error.object) + error.start) from None
                 except UnicodeError as error:
                     raise UserError(f"{self.path} can't be read as {codec}: {error}.") from None
+                # NULs wait for text to follow them. At the end they are padding, as a crash leaves.
+                if unpadded := text.rstrip("\0"):
+                    text, nuls = "\0" * nuls + unpadded, len(text) - len(unpadded)
+                else:
+                    text, nuls = "", nuls + len(text)
                 # Files joined with `cat` have byte-order marks in the middle too.
                 yield newlines.decode(text.replace("\ufeff", ""), final=not block)
                 if not block:
@@ -110,15 +123,17 @@ class TextFile:
         codec, _ = parse_encoding(self.encoding)
         decoder = codecs.getincrementaldecoder(codec)("replace")
         newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
-        line = 1
+        line, hint = 1, ""
         with self._open() as file:
             while block := file.read(min(CHUNK_BYTES, offset - file.tell())):
                 line += newlines.decode(block).count("\n")
         line += newlines.decode(b"", final=True).count("\n")
+        with self._open() as file:
+            if b"\0" in file.read(HEAD_BYTES).rstrip(b"\0"):
+                hint = f" {WIDE_HINT}"
         return UserError(
             f"{self.path} is not valid {codec} at line {line} (byte {offset}). Pass --encoding "
-            f"{codec}:replace to turn broken bytes into U+FFFD, or name its real encoding. "
-            f"{WIDE_HINT}"
+            f"{codec}:replace to turn broken bytes into U+FFFD, or name its real encoding.{hint}"
         )
 
     @contextmanager
