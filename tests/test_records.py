@@ -191,7 +191,7 @@ def test_pairs_as_people_save_them(name, content):
         ("source,en,fr,target\nwiki,cat,chat,train\n", "--column with two"),
         ('{"turns": [{"role": "a", "say": "b"}, {"role": "c", "say": "d"}]}\n' * 2, "--column"),
         ("a\tb\nhot\tdog\thot-dog\nc\td\n", "line 2: more than"),
-        ("source\ttarget\n", "has no pairs"),
+        ("source\ttarget\n", "--header no"),
         ("a\tb\n\nlonely\nc\td\n", "line 3"),
         ("a,b\nc,d\ne,\n", "line 3"),
         ("just\nwords\n", "line 1"),
@@ -214,7 +214,7 @@ def test_eval_reads_files_as_training_does(cli):
     assert cli(*score).json == plain != cli(*score, "--column=what").json
     assert cli(*score, "--raw").json["tokens"] > 2 * plain["tokens"] - 100
     train(task="pairs", data="a.csv", block_size=90)
-    cli("eval", "--data", saved("b.tsv", "source\ttarget\n")).refused("has no pairs")
+    cli("eval", "--data", saved("b.tsv", "source\ttarget\n")).refused("--header no")
 
 
 @pytest.mark.parametrize("chunk", [5000, 1 << 20])

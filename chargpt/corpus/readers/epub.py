@@ -3,6 +3,7 @@
 import posixpath
 import zipfile
 from collections.abc import Iterator
+from functools import partial
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
@@ -13,7 +14,7 @@ from chargpt.errors import UserError
 
 
 class Epub(Document):
-    library = Library("an EPUB book", "bs4", "beautifulsoup4", "documents")
+    library = Library("an EPUB book", "bs4 tinycss2", "beautifulsoup4 tinycss2", "documents")
 
     def paragraphs(self, findings: Findings) -> Iterator[str]:
         with zipfile.ZipFile(self.path) as archive:
@@ -29,4 +30,10 @@ class Epub(Document):
                 )
                 if (name := posixpath.normpath(name)) in locked:
                     raise UserError(f"{self.path} is locked with DRM. Use a copy that is not.")
-                yield from html_lines(archive.read(name))
+                linked = partial(_linked, archive, name)
+                yield from html_lines(archive.read(name), linked, findings.left_out)
+
+
+def _linked(archive: zipfile.ZipFile, chapter: str, path: str) -> bytes:
+    name = posixpath.normpath(posixpath.join(posixpath.dirname(chapter), path))
+    return archive.read(name) if name in archive.namelist() else b""

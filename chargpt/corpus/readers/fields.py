@@ -10,7 +10,8 @@ from chargpt.corpus.reading import normalise
 WHOLE_ROW = "all"  # the field that joins a row without names, or several lists
 MENDED = "text that had UTF-8's bytes for characters is mended (--raw keeps the file as it is)"
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can spell one, as in a cut-off emoji
-_UTF8_BYTES = re.compile("[\xc2-\xf4][\x80-\xbf]")
+# No language has these: a control character, or one of two capitals that follows no other.
+_MOJIBAKE = re.compile("[\x80-\x9f]|(?<![A-Z])[ÂÃ]")
 
 
 class Number(str):
@@ -32,7 +33,7 @@ class Flattener:
     def __init__(self, cells: bool = True, whole: bool = True) -> None:
         self.cells, self.whole = cells, whole
         self.lists: set[str] = set()  # the fields that have held several texts
-        self.mended = False
+        self.bytewise = False  # see is_bytewise
 
     def record(self, value: Any) -> dict[str, str]:
         if isinstance(value, list):
@@ -46,12 +47,30 @@ class Flattener:
         return NestedRecord(record, value, self) if lists else record
 
     def _clean(self, text: str) -> str:
-        if _UTF8_BYTES.search(text):
-            import ftfy  # here, since few files need it
-
-            text, before = ftfy.fix_encoding(text), text
-            self.mended |= text != before
+        if self.bytewise:
+            text = _from_bytes(text) or text
         return _HALF_CHARACTER.sub("\ufffd", text).replace("\ufeff", "")
+
+
+def is_bytewise(values: list[Any]) -> bool:
+    """Whether a file spells UTF-8 byte by byte, as Meta's exports do.
+
+    All of its texts must, since a sound one can pass for that by chance: "Ø½" does.
+    """
+    garbled = False
+    for _, text in _leaves(values, ""):
+        if not text.isascii():
+            if not _from_bytes(text):
+                return False
+            garbled = garbled or bool(_MOJIBAKE.search(text))
+    return garbled
+
+
+def _from_bytes(text: str) -> str | None:
+    try:
+        return text.encode("latin-1").decode("utf-8")
+    except UnicodeError:
+        return None
 
 
 def is_pieces(name: str, value: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from chargpt import limits
 from chargpt.corpus.readers.columns import RecordsError
-from chargpt.corpus.readers.fields import MENDED, Flattener, Number
+from chargpt.corpus.readers.fields import MENDED, Flattener, Number, is_bytewise
 from chargpt.corpus.readers.libraries import parsed_once
 from chargpt.corpus.readers.nesting import Place, find_records
 from chargpt.corpus.readers.pooling import Part, Pool
@@ -49,7 +49,7 @@ class JsonRecords:
 
     @property
     def notes(self) -> list[str]:
-        return [MENDED] if self._flattener.mended else []
+        return [MENDED] if self._flattener.bytewise else []
 
     def records(self) -> Iterator[tuple[int, dict[str, str]]]:
         if self._pool:
@@ -67,7 +67,7 @@ class JsonRecords:
 
     def _find_in_whole(self, apart: bool) -> None:
         cure, path = "Save it as JSON Lines, which is read a record at a time.", self.file.path
-        size = f"{path} is not JSON Lines, and has {{}} bytes"
+        size = f"{path} does not have a whole JSON value on each line, and has {{}} bytes"
         limits.require_at_most(limits.JSON_BYTES, path.stat().st_size, size, cure)
 
         def parse() -> Any:
@@ -94,6 +94,11 @@ class JsonRecords:
         self.names, self.counted_in, self.elsewhere = pool.names, "record", pool.elsewhere
 
     def _flattener_for(self, values: list[Any]) -> Flattener:
+        flattener = self._flattener_by_rows(values)
+        flattener.bytewise = is_bytewise(values)
+        return flattener
+
+    def _flattener_by_rows(self, values: list[Any]) -> Flattener:
         """Rows with numbers are a table's, and rows of many lengths the lines of texts."""
         rows = [value for value in values if isinstance(value, list)]
         if self._turns and any(isinstance(cell, dict) for row in rows for cell in row):

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from chargpt.corpus.encodings import NotTextError
-from chargpt.corpus.readers.libraries import Library, parsed_once, require_modest_size
+from chargpt.corpus.readers.libraries import Library, all_hidden, parsed_once, require_modest_size
 from chargpt.corpus.readers.prose import Prose
-from chargpt.corpus.readers.source import Omissions
+from chargpt.corpus.readers.source import HIDDEN, Omissions
 from chargpt.corpus.reading import Reading, normalise
 
 
@@ -45,6 +45,8 @@ class Document(Prose):
     def _find(self) -> Findings:
         found = Findings()
         text = "".join(f"{paragraph}\n" for paragraph in self.paragraphs(found))
+        if not text.strip() and found.left_out[HIDDEN]:
+            raise all_hidden(self.path)
         if not text.strip():
             kind = f"{self.library.kind} with no text in it"
             raise NotTextError(str(self.path), kind, "A scan needs OCR first.")

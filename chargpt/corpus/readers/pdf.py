@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from chargpt.corpus.readers.libraries import Library
 from chargpt.corpus.readers.paragraphs import Document, Findings
+from chargpt.errors import UserError
 
 LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
 PAGE_NUMBER = re.compile(r"(?i)[-–— ]*(?:page )?(\d{1,5})(?: ?(?:of|/) ?\d+)?[-–— ]*")
@@ -17,17 +18,20 @@ FEWEST_NUMBERED = 3  # pages, before a number at their edge is taken for theirs
 
 
 class Pdf(Document):
-    library = Library("a PDF file", "pypdf", "pypdf", "documents")
+    library = Library("a PDF file", "pypdf", '"pypdf[crypto]"', "documents")
 
     def paragraphs(self, findings: Findings) -> Iterator[str]:
         from pypdf import PdfReader
+        from pypdf.errors import DependencyError, FileNotDecryptedError
 
-        logging.getLogger("pypdf").setLevel(
-            logging.ERROR
-        )  # it remarks on each oddity that it mends
-        pages = [
-            page.extract_text().rstrip("\n").split("\n") for page in PdfReader(self.path).pages
-        ]
+        logging.getLogger("pypdf").setLevel(logging.ERROR)  # it remarks on each oddity it mends
+        try:
+            texts = [page.extract_text() for page in PdfReader(self.path).pages]
+        except DependencyError as error:
+            raise UserError(f'{self.path}: {error}. Run pip install "pypdf[crypto]".') from None
+        except FileNotDecryptedError:
+            raise UserError(f"{self.path} needs a password. Save a copy without one.") from None
+        pages = [text.rstrip("\n").split("\n") for text in texts]
         if blank := sum(not "".join(lines).strip() for lines in pages):
             findings.notes.append(
                 f"{blank:,} of its {len(pages):,} pages have no text; scans need OCR"

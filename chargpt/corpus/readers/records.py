@@ -10,8 +10,15 @@ from typing import Protocol
 from chargpt.cli import counted
 from chargpt.corpus.readers import columns
 from chargpt.corpus.readers.filling import Filler
-from chargpt.corpus.readers.source import SAMPLED_RECORDS, Omissions, Pair, Source, checked_pair
-from chargpt.corpus.reading import Reading, split_at
+from chargpt.corpus.readers.source import (
+    HIDDEN,
+    SAMPLED_RECORDS,
+    Omissions,
+    Pair,
+    Source,
+    checked_pair,
+)
+from chargpt.corpus.reading import Reading, refuse_in_doubt, split_at
 from chargpt.corpus.template import Template
 from chargpt.corpus.textfile import CHUNK_BYTES
 
@@ -48,6 +55,9 @@ class RecordSource(Source):
         self.notes, self.columns, self._counted = list(table.notes), list[str](), False
         self._filler: Filler | None = None
         if not first:
+            if table.has_header and table.names:
+                cure = "If that row is data, pass --header no."
+                refuse_in_doubt(f"{path} has a header and no rows below it. {cure}")
             return
         wanted = reading.wanted
         if wanted and (reading.strict or columns.has_columns(table.names, wanted)):
@@ -82,7 +92,8 @@ class RecordSource(Source):
         cure = "--template can name them" if self._filler else "--column picks another"
         if len(unread) == SURVEYED_RECORDS:
             cure = f"counted in the first {SURVEYED_RECORDS:,} records; {cure}"
-        return Omissions(read, places + self.table.elsewhere, cure)
+        places += self.table.elsewhere
+        return Omissions(read, places, "" if places.keys() == {HIDDEN} else cure)
 
     def chunks(self) -> Iterator[str]:
         texts: list[str] = []
@@ -127,9 +138,6 @@ class RecordSource(Source):
         for field, count in filler.empty.items() if filler and not self._counted else ():
             fate = "those turns are left out" if filler and field == filler.main else "left blank"
             log.warning(f"{self.path}: {{{field}}} is empty in {counted(count, 'place')} ({fate}).")
-        for note in (note for note in self.table.notes if note not in self.notes):
-            self.notes.append(note)  # it showed only after the first records
-            log.warning(f"{self.path}: {note}.")
         self._counted = True
 
     def _named(self) -> str:

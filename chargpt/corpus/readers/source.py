@@ -12,6 +12,7 @@ from chargpt.errors import UserError
 
 SAMPLED_RECORDS = 500  # or lines, from which a file's form is told
 TRIFLE, NO_TRIFLE = 100, 1000  # characters left out; between the two, a hundredth decides
+HIDDEN = "in hidden parts"  # never a trifle, since the owner can't see that it is there
 
 
 class Pair(NamedTuple):
@@ -29,12 +30,12 @@ class Omissions(NamedTuple):
     def sentence(self) -> str | None:
         """None if it is a trifle."""
         lost = self.places.total()
-        if lost < max(TRIFLE, min(self.read / 100, NO_TRIFLE)):
+        if lost < max(TRIFLE, min(self.read / 100, NO_TRIFLE)) and not self.places[HIDDEN]:
             return None
         largest = [(place, size) for place, size in self.places.most_common(4) if size >= lost / 20]
-        where = ", ".join(
-            f"{size:,} {place}" for place, size in largest or self.places.most_common(3)
-        )
+        named = Counter(dict(largest or self.places.most_common(3)))
+        named[HIDDEN] = self.places[HIDDEN]
+        where = ", ".join(f"{size:,} {place}" for place, size in (+named).items())
         share = f"{lost / (lost + self.read):.0%}" if 100 * lost >= self.read else "under 1%"
         cure = f" ({self.cure})" if self.cure else ""
         return f"{lost:,} characters are left out, {share} of its text: {where}{cure}"

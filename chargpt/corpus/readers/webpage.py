@@ -1,5 +1,6 @@
 """Saved web pages: what a reader would see, without the site's menus."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ FURNITURE_ROLES = {"navigation", "banner", "contentinfo", "search"}
 
 
 class WebPage(Document):
-    library = Library("a web page", "bs4", "beautifulsoup4", "documents")
+    library = Library("a web page", "bs4 tinycss2", "beautifulsoup4 tinycss2", "documents", False)
 
     def __init__(self, file: TextFile, reading: Reading) -> None:
         self.file = file
@@ -25,17 +26,16 @@ class WebPage(Document):
 
     def paragraphs(self, findings: Findings) -> Iterator[str]:
         def skip(tag: Any) -> bool:
-            if (
-                tag.name in FURNITURE
-                or tag.get("role") in FURNITURE_ROLES
-                or tag.has_attr("hidden")
-            ):
-                findings.left_out["in menus, footers and hidden parts"] += len(
-                    tag.get_text(strip=True)
-                )
-                return True
-            return False
+            is_furniture = tag.name in FURNITURE or tag.get("role") in FURNITURE_ROLES
+            if is_furniture:
+                findings.left_out["in menus and footers"] += len(tag.get_text(strip=True))
+            return is_furniture
 
         cure = "Save it as a .txt file."
         chunks = limits.bounded(self.file.chunks(), limits.WEB_PAGE_CHARACTERS, self.path, cure)
-        return html_lines("".join(chunks), PAGE_BLOCKS, skip, indented=True)
+        page = "".join(chunks)
+        return html_lines(page, self._linked, findings.left_out, PAGE_BLOCKS, skip, indented=True)
+
+    def _linked(self, name: str) -> bytes:
+        path = self.path.parent / name
+        return path.read_bytes() if os.path.isfile(path) else b""

@@ -6,9 +6,11 @@ from typing import Any
 
 from chargpt.corpus.readers.libraries import Library
 from chargpt.corpus.readers.paragraphs import Document, Findings
+from chargpt.corpus.readers.source import HIDDEN
 
 W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 GONE = {W + "del", W + "moveFrom"}
+VANISH = f"{W}rPr/{W}vanish"  # the format that Word calls Hidden
 ASIDES = {"footnotes": "in footnotes", "endnotes": "in endnotes", "comments": "in comments"}
 ASIDES |= {"header": "in headers and footers", "footer": "in headers and footers"}
 TEXT_BOXES = ".//w:txbxContent[not(ancestor::*[local-name()='Fallback'])]//w:t/text()"
@@ -22,6 +24,7 @@ class Word(Document):
         from docx.oxml import parse_xml
 
         document = docx.Document(str(self.path))
+        findings.left_out[HIDDEN] = _remove_hidden(document)
         findings.left_out["in text boxes"] = sum(map(len, document.element.xpath(TEXT_BOXES)))
         findings.left_out["in equations"] = sum(map(len, document.element.xpath(".//m:t/text()")))
         for part in document.part.package.iter_parts():
@@ -30,6 +33,35 @@ class Word(Document):
                 texts = parse_xml(part.blob).iter(W + "t")
                 findings.left_out[place] += sum(len(text.text or "") for text in texts)
         return _blocks(document.element.body)
+
+
+def _remove_hidden(document: Any) -> int:
+    """Takes out hidden runs, and the paragraphs and rows that had no others. Returns their size."""
+    styles = {style.get(W + "styleId"): style for style in document.styles.element}
+    size = 0
+    for run in [run for run in document.element.body.iter(W + "r") if _is_hidden(run, styles)]:
+        size += len(run.text)
+        holders = list(run.iterancestors(W + "p", W + "tr"))
+        run.getparent().remove(run)
+        for holder in holders:
+            if next(holder.iter(W + "t"), None) is None and holder.getparent() is not None:
+                holder.getparent().remove(holder)
+    return size
+
+
+def _is_hidden(run: Any, styles: dict[str, Any]) -> bool:
+    """A run's own format outranks its style, and that its paragraph's."""
+    if (vanish := run.find(VANISH)) is not None:
+        return vanish.val
+    paragraph_styles = (p.find(f"{W}pPr/{W}pStyle") for p in run.iterancestors(W + "p"))
+    for link in (run.find(f"{W}rPr/{W}rStyle"), next(paragraph_styles, None)):
+        followed = set()  # a broken file may base a style on itself
+        while link is not None and link.val in styles and link.val not in followed:
+            followed.add(link.val)
+            if (vanish := styles[link.val].find(VANISH)) is not None:
+                return vanish.val
+            link = styles[link.val].find(W + "basedOn")
+    return False
 
 
 def _blocks(container: Any) -> Iterator[str]:
