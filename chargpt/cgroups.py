@@ -25,6 +25,14 @@ def cpu_limits() -> Iterator[float]:
                     yield int(quota) / int(period)
 
 
+def spare_threads() -> Iterator[int]:
+    """How many more threads or processes may be started."""
+    for folder in _groups("pids"):
+        with suppress(ValueError, OSError):
+            most, now = (int((folder / f"pids.{name}").read_bytes()) for name in ("max", "current"))
+            yield most - now
+
+
 def _groups(controller: str) -> Iterator[Path]:
     """This process's group and each one above it, since the limits of all of them hold."""
     yield ROOT

@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -95,6 +96,27 @@ def test_waiting_for_a_core_is_counted():
         os.sched_setaffinity(0, cores)
         rival.kill()
         rival.communicate()
+
+
+@pytest.mark.parametrize(
+    ("cores", "most_threads", "expected"),
+    [(2, "max", [2]), (8, "500", [8]), (256, "max", []), (8, "20", [])],
+)
+def test_no_idle_team_is_sized_by_a_large_host_or_passes_a_containers_limit(
+    two_threads, monkeypatch, cores, most_threads, expected
+):
+    teams = []
+    openmp = SimpleNamespace(free=None, GOMP_parallel=lambda _, __, size, ___: teams.append(size))
+    monkeypatch.setattr(threads, "ctypes", SimpleNamespace(CDLL=lambda _: openmp))
+    monkeypatch.setattr(threads, "THREADS", Path())
+    monkeypatch.setattr(threads, "_cores", lambda: cores)
+    monkeypatch.setattr(threads, "_waiting_shares", lambda _: iter([0.9]))
+    files.write_atomically(Path("groups/pids.max"), f"{most_threads}\n")
+    files.write_atomically(Path("groups/pids.current"), "15\n")
+    monkeypatch.setattr(cgroups, "ROOT", Path("groups"))
+    with threads.sharing_cores():
+        pass
+    assert teams == expected
 
 
 def test_a_users_own_way_of_waiting_is_left_alone(two_threads, monkeypatch):

@@ -23,6 +23,7 @@ THREADS = Path("/proc/self/task")
 LOOK_EVERY = 0.1  # seconds
 # Time spent waiting for a core, as a share of the clock: sleep from the one, until under the other.
 CROWDED, CLEAR = 0.2, 0.1
+SMALL_TEAM = 16  # idle threads
 OWN_COUNT, OWN_WAITING = (
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS"),
     ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"),
@@ -98,8 +99,18 @@ def _team_starter() -> Callable[[], None] | None:
     if not hasattr(library, "GOMP_parallel") or hasattr(library, "kmp_set_blocktime"):
         return None
     do_nothing = ctypes.CDLL(None).free  # given a null pointer
+    # The team must outnumber the cores in sight, which in a container are all of the host's. Where
+    # torch takes few of those, it would be a large team, and a partner seldom lacks a core.
     team = max(2, _cores() - torch.get_num_threads() + 2)
-    return lambda: library.GOMP_parallel(do_nothing, None, team, 0)
+    if team > max(SMALL_TEAM, torch.get_num_threads() + 2):
+        return None
+
+    def start_team() -> None:
+        # OpenMP aborts the process if a thread can't be made, so as many again are left for others.
+        if 2 * team <= min(cgroups.spare_threads(), default=math.inf):
+            library.GOMP_parallel(do_nothing, None, team, 0)
+
+    return start_team
 
 
 def _cores() -> int:
