@@ -25,10 +25,12 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 PYTHON_VERSIONS = ("3.11", "3.12", "3.13", "3.14")  # those that the pinned torch is built for
 TORCH_BEFORE_MACOS_14 = "torch==2.11.0"  # the last that is built for it
+CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 SUITABLE = (
     "import sys; "
     f"sys.exit('%d.%d' % sys.version_info[:2] not in {PYTHON_VERSIONS} or sys.maxsize < 2**32)"
 )
+NVIDIA_DRIVER = ("/dev/nvidiactl", "/usr/lib/wsl/lib/nvidia-smi")
 ELSEWHERE = "Use a Linux machine, or docs/first-model.ipynb on Colab."
 
 
@@ -95,6 +97,36 @@ def requirements(name: str) -> list[str]:
     return wanted
 
 
+def has_nvidia_gpu() -> bool:
+    """By its driver, whose program WSL may leave off the PATH."""
+    return bool(shutil.which("nvidia-smi")) or any(map(os.path.exists, NVIDIA_DRIVER))
+
+
+def install_cpu_torch(version: str) -> bool:
+    """From the index that pip is set to use, which may be a mirror, or else from PyTorch's own."""
+    print(f"No NVIDIA GPU was found. Installing the CPU build of torch {version}.", flush=True)
+    # With +cpu, no index can answer with the CUDA build. Its dependencies come with the rest.
+    command = [str(PYTHON), "-m", "pip", "install", "--no-deps", f"torch=={version}+cpu"]
+    command += ["--retries", "1", "--timeout", "15"]
+    return succeeds(*command) or not subprocess.call([*command, "--index-url", CPU_INDEX])
+
+
+def prepare_torch(wanted: list[str]) -> None:
+    """On Linux, PyPI's torch is the CUDA build. A build of that version that is installed stays."""
+    version = next(line for line in wanted if line.startswith("torch==")).split("==")[1]
+    if sys.platform != "linux" or any(VENV.glob(f"lib/*/site-packages/torch-{version}[+.]*")):
+        return
+    if has_nvidia_gpu():
+        print("Installing the CUDA build of torch, which takes several gigabytes.", flush=True)
+    elif not install_cpu_torch(version):
+        print(
+            f"The CPU build could not be had, from {CPU_INDEX} or from pip's own index. Installing "
+            "the CUDA build instead, which runs on a CPU too but takes several gigabytes. To avoid "
+            "that, press Ctrl-C, and set PIP_FIND_LINKS to a folder with the CPU build's wheel.",
+            flush=True,
+        )
+
+
 def install(name: str) -> None:
     """Does nothing if the same requirements have been installed, to the end, before."""
     if not (succeeds(PYTHON, "-c", SUITABLE) and has_pip()):
@@ -102,6 +134,7 @@ def install(name: str) -> None:
     wanted, stamp = requirements(name), (VENV / name).with_suffix(".installed")
     digest = hashlib.sha256(str(wanted).encode()).hexdigest()
     if not stamp.exists() or stamp.read_text("utf-8") != digest:
+        prepare_torch(wanted)
         if subprocess.call([str(PYTHON), "-m", "pip", "install", *wanted]):
             sys.exit("The installation failed, as pip says above. The same command tries again.")
         stamp.write_text(digest, "utf-8")

@@ -4,6 +4,8 @@ import ctypes
 import errno
 import io
 import os
+import re
+import shutil
 import signal
 import ssl
 import subprocess
@@ -27,6 +29,7 @@ from chargpt.cli import run_command
 from chargpt.commands import sample
 from chargpt.corpus import locations as sources
 from chargpt.errors import Interrupted, RunError, UserError
+from chargpt.formats.mllm import VOCABULARY
 from chargpt.inference.generation import Decoder
 from chargpt.run import interrupts, memory
 from chargpt.storage.checkpoint import load_checkpoint
@@ -230,8 +233,23 @@ def setup(monkeypatch):
     monkeypatch.setattr(quickstart, "PYTHON", venv / "bin" / "python")
     Path("requirements.txt").write_text("torch==2.13.0\nnumpy\n")
     machine = SimpleNamespace(commands=commands, pythons={sys.executable}, pip_fails=False)
+    machine.gpu, machine.cpu_build_at, machine.installed_from = True, None, []
+    on("linux", monkeypatch, quickstart)
+    monkeypatch.setattr(quickstart, "has_nvidia_gpu", lambda: machine.gpu)
+
+    def finds_cpu_build(command):
+        index = command[-1] if "--index-url" in command else "mirror"
+        machine.installed_from += [index] if index == machine.cpu_build_at else []
+        return index == machine.cpu_build_at
+
+    def succeeds(*command):
+        if "torch==2.13.0+cpu" in command:
+            return finds_cpu_build(command)
+        return str(command[0]) in machine.pythons
 
     def call(command):
+        if "torch==2.13.0+cpu" in command:
+            return not finds_cpu_build(command)
         commands.append(command)
         if "venv" in command:
             (venv / "bin").mkdir(parents=True)
@@ -240,7 +258,7 @@ def setup(monkeypatch):
         return machine.pip_fails and "pip" in command
 
     monkeypatch.setattr(quickstart.subprocess, "call", call)
-    monkeypatch.setattr(quickstart, "succeeds", lambda first, *_: str(first) in machine.pythons)
+    monkeypatch.setattr(quickstart, "succeeds", succeeds)
     return machine
 
 
@@ -254,6 +272,45 @@ def test_setting_up_replaces_a_broken_environment_and_repeats_only_what_failed(s
     quickstart.main(["install"]), quickstart.main(["install"])
     assert [command[2] for command in setup.commands] == ["venv", "pip", "pip"]
     assert Path(".venv-unusable-1/mine").exists()
+
+
+@pytest.mark.parametrize("index", ["mirror", "https://download.pytorch.org/whl/cpu"])
+def test_linux_without_a_gpu_gets_the_cpu_build(setup, capsys, index):
+    setup.gpu, setup.cpu_build_at = False, index
+    quickstart.main(["install"])
+    assert setup.installed_from == [index] and "gigabytes" not in capsys.readouterr().out
+    assert setup.commands[-1][-2:] == ["torch==2.13.0", "numpy"]  # which the CPU build satisfies
+
+
+@pytest.mark.parametrize(("gpu", "cpu_build_at"), [(True, "mirror"), (False, None)])
+def test_the_cuda_build_is_announced_before_it_is_installed(setup, capsys, gpu, cpu_build_at):
+    setup.gpu, setup.cpu_build_at, setup.pip_fails = gpu, cpu_build_at, True
+    with pytest.raises(SystemExit):
+        quickstart.main(["install"])
+    assert "gigabytes" in capsys.readouterr().out and not setup.installed_from
+    assert "torch==2.13.0" in setup.commands[-1]
+
+
+@pytest.mark.parametrize("build", ["2.13.0", "2.13.0+rocm7.1"])
+def test_an_installed_build_of_torch_stays(setup, capsys, build):
+    quickstart.make_environment()
+    Path(f".venv/lib/python3.11/site-packages/torch-{build}.dist-info").mkdir(parents=True)
+    setup.gpu, setup.cpu_build_at = False, "mirror"
+    quickstart.main(["install"])
+    assert not setup.installed_from and not capsys.readouterr().out
+
+
+def test_git_ignores_what_the_docs_export_into_the_checkout():
+    docs = "".join(
+        page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    )
+    exports = set(re.findall(r"chargpt (?:export|import|report) .*--out (\S+)", docs))
+    written = [name if "." in name else f"{name}/config.json" for name in sorted(exports)]
+    written += [f"model.bin{VOCABULARY}", "checkpoints/quick/report.html"]
+    subprocess.run(["git", "init", "-q"], check=True)
+    shutil.copy(ROOT / ".gitignore", ".")
+    asked = ["git", "check-ignore", *written, "chargpt/page/web/page.html"]
+    assert subprocess.check_output(asked, text=True).split() == written and "model.html" in written
 
 
 def test_an_old_python_finds_a_newer_one_or_says_what_is_missing(setup):
@@ -332,6 +389,19 @@ def test_a_gpu_whose_driver_is_too_old_is_refused_in_words(card, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(UserError, match="driver"):
         devices.choose_device("cuda")
+
+
+def test_auto_says_why_it_leaves_a_gpu_that_torch_cannot_use(card, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    assert devices.choose_device().type == "cpu" and "too old" in caplog.text
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    for program in ("/usr/bin/nvidia-smi", None):
+        caplog.clear()
+        monkeypatch.setattr(shutil, "which", lambda _, program=program: program)
+        assert devices.choose_device().type == "cpu"
+        assert ("without CUDA" in caplog.text) == bool(program)
 
 
 def test_adamw_counts_its_steps_past_256_in_bfloat16_and_skips_an_overflow_on_mps():

@@ -4,6 +4,7 @@ import copy
 import logging
 import os
 import re
+import shutil
 from typing import Any
 
 import torch
@@ -36,6 +37,9 @@ def choose_device(name: str = "auto", dtype: torch.dtype | None = None) -> torch
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if torch.cuda.is_available() and processes > (gpus := torch.cuda.device_count()):
         log.warning(f"Using the CPU: {processes} processes need a GPU each, and there are {gpus}.")
+        return CPU
+    if fault := _unusable_gpu():
+        log.warning(f"Using the CPU. {fault}.")
         return CPU
     mps = torch.backends.mps.is_available() and "WORLD_SIZE" not in os.environ
     device = _named("cuda" if torch.cuda.is_available() else "mps" if mps else "cpu")
@@ -91,17 +95,30 @@ def _results(model: GPT, ids: Tensor, dtype: torch.dtype) -> list[Tensor]:
 def _named(name: str) -> torch.device:
     if name == "cuda":
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-    gpus = torch.cuda.device_count()  # which counts those whose driver is too old as well
-    if name.startswith("cuda") and gpus and not torch.cuda.is_available():
-        raise UserError(
-            "There is a GPU, but this torch can't use it: its driver may be too old. Update that, "
-            "or pass --device cpu."
-        )
-    available = ["cpu", *(f"cuda:{index}" for index in range(gpus))]
+    if name.startswith("cuda") and (fault := _unusable_gpu()):
+        raise UserError(f"{fault}, or pass --device cpu.")
+    available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     available += ["mps"] if torch.backends.mps.is_available() else []
     if name not in available:
         raise UserError(f"There is no device {name}. Pass --device with: {', '.join(available)}.")
     return torch.device(name)
+
+
+def _unusable_gpu() -> str | None:
+    """Why torch can't use an NVIDIA card that is there, and the cure."""
+    if torch.cuda.is_available():
+        return None
+    if torch.cuda.device_count():  # which counts those whose driver is too old as well
+        return (
+            "There is a GPU, but this torch can't use it: its driver may be too old for CUDA "
+            f"{torch.version.cuda}. Update the driver"
+        )
+    if not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
+        return (
+            "There is an NVIDIA driver, but this torch is built without CUDA. To use the GPU, "
+            "install a build from pytorch.org"
+        )
+    return None
 
 
 def _too_old(device: torch.device) -> str | None:
