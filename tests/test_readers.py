@@ -251,7 +251,8 @@ def test_a_table_of_one_row_gets_the_flag_that_reads_it(cli):
     row = ["Once upon a time there was a fox", "x"]
     workbook([row]).save("a.xlsx")
     for name in ("a.xlsx", saved("a.csv", ",".join(row))):
-        cli("data", name, "--text").refused("--header no")
+        with pytest.raises(UserError, match="--header no"):
+            read(name)
         assert cli("data", name, "--text", "--header=no").out == f"{row[0]}\n"
 
 

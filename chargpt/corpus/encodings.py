@@ -148,10 +148,10 @@ def _after_plain_ascii(file: BinaryIO) -> bytes:
 
 def _check_guess(name: str, encoding: str, confidence: float, evidence: bytes) -> None:
     text = evidence.decode(encoding, errors="replace")
-    line = re.search(r"[^\r\n]{0,30}[^\0-\x7f][^\r\n]{0,40}", text[: 2 * HEAD_BYTES])
-    shown = f":\n    {line[0].strip()}" if line else "."
     if text.isascii():
         return
+    line = re.search(r"[^\r\n]{0,30}[^\0-\x7f][^\r\n]{0,40}", text[: 2 * HEAD_BYTES])
+    shown = f":\n    {line[0].strip()}" if line else "."
     is_windows_1252 = text == evidence.decode("cp1252", errors="replace")
     if confidence < (SURE_OF_WINDOWS_1252 if is_windows_1252 else SURE):
         refuse_in_doubt(

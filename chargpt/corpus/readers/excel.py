@@ -46,6 +46,7 @@ class Workbook:
         self.elsewhere[HIDDEN] = hidden
         taken = {name: sheets[name] for (name,), _ in pool.taken}
         self.has_header = any(sheet.has_header for sheet in taken.values())
+        self.names = self.names or [name for sheet in taken.values() for name in sheet.names]
         self.notes = [f"in {name!r}, {note}" for name in taken for note in taken[name].notes]
 
 
