@@ -106,3 +106,16 @@ def test_a_format_2_run_on_a_misread_file_is_told_what_changed_and_how_to_go_on(
     (refusal := cli("train", "--resume", "--out-dir=run")).refused("a web page gives its text")
     assert cli("train", *shlex.split(refusal.err.splitlines()[-1])[2:]).status == 0
     assert cli("report", "run").status == cli("sample", "--checkpoint=run").status == 0
+
+
+@pytest.mark.parametrize("data", ["all", "all/b.txt"])
+def test_a_run_that_began_on_a_doubtful_guess_resumes(cli, monkeypatch, data):
+    Path("all").mkdir()
+    Path("all/a.txt").write_text(TEXT)
+    Path("all/b.txt").write_bytes(f"Café. {TEXT}".encode("cp1252"))
+    began = train(data=data, out_dir="began on it")
+    monkeypatch.setattr("chargpt.corpus.encodings.SURE_OF_WINDOWS_1252", 2)
+    cli("data", "all/b.txt").refused("--encoding")
+    for folder in (began, train(data="all", out_dir="skipped it")):
+        assert cli("train", "--resume", f"--out-dir={folder}", "--max-iters=8").status == 0
+        assert cli("eval", f"--checkpoint={folder}").status == 0

@@ -22,6 +22,11 @@ CORRECTED = {
     (".pdf",): "a PDF's ligatures, broken words and page numbers are mended",
     (".docx",): "a Word file's tracked changes and inner tables are read",
 }
+WITH_HIDDEN_PARTS = (".xlsx", ".xlsm", ".xls", ".ods", ".docx", ".epub", ".html", ".htm", ".xhtml")
+CORRECTED_IN_FORMAT_3 = {
+    WITH_HIDDEN_PARTS: "hidden text is left out",
+    (".json", ".jsonl", ".ndjson", ".js", ".parquet"): "text that looks garbled is left as it is",
+}
 
 
 def migrated(stored: dict[str, Any], format_version: int) -> dict[str, Any]:
@@ -44,10 +49,13 @@ def for_other_files(values: dict[str, Any]) -> dict[str, Any]:
 
 def corrections_since(saved: Settings) -> str:
     """A sentence on what may make today's reading of a run's files differ from its own."""
-    if saved.legacy_reading or not saved.legacy_folders:
+    if saved.legacy_reading:
         return ""
     tops = list(map(Path, (*saved.data, *saved.val_data)))
     suffixes = {inner_suffix(path) for top in tops for path in (top, *top.rglob("*"))}
-    changes = [change for kinds, change in CORRECTED.items() if suffixes.intersection(kinds)]
-    changes += ["a separator like --- only cuts on a line of its own"] * bool(saved.separator)
-    return f" Since the release that began it, {'; '.join(changes)}." if changes else ""
+    corrected = [*CORRECTED.items()] if saved.legacy_folders else []
+    corrected += CORRECTED_IN_FORMAT_3.items()
+    changes = [change for kinds, change in corrected if suffixes.intersection(kinds)]
+    if saved.legacy_folders and saved.separator:
+        changes.append("a separator like --- only cuts on a line of its own")
+    return f" If an earlier release began it: now {'; '.join(changes)}." if changes else ""

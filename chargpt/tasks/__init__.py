@@ -1,8 +1,11 @@
 """For each kind of task: settings to model, loss, batches, validation and samples."""
 
+from contextlib import suppress
 from functools import partial
 
 from chargpt.compat.format2_files import with_its_own_files
+from chargpt.corpus.reading import taking_best_guesses
+from chargpt.errors import UserError
 from chargpt.settings import Settings
 from chargpt.tasks.base import Task, Vocabulary
 from chargpt.tasks.lines import LinesTask
@@ -24,7 +27,13 @@ def load_task(settings: Settings, known: Vocabulary | None = None, fingerprint: 
     `fingerprint` is that of a stored run's data.
     """
     load = partial(TASKS[settings.task], settings, known or {})
-    return with_its_own_files(load, settings, fingerprint) if fingerprint else load()
+    if not fingerprint:
+        return load()
+    # The run may have begun on a guess that would now be refused. Its fingerprint vouches for that.
+    with suppress(UserError), taking_best_guesses():
+        if (task := with_its_own_files(load, settings, fingerprint)).fingerprint == fingerprint:
+            return task
+    return with_its_own_files(load, settings, fingerprint)
 
 
 def least_parameters(settings: Settings, vocab_size: int) -> int:
