@@ -1,23 +1,34 @@
 import http.client
+import json
 import math
+import random
 import re
+import shlex
 import shutil
 import signal
+from contextlib import closing, redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
-from conftest import TEXT, AtStep, flags, page_of, train
+from conftest import TEXT, AtStep, flags, page_of, posix_only, records, train
 
 from chargpt import limits
 from chargpt.corpus.baselines import ngram_losses
-from chargpt.corpus.copying import copied_positions
-from chargpt.errors import Interrupted
+from chargpt.corpus.copying import CopyFinder, copied_positions
+from chargpt.corpus.stand_ins import with_stand_ins
+from chargpt.corpus.tokenizers import Tokenizer
+from chargpt.errors import Interrupted, UserError
+from chargpt.monitor.progress import Display
 from chargpt.page import live
 from chargpt.page.document import page_data
-from chargpt.page.run_data import describe_run
-from chargpt.page.server import PageServer
+from chargpt.page.report import report_data
+from chargpt.page.run_data import describe_run, outline_run
+from chargpt.page.server import PageServer, new_channel, save_channel, saved_channel
+
+NAMES = [f"{first}{last}" for first in ("an", "em", "li", "zo") for last in ("a", "ra", "y")]
 
 
 def test_baselines_of_a_text_that_alternates():
@@ -101,26 +112,82 @@ def test_the_default_model_makes_a_page_under_8_megabytes(cli):
     assert 1e6 < Path("model.html").stat().st_size < 8e6
 
 
-def test_the_server_gives_its_page_to_this_machine_and_nothing_else():
-    server = PageServer(lambda: page_data("</script> mine"))
-
-    def get(path, host=None):
-        connection = http.client.HTTPConnection(*server.server_address)
-        connection.request("GET", path, headers={} if host is None else {"Host": host})
-        response = connection.getresponse()
+def get(address, host=None):
+    parts = urlsplit(address)
+    connection = http.client.HTTPConnection(parts.hostname, parts.port)
+    headers = {} if host is None else {"Host": host}
+    connection.request("GET", f"{parts.path}?{parts.query}", headers=headers)
+    with closing(connection), connection.getresponse() as response:
         return response.status, response.read().decode()
 
-    try:
+
+@pytest.fixture
+def opened(monkeypatch):
+    """What each browser that is opened has on its command line."""
+    addresses = []
+    monkeypatch.setattr(live, "_open_browser", addresses.append)
+    return addresses
+
+
+def test_the_server_gives_its_page_for_its_key_and_nothing_else():
+    with closing(PageServer(lambda: page_data("</script> mine"))) as server:
+        root, key = server.address.split("/?")
         assert server.server_address[0] == "127.0.0.1"
-        status, page = get("/")
+        status, page = get(server.address)
         assert status == 200 and "\\u003c/script> mine" in page
-        assert get("/", "localhost:1234")[0] == 200
+        assert get(server.address, "localhost:1234")[0] == 200
+        for wrong in ("", "key=", key[:-1], f"{key}0", "key=%C3%A9", f"key={server.salt}"):
+            assert get(f"{root}/?{wrong}")[0] == get(f"{root}/events?{wrong}")[0] == 403
+        hello = get(f"{root}/hello?challenge={server.salt}")[1]
+        assert not any(part in hello for part in (server.key, server.channel.secret, "mine"))
         for host in ("example.com", "127.0.0.1.example.com", "localhost@example.com", ""):
-            assert get("/", host)[0] == get("/events", host)[0] == 403
+            assert get(server.address, host)[0] == get(f"{root}/events?{key}", host)[0] == 403
         for path in ("/text.txt", "/../text.txt", "/events/..", "/main.js"):
-            assert get(path)[0] == 404
-    finally:
-        server.close()
+            assert get(f"{root}{path}?{key}")[0] == 404
+
+
+def test_a_key_ends_with_its_process_and_a_secret_with_its_port():
+    with closing(PageServer(lambda: page_data("mine"))) as first:
+        pass
+    with closing(PageServer(lambda: page_data("mine"), first.channel)) as second:
+        assert second.channel == first.channel
+        assert (get(first.address)[0], get(second.address)[0]) == (403, 200)
+        with closing(PageServer(lambda: page_data("mine"), first.channel)) as displaced:
+            assert displaced.channel.secret != first.channel.secret
+            assert get(displaced.address)[0] == 200
+
+
+@posix_only
+def test_the_key_is_on_no_command_line_and_in_no_file_that_others_can_read(capsys, opened):
+    with live.LivePage("mine", [[train()]]) as page:
+        address, secret = capsys.readouterr().out.split()[-1], page.snapshot()["served"]["secret"]
+        key = address.partition("key=")[2]
+        files = {path: path.read_bytes() for path in Path.cwd().rglob("*") if path.is_file()}
+        telling = [path for path in files if re.search(f"{key}|{secret}".encode(), files[path])]
+        assert [path.stat().st_mode & 0o777 for path in telling] == [0o600] * 2
+        (redirect,) = (path for path in telling if [path.as_uri()] == opened)
+        assert key not in opened[0] and address in redirect.read_text()
+    assert not redirect.exists()
+
+
+@posix_only
+@pytest.mark.parametrize("mode", [0o644, 0o600])
+def test_the_key_is_kept_out_of_a_log_that_others_can_read(opened, mode):
+    with open("train.log", "w") as log, redirect_stdout(log):
+        Path("train.log").chmod(mode)
+        with live.LivePage("mine", [[train()]]):
+            log.flush()
+            place = Path("train.log").read_text().split()[-1]
+            assert ("key=" in place) == (mode == 0o600)
+            assert "key=" in place or "key=" in Path(place).read_text()
+
+
+@posix_only
+def test_a_secret_that_others_could_read_is_not_used_again():
+    save_channel(Path("run"), channel := new_channel())
+    assert saved_channel(Path("run")) == channel and not saved_channel(Path("other"))
+    next(Path("cache").glob("watch-*")).chmod(0o644)
+    assert not saved_channel(Path("run"))
 
 
 def test_watching_opens_a_browser_and_spares_a_page_of_the_users(cli, monkeypatch):
@@ -130,6 +197,148 @@ def test_watching_opens_a_browser_and_spares_a_page_of_the_users(cli, monkeypatc
     monkeypatch.setattr(live, "FAREWELL_SECONDS", 0)
     Path("mine").mkdir()
     Path("mine/report.html").write_text("mine")
-    out = cli("train", *flags(), "--watch", "--out-dir=mine").out
-    assert opened == re.findall(r"http://127\.0\.0\.1:\d+/", out) != []
+    assert cli("train", *flags(), "--watch", "--out-dir=mine").status == 0
+    assert [urlsplit(address).scheme for address in opened] == ["file"]
     assert Path("mine/report.html").read_text() == "mine"
+
+
+def test_the_live_page_follows_a_run_that_moves(opened):
+    told = []
+    inner = Display()
+    inner.move = told.append
+    with live.Watched(inner) as display:
+        display.begin(train(out_dir="old"), dict)
+        before = display.page.snapshot()
+        Path("old").rename("new")
+        assert display.page.snapshot()["runs"] == before["runs"] != []
+        display.move(Path("new"))
+        after = display.page.snapshot()
+    assert told == [display.folder] == [Path("new")] and after["title"] == "new"
+    assert after["served"]["to_report"].endswith("new") and Path("new/report.html").exists()
+    assert saved_channel(Path("new").resolve()).secret == before["served"]["secret"]
+    assert not Path("old").exists()
+
+
+def test_the_live_page_follows_a_comparison_that_moves_and_outlasts_one_that_is_gone(opened):
+    arms = [[train(out_dir=f"old/{name}")] for name in "ab"]
+    with live.LivePage("two", arms, ["a", "b"]) as page:
+        Path("old").rename("new")
+        assert page.snapshot()["runs"] == []
+        page.arms = [[Path("new", name)] for name in "ab"]
+        assert [run["arm"] for run in page.snapshot()["runs"]] == ["a", "b"]
+        assert page.snapshot()["served"]["to_report"].endswith("new")
+        shutil.rmtree("new")
+        assert len(page.snapshot()["runs"]) == 2
+
+
+def test_a_timed_run_that_is_extended_counts_its_earlier_time(clock, opened):
+    page, seen = live.LivePage("run", [[Path("run")]]), []
+    train(out_dir="run", max_minutes=0.5)
+    look = AtStep(records("run")[-1]["step"] + 1, lambda: seen.append(page.snapshot()))
+    train(look, resume=True, out_dir="run", max_minutes=1, log_interval=1)
+    assert seen[0]["live"]["share"] == pytest.approx(0.5, abs=0.05)
+    assert seen[0]["live"]["last_step"] == pytest.approx(records("run")[-1]["step"], rel=0.1)
+
+
+def run_as_shown(cli, command):
+    _, script, *words = shlex.split(command)
+    return cli(*words) if Path(script).name == "chargpt" else cli(Path(script).stem, *words)
+
+
+def test_the_command_that_a_report_shows_resumes_its_own_run(cli):
+    folders = Path("checkpoints/it's older"), Path("checkpoints/newer")
+    for folder in folders:
+        with pytest.raises(Interrupted):
+            train(AtStep(2, lambda: signal.raise_signal(signal.SIGINT)), out_dir=folder)
+    assert "command" not in outline_run(folders[0])
+    assert run_as_shown(cli, describe_run(folders[0])["command"]).status == 0
+    assert [outline_run(folder)["status"] for folder in folders] == ["finished", "interrupted"]
+
+
+def test_the_other_commands_that_a_report_shows_name_their_run_too(cli):
+    folder = train(learning_rate=1e-9)
+    train()
+    assert "text.txt" in run_as_shown(cli, describe_run(folder)["command"]).out
+    Path("text.txt").rename("moved.txt")
+    command = describe_run(folder)["note"].splitlines()[-1]
+    assert run_as_shown(cli, command.replace("PATH", "moved.txt")).status == 0
+    assert page_of(folder / "report.html")["runs"][0]["surprise"]
+
+
+def test_an_overlay_replaces_no_other_page(cli):
+    first, second, third = (train(out_dir=name) for name in "abc")
+    sets = [first], [first, second], [first, third], [first, second]
+    paths = [cli("report", *folders).out.split()[-1] for folders in sets]
+    shown = ["".join(run["name"] for run in page_of(path)["runs"]) for path in paths]
+    assert shown == ["a", "ab", "ac", "ab"] and len(set(paths)) == 3
+
+
+def test_items_count_as_copied_though_their_list_was_read_as_running_text():
+    Path("text.txt").write_text("\n".join(random.Random(0).choices(NAMES, k=2000)))
+    folder = train(task="text", max_iters=100, learning_rate=0.02)
+    assert describe_run(folder)["copying"]["share"] > 0.5
+    speaker = next(line for line in TEXT.splitlines() if 3 < len(line) < 12)
+    assert CopyFinder(TEXT).share([speaker]) == 0  # a play is no list
+
+
+def scored_on(folder, digest, left_out=0):
+    validation = {"digest": digest, "left_out": left_out, "of": 600, "unit": "characters"}
+    log = records(folder)
+    log[0].pop("validation", None)
+    log[0] |= {"validation": validation | {"seen": False}} if digest else {}
+    (folder / "metrics.jsonl").write_text("".join(f"{json.dumps(record)}\n" for record in log))
+    return folder
+
+
+def test_runs_are_drawn_together_only_if_they_were_scored_on_one_text():
+    def corpora(*folders):
+        return [run["corpus"] for run in report_data(folders)["runs"]]
+
+    Path("other.txt").write_text(TEXT[100:])
+    whole, cut = scored_on(train(), "5eed"), scored_on(train(), "c0de", left_out=99)
+    same_text = scored_on(train(data="other.txt"), "5eed")
+    in_bytes, earlier = scored_on(train(tokenizer="byte"), "5eed"), scored_on(train(), None)
+    assert corpora(whole, cut, same_text, in_bytes) == [0, 1, 0, 2]
+    assert corpora(whole, cut, earlier) == [0, 1, 0]
+    page = live.LivePage("live", [[whole], [cut], [same_text]], "abc")
+    assert [run["corpus"] for run in page.snapshot()["runs"]] == [0, 1, 0]
+    outline = outline_run(cut)
+    assert outline["held_out"]["left_out"] == 99 and "c0de" not in json.dumps(outline)
+
+
+def test_weights_that_are_refused_leave_the_curves_and_the_reason(cli, monkeypatch):
+    def refuse(_):
+        raise UserError("They are of other code.")
+
+    folder = train()
+    for module in ("report", "run_data"):
+        monkeypatch.setattr(f"chargpt.page.{module}.load", refuse)
+    assert cli("report").status == 0
+    data = page_of(folder / "report.html")
+    (run,) = data["runs"]
+    assert run["curves"]["val_loss"] and not data["model"] and "surprise" not in run
+    assert "other code" in run["note"] and "other code" in data["notices"][0]
+
+
+@pytest.mark.parametrize(
+    ("known", "typed", "read"),
+    [
+        ("an", "Anna ", "anna"),
+        ("zoe", "Zoë", "zoe"),
+        ("zoeë", "ZOË", "zoë"),
+        ("so.- ", "so… so — so", "so... so - so"),
+        ("so—", "so-so", "so—so"),
+        ("Aaeostr", "Æstraße", "Aestrasse"),
+        ('"a', "«a»", '"a"'),
+        ("αβ", "ά", "α"),
+    ],
+)
+def test_a_prompt_is_read_as_the_nearest_characters_and_that_is_said(caplog, known, typed, read):
+    assert with_stand_ins(typed, Tokenizer(known)) == read and caplog.records
+
+
+@pytest.mark.parametrize("typed", [" ", "が", "…", "😀"])
+def test_what_has_nothing_near_it_is_still_refused(typed):
+    tokenizer = Tokenizer("aか")
+    with pytest.raises(UserError):
+        tokenizer.encode(with_stand_ins(typed, tokenizer))

@@ -1,5 +1,7 @@
 """Show one run, several overlaid, or a comparison, in one HTML file that needs no network."""
 
+import os
+import zlib
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -27,6 +29,14 @@ def _corpus_files(folders: Sequence[Path]) -> Iterator[Path]:
         yield from map(Path, (*settings.data, *settings.val_data))
 
 
+def _default_path(folders: Sequence[Path]) -> Path:
+    """Each set of runs has a file of its own, so that no page takes another's place."""
+    if len(folders) == 1:
+        return folders[0] / REPORT
+    paths = b"\0".join(os.fsencode(folder.resolve()) for folder in folders)
+    return folders[0] / f"overlay-{zlib.crc32(paths):08x}.html"
+
+
 def main(argv: Sequence[str]) -> None:
     parser = Parser(__doc__, usage="%(prog)s [RUN ... | COMPARISON] [options]")
     add = parser.add_argument
@@ -37,7 +47,8 @@ def main(argv: Sequence[str]) -> None:
         metavar="RUN",
         help="Run folders, or one comparison's folder. (default: the newest run)",
     )
-    add("--out", type=Path, help=f"The file to write. (default: {REPORT} in the first folder)")
+    default = f"{REPORT} in the folder; for several runs, overlay-*.html in the first one's"
+    add("--out", type=Path, help=f"The file to write. (default: {default})")
     add("--overwrite", action="store_true", help="Replace --out even if it is no report.")
     add("--data", nargs="+", metavar="PATH", help="Where the corpus is now, if it has moved.")
     add("--val-data", nargs="+", metavar="PATH", help="The same for the validation files.")
@@ -46,7 +57,7 @@ def main(argv: Sequence[str]) -> None:
     given = {"data": arguments.data, "val_data": arguments.val_data}
     moved = {name: absolute_paths(paths) for name, paths in given.items() if paths}
     new_places = [locate(source) for paths in moved.values() for source in paths]
-    path = arguments.out or folders[0] / REPORT
+    path = arguments.out or _default_path(folders)
     if path.suffix not in (".html", ".htm"):
         raise UserError(f"--out must end in .html, not {path.name!r}.")
     if not may_replace(path):

@@ -2,12 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from chargpt.corpus.lists import is_list
+
 COPY_NATS = 64  # a match counts as a copy from this much unigram information: ~20 English letters
 MOST_CORPUS_TOKENS = 20_000_000  # searched for copies, and counted for the baselines
+_JUDGED_CHARACTERS = 100_000  # enough to tell a list by
 _BASE = 0x9E3779B97F4A7C15
 _NO_CHARACTER = 0x110000
 
@@ -18,8 +21,10 @@ class CopyFinder:
     It goes by characters, so that the answer is the same whatever the model's tokens are.
     """
 
-    def __init__(self, corpus: str, items: Iterable[str] = ()) -> None:
+    def __init__(self, corpus: str, items: Sequence[str] = ()) -> None:
         self._corpus = code_points(corpus)
+        if not items and is_list(corpus[:_JUDGED_CHARACTERS]):  # it was read as running text
+            items = [corpus]
         self._lines = {line.strip() for item in items for line in item.split("\n")} - {""}
         shares = np.bincount(self._corpus) / max(1, len(corpus))
         self.span = copy_span(-(shares * np.log(shares.clip(1e-12))).sum())

@@ -10,23 +10,38 @@ from chargpt.corpus.tokenizers import Tokenizer, name_tokens
 
 log = logging.getLogger(__name__)
 
-StandIns = dict[str, tuple[str, str]]  # for each character: at a word's start, and anywhere else
+# For each character: at a word's start, and anywhere else. That may be several, or none.
+StandIns = dict[str, tuple[str, str]]
 
 SPACES = " \u00a0\u3000\u202f\u205f" + "".join(map(chr, range(0x2000, 0x200B)))
-ALIKE = ("'’‘ʼ‚", '"”“„', SPACES)  # the plainest first
-OPENING, BEFORE_A_WORD = "‘“", "([{"
+ALIKE = ("'’‘ʼ‚", '"”“„»«', "-–—―‐‑‒−", SPACES)  # the plainest first
+OPENING, BEFORE_A_WORD = "‘“«", "([{"
 WIDTH_FORMS = range(0xFF00, 0xFFEF)
+# Latin, Greek and Cyrillic letters, ligatures and the ellipsis. Elsewhere a mark is no mere accent.
+DECOMPOSED = (*range(0xC0, 0x2B0), *range(0x386, 0x500), *range(0x1E00, 0x1FBD), 0x2026)
+DECOMPOSED += (*range(0xFB00, 0xFB07),)
+SPELT_OUT = {"ß": "ss", "æ": "ae", "œ": "oe", "ø": "o", "ł": "l", "đ": "d", "ð": "d", "þ": "th"}
 
 
 def stand_ins(tokenizer: Tokenizer) -> StandIns:
     """Only a model of characters lacks any."""
-    known = tokenizer.ids.keys() if tokenizer.kind == "char" else set()
+    if tokenizer.kind != "char":
+        return {}
+    known = tokenizer.ids.keys()
     cases = {case for token in known for case in (token, token.lower(), token.upper())}
     table = {}
-    for typed in sorted(_kin().keys() | cases):
-        if len(typed) == 1 and typed not in known and (found := list(_known_kin(typed, known))):
+    for typed in sorted((_kin().keys() | _plain_spellings().keys() | cases) - known):
+        if len(typed) > 1:
+            continue
+        if found := list(_known_kin(typed, known)):
             opening = [kin for kin in found if kin in OPENING and not found[0].isascii()]
             table[typed] = (opening + found)[0], found[0]
+        elif typed in SPACES:  # as in a list of names
+            table[typed] = "", ""
+        elif plain := _plain_spellings().get(typed):
+            parts = [part if part in known else next(_known_kin(part, known), "") for part in plain]
+            if all(parts):
+                table[typed] = "".join(parts), "".join(parts)
     return table
 
 
@@ -41,10 +56,19 @@ def with_stand_ins(text: str, tokenizer: Tokenizer) -> str:
         spelled.append(opening if before.isspace() or before in BEFORE_A_WORD else other)
         if character in table:
             changes[character] = spelled[-1]
-    if changes and not tokenizer.unknown("".join(spelled)):
-        stands = ", ".join(map(repr, list(changes.values())[:8]))
-        log.warning(f"The model has no {name_tokens(changes)}, so it reads {stands}.")
-    return "".join(spelled)
+    if not (read := "".join(spelled)):  # an empty stop or source would mean something else
+        return text
+    if not tokenizer.unknown(read):
+        _tell(changes)
+    return read
+
+
+def _tell(changes: dict[str, str]) -> None:
+    if replaced := {typed: read for typed, read in changes.items() if read}:
+        stands = ", ".join(map(repr, list(replaced.values())[:8]))
+        log.warning(f"The model has no {name_tokens(replaced)}, so it reads {stands}.")
+    if dropped := [typed for typed in changes if typed not in replaced]:
+        log.warning(f"The model has no {name_tokens(dropped)}, so that is left out.")
 
 
 def _known_kin(typed: str, known: Set[str]) -> Iterator[str]:
@@ -62,3 +86,15 @@ def _kin() -> dict[str, str]:
             group = groups.get(plain, plain) + form
             groups |= dict.fromkeys(group, group)
     return groups
+
+
+@cache
+def _plain_spellings() -> dict[str, str]:
+    """Letters without their accents, and what is written as one character but read as several."""
+    spellings = {typed.upper(): plain.title() for typed, plain in SPELT_OUT.items()} | SPELT_OUT
+    for typed in map(chr, DECOMPOSED):
+        parts = unicodedata.normalize("NFKD", typed)
+        plain = "".join(part for part in parts if not unicodedata.combining(part))
+        if plain.strip() and plain != typed:
+            spellings[typed] = plain
+    return spellings

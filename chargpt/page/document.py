@@ -43,14 +43,16 @@ def render(data: Record) -> str:
 
 def _without_scripts(data: Record) -> str:
     """What a mail's preview shows. The page's script takes it away."""
-    parts = [("h1", data["title"])]
+    parts, sample = [("h1", data["title"])], ""
     if welcome := data.get("welcome"):
         parts.append(("p", welcome["about"]))
-        parts += [("p", "It wrote this:"), ("pre", welcome["sample"])] * bool(welcome["sample"])
+        sample = welcome.get("sample", "")
     elif len(data["runs"]) == 1:
         (run,) = data["runs"]
         parts.append(("p", run["verdict"]["reason"]))
-        parts += [("pre", sample[:LONGEST_PREVIEW]) for _, sample in run["samples"][-1:]]
+        sample = run["samples"][-1][1] if run.get("samples") else ""
+    if sample := sample.strip("\n")[:LONGEST_PREVIEW].rstrip():
+        parts += [("p", "It wrote this:"), ("pre", sample)]
     parts.append(("p", HOW_TO_OPEN))
     return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for tag, text in parts)
 

@@ -17,7 +17,7 @@ from chargpt.monitor.metrics import Record
 
 CONFIG = ("n_layer", "n_head", "n_embd", "block_size", "ngram_rows")
 CONFIG_SWITCHES = ("activation", "position", "norm", "qk_norm", "causal")
-NO_SUBWORDS = "The page can't cut text into subwords (--tokenizer bpe). sample.py runs this model."
+NO_SUBWORDS = "The page can't cut text into subwords, which this model reads and writes."
 OWN_LOOP = "sample.py has been edited. The playground draws by the plain rule, without that edit."
 MOST_IN_FLOAT32 = 2_000_000  # parameters: with more, the page would be too large to mail
 CHECK_TOKENS, CHECK_LOGITS = 48, 200

@@ -13,7 +13,7 @@ from chargpt.monitor.metrics import Record
 from chargpt.ownership import METRICS, REPORT, is_report_of
 from chargpt.page.document import page_data, render
 from chargpt.page.playground import describe_model, sampling_notices
-from chargpt.page.run_data import corpus_of, describe_run, numbered_alike, outline_run
+from chargpt.page.run_data import corpora_of, describe_run, outline_run
 
 log = logging.getLogger(__name__)
 
@@ -74,11 +74,7 @@ def of_arm(run: Record, arm: str) -> Record:
 
 
 def _group(runs: list[Record], folders: Sequence[Path], colours: Sequence[int]) -> None:
-    keys = [
-        corpus_of(f, run["settings"]) if runs[1:] else 0
-        for f, run in zip(folders, runs, strict=True)
-    ]
-    for run, colour, corpus in zip(runs, colours, numbered_alike(keys), strict=True):
+    for run, colour, corpus in zip(runs, colours, corpora_of(folders, runs), strict=True):
         run |= {"colour": colour, "corpus": corpus}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from chargpt.corpus.locations import describe
 from chargpt.errors import ChargptError, UserError
+from chargpt.files import command_line
 from chargpt.loaded import LanguageModel, PointsModel, load
 from chargpt.monitor.metrics import (
     Record,
@@ -27,16 +28,13 @@ from chargpt.storage.folders import find_checkpoint, is_locked
 from chargpt.storage.status import saved_status
 
 MOST_POINTS = 400  # in one curve
-MOVED = (
-    "The corpus, {}, has moved or changed. If you still have it, give `chargpt report` its new "
-    "place, as --data (and --val-data)."
-)
+MOVED = "The corpus, {}, has moved or changed. If you still have it, give its new place:\n  {}"
 NOT_THE_CORPUS = "The files that were named can't be read, or are not the text of this run."
 CURVES = ("train_loss", "val_loss", "learning_rate", "chars_per_second")
 
 
 def outline_run(folder: Path, running: bool = False) -> Record:
-    """A Run, as far as the log and the config tell it."""
+    """A Run, as far as the log and the config tell it. Only its settings have paths."""
     if not (folder / CONFIG).is_file() or not (folder / METRICS).is_file():
         raise UserError(f"{folder} is not a run folder: it needs {METRICS} and {CONFIG}.")
     if not (records := read_records(folder / METRICS)):
@@ -64,10 +62,22 @@ def outline_run(folder: Path, running: bool = False) -> Record:
         "best": best_loss(records),
         "best_step": best_step(records),
         "on_subset": "subset_val_loss" in last,
+        "held_out": _held_out(records),
         "curves": {key: _thinned(points) for key, points in _curves(records).items()},
         "samples": _thinned(series(records, "sample")),
         "baselines": records[0].get("baselines", {}),
     }
+
+
+def _validation(records: list[Record]) -> Record:
+    """What the run was scored on. Logs of earlier releases don't say."""
+    return next((r["validation"] for r in reversed(records) if "validation" in r), {})
+
+
+def _held_out(records: list[Record]) -> Record | None:
+    """Without the digest, by which the reader of a shared page could confirm a text."""
+    logged = _validation(records)
+    return {key: logged[key] for key in ("left_out", "of", "unit", "seen")} if logged else None
 
 
 def _curves(records: list[Record]) -> dict[str, list[tuple[float, Any]]]:
@@ -86,7 +96,7 @@ def _curves(records: list[Record]) -> dict[str, list[tuple[float, Any]]]:
 
 def describe_run(folder: Path, moved: Record | None = None) -> Record:
     """The same, with what the checkpoint and the corpus add. `moved` has the corpus's new paths."""
-    run = outline_run(folder)
+    run = with_command(outline_run(folder), folder)
     try:
         _probe(folder, run, moved or {})
     except ChargptError as error:  # the curves are still worth showing
@@ -94,19 +104,54 @@ def describe_run(folder: Path, moved: Record | None = None) -> Record:
     return run
 
 
+def with_command(run: Record, folder: Path, *resume_flags: str) -> Record:
+    """The verdict names no path, so here its advice gets the command for this very run."""
+    folder, verdict = folder.resolve(), run["verdict"]
+    if verdict["kind"] == "stopped early":
+        command = command_line("train", "--resume", "--out-dir", folder, *resume_flags)
+        return run | {"verdict": verdict | {"advice": "Go on with it."}, "command": command}
+    for name in ("data", "compare"):
+        if f"`chargpt {name}`" in verdict["advice"]:
+            return run | {"command": command_line(name, "--config", folder / CONFIG)}
+    return run
+
+
+def corpora_of(folders: Sequence[Path], runs: Sequence[Record]) -> list[int]:
+    """Runs get the same number if their losses were measured on the same thing."""
+    if len(runs) == 1:
+        return [0]
+    pairs = [(folder, run["settings"]) for folder, run in zip(folders, runs, strict=True)]
+    if all(logged := [logged_corpus(*pair) for pair in pairs]):
+        return numbered_alike(logged)
+    # A run of an earlier release left nothing out, and logged no digest.
+    cut = [run["held_out"] and run["held_out"]["left_out"] for run in runs]
+    return numbered_alike(
+        [logged[at] if cut[at] else corpus_of(*pair) for at, pair in enumerate(pairs)]
+    )
+
+
+def logged_corpus(folder: Path, settings: Record) -> Hashable:
+    """The validation text and how it is cut into tokens; None if the log does not say."""
+    if not (digest := _validation(read_records(folder / METRICS)).get("digest")):
+        return None
+    names = ["task", "tokenizer", "target_tokenizer"]
+    if "bpe" in map(settings.get, names):  # subwords are learnt, or inherited
+        names += ["vocab_size", "data", "init_from"]
+    return digest, *(str(settings.get(name)) for name in names)
+
+
 def corpus_of(folder: Path, settings: Record) -> Hashable:
-    """Equal for two runs if their losses were measured on the same thing."""
+    """The same, as far as the whole corpus and the settings of its split tell it."""
     names = ["task", "tokenizer", "target_tokenizer"]
     names += ["vocab_size"] if settings.get("tokenizer") == "bpe" else []
     if not settings.get("val_data"):
-        names += (
-            ["val_fraction"] if settings.get("task") == "text" else ["val_fraction", "val_items"]
-        )
+        names += ["val_fraction", "val_split"]
+        names += [] if settings.get("task") == "text" else ["val_items"]
     split = [settings.get(name, getattr(DataSettings, name)) for name in names]
     try:
         return load_checkpoint(find_checkpoint(folder)).state["fingerprint"], *split
     except (UserError, KeyError):
-        return str(settings.get("data")), *split
+        return str(settings.get("data")), str(settings.get("val_data")), *split
 
 
 def numbered_alike(keys: Sequence[Hashable]) -> list[int]:
@@ -123,7 +168,9 @@ def _probe(folder: Path, run: Record, moved: Record) -> None:
         task = loaded.training_task(**moved)
     except UserError:
         paths = describe([*(loaded.settings.data), *loaded.settings.val_data])
-        raise UserError(NOT_THE_CORPUS if moved else MOVED.format(paths)) from None
+        flags = "--data", "PATH", *(("--val-data", "PATH") if loaded.settings.val_data else ())
+        command = command_line("report", folder.resolve(), *flags)
+        raise UserError(NOT_THE_CORPUS if moved else MOVED.format(paths, command)) from None
     run["baselines"] = task.baselines
     if isinstance(loaded, PointsModel):
         return

@@ -1,17 +1,28 @@
-"""Serving one page and its updates, on the loopback address only."""
+"""Serving one page and its updates, on the loopback address, to whoever has the key.
 
+A key lasts as long as its process. An open tab also has a secret, which it never sends: with that
+it tells a resumed run from a stranger who has taken the port, and works out the new key.
+"""
+
+import hashlib
+import hmac
+import json
 import os
 import re
+import secrets
+import tempfile
 import threading
 import time
-import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 from socketserver import ThreadingTCPServer
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
 
+from chargpt.files import cache_folder
 from chargpt.monitor.metrics import Record
 from chargpt.page.document import render, to_json
 
@@ -22,35 +33,83 @@ FIRST_PAUSE, LATER_PAUSE, PAUSE_GROWTH = 0.5, 3.0, 1.1
 PAUSE_FACTOR = 100  # and at least this many times as long as one took, so training hardly slows
 NO_NEWS = "null"  # is sent too, so that the page can tell a quiet run from a lost one
 PORTS = range(20_000, 30_000)  # below those that systems hand out
+NO_KEY = "This page needs its key. Open the whole address that the command has printed."
 
 
-def events_path(name: str) -> str:
-    """A tab asks for its own run's stream, and so never shows another that has got its port."""
-    return f"/events?of={_number(name):x}"
+class Channel(NamedTuple):
+    """What the tabs that are open on a run know of its server."""
+
+    port: int
+    secret: str
 
 
-def _number(name: str) -> int:
-    return zlib.crc32(os.fsencode(name))
+def new_channel() -> Channel:
+    return Channel(secrets.choice(PORTS), secrets.token_hex())
+
+
+def saved_channel(run: Path) -> Channel | None:
+    with suppress(OSError, ValueError), open(_channel_file(run)) as file:
+        port, secret = file.read().split()
+        if is_private(file.fileno()) and int(port) in range(1 << 16):
+            return Channel(int(port), secret)
+    return None
+
+
+def save_channel(run: Path, channel: Channel) -> None:
+    """Not in the run's folder, which people copy. Without it, only an open tab is lost."""
+    path = _channel_file(run)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_privately(path.parent, f"{channel.port} {channel.secret}\n").replace(path)
+
+
+def _channel_file(run: Path) -> Path:
+    return cache_folder() / f"watch-{hashlib.sha256(os.fsencode(run)).hexdigest()[:16]}"
+
+
+def write_privately(folder: Path | None, text: str, suffix: str = "") -> Path:
+    """A new file that only this account can read. With no folder, it is a temporary one."""
+    descriptor, name = tempfile.mkstemp(suffix, ".watch-", folder)
+    with open(descriptor, "w") as file:
+        if is_private(descriptor):
+            file.write(text)
+            return Path(name)
+    os.unlink(name)
+    raise PermissionError(f"{Path(name).parent} keeps no permissions.")
+
+
+def is_private(descriptor: int) -> bool:
+    """Windows has no modes: there it goes by the folder, and we use the account's own."""
+    status = os.fstat(descriptor)
+    return os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & 0o077)
 
 
 class PageServer(ThreadingTCPServer):
-    """`/` is the page, and `/events` a stream of its data. There is nothing else."""
+    """`/` is the page, and `/events` a stream of its data. Only `/hello` needs no key."""
 
     daemon_threads = True
     allow_reuse_address = os.name == "posix"  # on Windows it would take a port that is in use
 
-    def __init__(self, snapshot: Callable[[], Record], name: str = "") -> None:
-        """One `name` asks for one port, so that an open tab finds its run again after a resume."""
+    def __init__(self, snapshot: Callable[[], Record], channel: Channel | None = None) -> None:
+        """With an earlier process's `channel`, it takes over that one's tabs."""
+        self.channel = channel or new_channel()
         try:
-            super().__init__(("127.0.0.1", PORTS[_number(name) % len(PORTS)]), _Handler)
+            super().__init__(("127.0.0.1", self.channel.port), _Handler)
         except OSError:
             super().__init__(("127.0.0.1", 0), _Handler)
-        self.event_paths = ("/events", events_path(name))
-        self.snapshot, self.address = snapshot, f"http://127.0.0.1:{self.server_address[1]}/"
+            # A new secret, or whoever has the old port could pass a tab's requests on to this one.
+            self.channel = new_channel()._replace(port=self.server_address[1])
+        self.snapshot, self.salt = snapshot, secrets.token_hex(16)
+        self.key = self.sign(f"key {self.salt}")
+        self.address = f"http://127.0.0.1:{self.channel.port}/?key={self.key}"
         self.last_data: Record | None = None
         self.ended = threading.Event()
         self.streams: list[threading.Thread] = []
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def sign(self, message: str) -> str:
+        """As web/following.js does."""
+        return hmac.digest(self.channel.secret.encode(), message.encode(), "sha256")[:16].hex()
 
     def end(self, data: Record, awaited: bool, seconds: float) -> None:
         """Give every open page the last data. `awaited`: a browser is on its way."""
@@ -77,13 +136,21 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self) -> None:
+        server, (path, _, query) = self.server, self.path.partition("?")
+        given = dict(parse_qsl(query))
         if not OWN_HOST.fullmatch(self.headers.get("Host", "")):
             self.send_error(HTTPStatus.FORBIDDEN)
-        elif self.path == "/":
-            page = render(self.server.snapshot()).encode()
+        elif path == "/hello":
+            proof = server.sign(f"hello {given.get('challenge')}")
+            self._begin("application/json")
+            self.wfile.write(json.dumps({"proof": proof, "salt": server.salt}).encode())
+        elif not hmac.compare_digest(given.get("key", "").encode(), server.key.encode()):
+            self.send_error(HTTPStatus.FORBIDDEN, explain=NO_KEY)
+        elif path == "/":
+            page = render(server.snapshot()).encode()
             self._begin("text/html; charset=utf-8")
             self.wfile.write(page)
-        elif self.path in self.server.event_paths:
+        elif path == "/events":
             self._begin("text/event-stream")
             self._stream()
         else:
@@ -93,6 +160,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(HTTPStatus.OK)
         self.send_header("Content-Type", content_type)
         self.send_header("Cache-Control", "no-store")
+        self.send_header("Referrer-Policy", "no-referrer")
         self.send_header("X-Content-Type-Options", "nosniff")
         self.end_headers()
 

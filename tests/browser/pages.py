@@ -9,6 +9,8 @@ import pytest
 from conftest import ROOT, flags, python
 from playwright.sync_api import expect, sync_playwright
 
+from chargpt.page.document import render
+
 expect.set_options(timeout=30_000)
 PHONE = {"width": 390, "has_touch": True, "is_mobile": True}
 HOSTILE = "</script><img src=x onerror=alert(1)><!-- $data 红楼梦 "
@@ -16,6 +18,11 @@ HOSTILE = "</script><img src=x onerror=alert(1)><!-- $data 红楼梦 "
 
 def address_of(place):
     return place if str(place).startswith("http") else Path(place).resolve().as_uri()
+
+
+def written(data, name="page.html"):
+    Path(name).write_text(render(data), "utf-8")
+    return name
 
 
 def report(cli, *folders):
@@ -66,12 +73,12 @@ def visit(chromium):
     """Opens a file or an address. No page may raise an error, or ask for anything elsewhere."""
     faults, pages = [], []
 
-    def open_page(place, width=1200, **options):
+    def open_page(place, width=1200, height=800, **options):
         address = address_of(place)
-        page = chromium.new_page(viewport={"width": width, "height": 800}, **options)
+        page = chromium.new_page(viewport={"width": width, "height": height}, **options)
         page.on("pageerror", lambda error: faults.append(error))
         page.on("dialog", lambda dialog: faults.append(dialog.message))
-        own = (address, "blob:", "data:")
+        own = (address.partition("?")[0], "blob:", "data:")
         page.on("request", lambda ask: ask.url.startswith(own) or faults.append(ask.url))
         page.goto(address)
         pages.append(page)

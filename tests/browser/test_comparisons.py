@@ -1,8 +1,8 @@
 from pathlib import Path
 
 import pytest
-from conftest import flags
-from pages import chromium, expect, fits_a_phone, visit  # noqa: F401
+from conftest import flags, page_of
+from pages import chromium, expect, fits_a_phone, visit, written  # noqa: F401
 
 pytestmark = pytest.mark.browser
 
@@ -45,6 +45,26 @@ def test_two_varied_settings_get_a_grid(cli, visit):
     cells = page.locator("#sweep td").all_inner_texts()
     assert len(cells) == 4 and all(cell in ranking for cell in cells)
     assert float(cells[2]) < float(cells[0])
+
+
+def test_an_arm_that_is_not_ranked_is_neither_first_nor_highlighted(cli, visit):
+    data = page_of(compared(cli, "--vary=learning_rate=0.002,0.02", "--vary=dropout=0,0.1"))
+    comparison = data["comparison"]
+    lowest, arms = comparison["order"][0], comparison["sweep"]["arms"]
+    name, arms[lowest]["ranked"] = comparison["arms"][lowest], False
+    comparison["unranked"] = ["It has seen the answers."]
+    page = visit(written(data))
+    expect(page.get_by_text("It has seen the answers.")).to_be_in_viewport()
+    rows = page.locator("#comparison table").first.locator("td:first-child").all_inner_texts()
+    assert rows[-1] == page.locator(".key button").all_inner_texts()[-1] == name
+    assert name not in page.inner_text("#surprise .source")
+    assert not page.locator("#sweep td").nth(lowest).get_attribute("style")
+    assert page.locator("#sweep td[style]").count() == 3
+
+    for arm in arms:
+        arm["ranked"] = False
+    page = visit(written(data))
+    assert "Best" not in page.inner_text("#comparison h2") and not page.locator("#sweep").count()
 
 
 def test_the_close_up_has_the_end_of_arms_of_any_length(cli, visit):

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import pytest
-from conftest import train
-from pages import PHONE, chromium, expect, exported, fits_a_phone, visit, write  # noqa: F401
+from conftest import page_of, train
+from pages import PHONE, chromium, expect, exported, fits_a_phone, visit, write, written  # noqa: F401
 
 import chargpt
 
@@ -73,6 +73,59 @@ def test_a_prompt_takes_the_stand_ins_that_sample_py_takes(letters, visit):
     assert page.get_by_text("never seen ’, so it reads '.").is_visible()
 
 
+def test_accents_dashes_and_an_ellipsis_are_read_as_the_nearest_characters(letters, visit):
+    page, lm, typed = visit(letters), chargpt.load(), "Zoë… so — he"
+    assert write(page, typed, 9) == ["zoe... so - he" + lm.generate(typed, 9, temperature=0)]
+    assert all(character in page.inner_text("#playground [role=status]") for character in "ë…—")
+
+
+@pytest.mark.parametrize("prompt", ["the", "the lord " * 99])
+def test_what_is_written_comes_into_view_on_a_small_phone(letters, visit, prompt):
+    page = visit(letters, **PHONE, height=560)
+    write(page, prompt, 100)
+    for index in (0, 99):
+        expect(page.locator("#output span:not(.typed)").nth(index)).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("has_the_clipboard_api", [True, False])
+def test_copy_takes_the_text_and_nothing_else(letters, visit, has_the_clipboard_api):
+    page = visit(letters)
+    expect(copy := page.get_by_role("button", name="Copy")).to_be_disabled()
+    if not has_the_clipboard_api:
+        page.evaluate("delete Navigator.prototype.clipboard")
+    (text,) = write(page, "the\nlord", 60, temperature=1)
+    copy.click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    (field := page.get_by_label("Prompt")).fill("")
+    field.press("Control+V")
+    expect(field).to_have_value(text)
+
+
+def test_a_friend_is_given_no_advice_that_is_for_the_owner(letters, visit):
+    data = page_of(letters)
+    data["runs"][0]["verdict"]["advice"] = "Try --max-iters."
+    data["runs"][0]["note"] = "Pass --data."
+    for shared in (True, False):
+        page = visit(written(data | {"shared": shared}))
+        shown = page.text_content("main")
+        assert [flag in shown for flag in ("--max-iters", "--data")] == [not shared] * 2
+        assert ".py" not in shown and ".toml" not in shown
+
+
+@pytest.mark.parametrize("welcome", [{}, {"sample": "", "prompts": []}], ids=["absent", "empty"])
+def test_the_page_of_a_private_text_is_whole_without_samples(letters, visit, welcome):
+    data = page_of(letters)
+    data["welcome"] = {"about": "A model."} | welcome
+    data["runs"][0]["samples"] = []
+    page = visit(written(data), **PHONE)
+    page.get_by_text("How it was trained").tap()
+    expect(page.locator("#loss .dot").first).to_be_visible()
+    assert page.locator("pre, .examples").count() == 0 and fits_a_phone(page)
+    assert len(write(page, "the", 9)[0]) == 12
+    still = visit(written(data), java_script_enabled=False)
+    assert "A model." in still.inner_text("main") and still.locator("pre").count() == 0
+
+
 def test_without_scripts_there_is_a_title_a_sample_and_how_to_open_it(letters, visit):
     page = visit(letters, **PHONE, java_script_enabled=False)
     assert page.inner_text("h1") == "Gran's letters" and len(page.inner_text("pre")) > 200
@@ -88,3 +141,6 @@ def test_a_lists_field_does_not_capitalise_and_writes_on_enter(cli, visit):
     field.press("Enter")
     expect(page.locator("#output .passage")).to_have_count(12)
     assert field.input_value() == "ab"
+    assert write(page, "Ab ", 2) == write(page, "ab", 2) != []
+    write(page, "ab ", 1)
+    expect(page.locator("#playground [role=status]")).not_to_be_empty()

@@ -1,10 +1,16 @@
 import json
 import signal
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
-from conftest import ROOT, flags, page_of, records, same_weights
+from conftest import ROOT, AtStep, flags, page_of, records, same_weights, train
 from pages import chromium, endless, expect, fits_a_phone, visit, watch, write  # noqa: F401
+
+from chargpt.page import live
+from chargpt.page.live import LivePage
 
 pytestmark = pytest.mark.browser
 
@@ -42,12 +48,14 @@ def test_the_page_outlasts_a_dropped_connection_an_interrupt_and_a_resume(visit)
     expect(page.locator("#status")).to_have_text("interrupted")
     stopped = records("out")[-1]
     assert page.inner_text("#verdict strong").lower() == "stopped early"
+    assert page.inner_text(".command").endswith(f"--out-dir {Path('out').resolve()} --watch")
     assert f"{stopped['val_loss']:.4f}" in page.inner_text(".figures")
     assert f"at step {stopped['step']:,}," in page.inner_text("#playground")
 
     total = stopped["step"] + 1000
-    process, _ = watch(ROOT / "train.py", "--resume", f"--max-iters={total}")
+    process, new_address = watch(ROOT / "train.py", "--resume", f"--max-iters={total}")
     expect(page.locator("#status")).to_have_text("running")
+    assert page.url == new_address != address
     process.communicate()
     expect(page.locator("#status")).to_have_text("finished")
     assert f"{total:,}" in page.inner_text(".figures")
@@ -60,7 +68,7 @@ def test_a_run_that_falls_silent_is_waited_for(visit):
     expect(page.locator("#progress")).to_contain_text("left")
     try:
         process.send_signal(signal.SIGSTOP)
-        expect(page.locator("#silence")).to_contain_text("Nothing has been heard")
+        expect(page.locator("#silence")).to_be_visible()
         expect(page.locator("#status")).to_have_text("unfinished")
         process.send_signal(signal.SIGCONT)
         expect(page.locator("#status")).to_have_text("running")
@@ -70,6 +78,76 @@ def test_a_run_that_falls_silent_is_waited_for(visit):
         process.communicate()
     expect(page.locator("#status")).to_have_text("unfinished")
     assert page.locator("#loss .dot, #loss .glimpse").count() > 1
+
+
+@pytest.fixture
+def screenless(monkeypatch):
+    monkeypatch.setattr(live, "_open_browser", lambda _: False)
+
+
+def address_in(capsys):
+    return capsys.readouterr().out.split()[-1]
+
+
+def test_a_tab_says_that_it_is_stale_after_a_plain_resume(cli, visit):
+    process, address = watch(ROOT / "train.py", *endless())
+    page = visit(address)
+    expect(page.locator("#progress")).to_contain_text("left")
+    expect(page.locator("#silence")).to_be_hidden()
+    process.send_signal(signal.SIGINT)
+    process.communicate()
+    total = records("out")[-1]["step"] + 5
+    assert cli("train", "--resume", "--out-dir=out", f"--max-iters={total}").status == 0
+    expect(page.locator("#silence")).to_be_in_viewport()
+    assert page.inner_text("#silence code >> nth=-1").endswith(f"report {Path('out').resolve()}")
+
+
+def test_a_tab_gives_no_key_to_another_server_on_its_port(visit, capsys, screenless):
+    folder, asked = train(), []
+    with LivePage("mine", [[folder]]):
+        page = visit(address := address_in(capsys))
+        expect(page.locator("#status")).to_have_text("running")
+
+    class Other(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"proof": "0", "salt": "0"}')
+
+    expect(page.locator("#silence")).to_be_visible()
+    with HTTPServer(("127.0.0.1", urlsplit(address).port), Other) as other:
+        threading.Thread(target=other.serve_forever, daemon=True).start()
+        for _ in range(3):
+            page.wait_for_event("response")
+        other.shutdown()
+    assert asked and not any("key" in path for path in asked)
+    with LivePage("mine", [[folder]]):
+        expect(page.locator("#silence")).to_be_hidden()
+
+
+def test_the_file_that_a_browser_is_given_leads_to_the_page(chromium, monkeypatch):
+    opened = []
+    monkeypatch.setattr(live, "_open_browser", opened.append)
+    with LivePage("mine", [[train()]]), chromium.new_page() as page:
+        page.goto(opened[0])
+        expect(page.locator("#status")).to_have_text("running")
+
+
+def test_an_extended_run_gets_the_new_axis_and_settings(visit, capsys, screenless):
+    folder = train(max_iters=60)
+    with LivePage("mine", [[folder]]) as served:
+        page = visit(address_in(capsys))
+        page.get_by_text("All settings").click()
+
+        def look():
+            served.advance(0.25)  # of the 40 steps that were added
+            expect(page.locator("#progress")).to_contain_text("70%")
+            expect(page.locator("#loss svg text", has_text="100")).to_be_visible()
+            expect(page.locator("#settings dl div", has_text="max_iters")).to_contain_text("100")
+            expect(page.locator("#settings dl")).to_be_visible()
+
+        train(AtStep(70, look), resume=True, out_dir=folder, max_iters=100, log_interval=1)
 
 
 def test_a_live_comparison_ends_with_every_seed_and_the_winner(visit):

@@ -88,9 +88,10 @@ def test_the_live_page_follows_an_interrupt_and_a_resume(browser):
     for words in (endless(), ["--resume"]):
         process, address = watch(ROOT / "train.py", *words)
         try:
-            if browser.current_url != address:
+            if words != ["--resume"]:
                 browser.get(address)
             wait_for(browser, "#progress", "left")
+            assert browser.current_url == address
         finally:
             process.send_signal(signal.SIGINT)
             process.communicate()

@@ -5,12 +5,25 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT, flags, records, train
-from pages import HOSTILE, chromium, expect, exported, fits_a_phone, report, visit, write  # noqa: F401
+from pages import (  # noqa: F401
+    HOSTILE,
+    chromium,
+    expect,
+    exported,
+    fits_a_phone,
+    report,
+    visit,
+    write,
+    written,
+)
 from test_verdicts import RUNS, SMALL
 
 import chargpt
 from chargpt.errors import DivergedError
+from chargpt.page.document import page_data
 from chargpt.page.live import LivePage
+from chargpt.page.report import report_data
+from chargpt.page.run_data import outline_run
 
 pytestmark = pytest.mark.browser
 
@@ -110,10 +123,69 @@ def test_runs_on_different_corpora_are_kept_apart(cli, visit):
     Path("other.txt").write_text("red green blue " * 99)
     runs = train(), train(seed=2), train(data="other.txt")
     page = visit(report(cli, *runs))
-    assert "can't be compared" in page.inner_text(".warning:visible")
+    assert [
+        table.locator("tbody tr").count() for table in page.locator(".listing table").all()
+    ] == [2, 1]
     charts = page.locator("#loss .chart").all()
     assert [chart.locator(".baseline").count() for chart in charts] == [3, 3]
-    assert visit(report(cli, *runs[:2])).locator(".warning:visible").count() == 0
+    assert visit(report(cli, *runs[:2])).locator(".listing table").count() == 1
+
+
+def test_each_finding_names_its_run_though_only_one_run_has_any(cli, visit):
+    runs = train(out_dir="first"), train(out_dir="second"), train(out_dir="third")
+    for name in ("best", "last"):
+        Path(f"first/{name}.safetensors").unlink()
+    for shown, last in ((runs[:2], "second"), (runs, "third")):
+        page = visit(report(cli, *shown))
+        for part in ("#surprise", "#attention", "#copying"):
+            assert "second" in page.inner_text(f"{part} .source")
+            page.locator(f"{part} > select").select_option(last, force=True)
+            assert last in page.inner_text(f"{part} .source")
+
+
+def test_a_short_runs_validation_line_is_one_line(cli, visit):
+    folder = train(max_iters=20, eval_interval=100)
+    lines = visit(report(cli, folder)).locator("#loss :is(.validation, .rough) polyline")
+    drawn = lines.evaluate_all(
+        "(all) => all.map((l) => [l.points.length, l.getAttribute('stroke-dasharray')])"
+    )
+    scored = sum("val_loss" in record for record in records(folder))
+    assert [line for line in drawn if line[0]] == [[scored, "none"]] and scored > 4
+
+
+@pytest.mark.parametrize("blank", ["\n" * 30, " \n\t"])
+def test_a_blank_sample_is_described(visit, blank):
+    data = report_data([train()])
+    (run,) = data["runs"]
+    run["samples"][-1] = run["steps"], blank
+    run["copying"]["pieces"] = [(blank, False)]
+    page = visit(written(data))
+    assert page.inner_text(".sample pre").strip() and page.inner_text("#copying pre").strip()
+    assert visit(written(data), java_script_enabled=False).locator("pre").count() == 0
+
+
+def test_the_page_says_what_the_validation_loss_is_of(visit):
+    data = report_data([train()])
+    (run,) = data["runs"]
+    run["held_out"] = {"left_out": 1234, "of": 5678, "unit": "characters", "seen": False}
+    page = visit(written(data))
+    assert "1,234 of 5,678 characters" in page.inner_text("#loss")
+    assert "held out" in page.inner_text(".legend")
+    run["held_out"] |= {"left_out": 0, "seen": True}
+    run["verdict"] = {"kind": "untested", "reason": "It was trained on it.", "advice": ""}
+    page = visit(written(data))
+    assert page.get_attribute("#verdict", "class") != "good"
+    assert not re.search("held out|unseen|not seen|5,678", page.inner_text("main"))
+
+
+def test_the_curves_alone_make_a_page(visit):
+    run = outline_run(train()) | {"settings": {}}
+    del run["samples"]
+    for shared in (False, True):
+        page = visit(written(page_data("A run", shared=shared, runs=[run])))
+        expect(page.locator("#verdict")).to_be_visible()
+        expect(page.locator("#loss .dot").first).to_be_visible()
+        assert page.locator("pre, #settings, #playground").count() == 0
 
 
 def test_what_python_writes_has_the_types_of_the_contract(cli):

@@ -1,7 +1,7 @@
 // What a comparison found: the winner, the table, the loss against what was varied, and the edit.
 
 import { Chart, valuesOf } from "./chart.js";
-import { colour, html, labelled, note, section, table } from "./dom.js";
+import { colour, html, labelled, note, section, table, warning } from "./dom.js";
 import { lossText } from "./format.js";
 import { listing } from "./overview.js";
 import { lossScale, settingScale } from "./scales.js";
@@ -10,21 +10,33 @@ import { lossScale, settingScale } from "./scales.js";
 /** @import { Comparison, Point, Run, Sweep } from "./contract.js" */
 /** @import { Child } from "./dom.js" */
 
+/** @type {(comparison: Comparison, arm: number) => boolean} */
+const isRanked = ({ sweep }, arm) => sweep?.arms[arm]?.ranked !== false;
+
+/**
+ * Their colours: the best first, and those that are not ranked last.
+ * @type {(comparison: Comparison) => number[]}
+ */
+export function armsInOrder(comparison) {
+  const { order = [] } = comparison;
+  return order.toSorted((a, b) => +isRanked(comparison, b) - +isRanked(comparison, a));
+}
+
 /** @type {(comparison: Comparison, runs: Run[]) => HTMLElement} */
-export function ranking(
-  { table: [headings, ...rows], verdicts, winner, arms = [], sweep, diff },
-  runs,
-) {
-  const cells = rows.map(([name, ...rest]) => [
-    arms.includes(name) ? labelled(name, arms.indexOf(name)) : name,
-    ...rest.map((cell) => cell.replace("± ", "±\u00a0")),
-  ]);
+export function ranking(comparison, runs) {
+  const { verdicts, winner, order = [], unranked = [], sweep, diff } = comparison;
+  const [headings, ...rows] = comparison.table;
+  const cells = armsInOrder(comparison).map((arm) => {
+    const [name, ...rest] = rows[order.indexOf(arm)];
+    return [labelled(name, arm), ...rest.map((cell) => cell.replace("± ", "±\u00a0"))];
+  });
   return section(
     "comparison",
-    "Best first",
+    order.some((arm) => isRanked(comparison, arm)) ? "Best first" : "The arms, not ranked",
     "Means ± standard deviations over the seeds.",
     winner ? html("p", { class: "verdict" }, winner) : null,
-    table(headings, cells),
+    unranked.map((reason) => warning(reason)),
+    table(headings, order.length ? cells : rows),
     html(
       "ul",
       {},
@@ -46,18 +58,21 @@ function meanScore(scores) {
   return scores.map(Number).reduce((a, b) => a + b) / scores.length;
 }
 
+/** @type {(arm: Sweep["arms"][number]) => number | null} */
+const rankedMean = ({ scores, ranked = true }) => (ranked ? meanScore(scores) : null);
+
 /** @type {(sweep: Sweep) => Child} */
 function lossAgainstValue({ measure, names: [name], arms }) {
   if (!arms.every(({ values }) => typeof values[0] === "number")) return null;
   const values = arms.map((arm) => Number(arm.values[0]));
   /** @type {(value: number, score: number | null) => Point[]} */
   const point = (value, score) => (score === null ? [] : [[value, score]]);
-  const means = arms.flatMap((arm, at) => point(values[at], meanScore(arm.scores)));
+  const means = arms.flatMap((arm, at) => point(values[at], rankedMean(arm)));
   /** @type {Line[]} */
-  const seeds = arms.map(({ scores }, at) => ({
+  const seeds = arms.map(({ scores, ranked = true }, at) => ({
     kind: "seeds",
     colour: colour(at),
-    points: scores.flatMap((score) => point(values[at], score)),
+    points: ranked ? scores.flatMap((score) => point(values[at], score)) : [],
     joined: [],
   }));
   if (!valuesOf(seeds).length) return null;
@@ -86,12 +101,13 @@ function lossAgainstValue({ measure, names: [name], arms }) {
 /** @type {(sweep: Sweep) => Child} */
 function lossGrid({ measure, names, arms }) {
   const [down, across] = [0, 1].map((at) => [...new Set(arms.map((arm) => `${arm.values[at]}`))]);
-  const ordered = arms.flatMap((arm) => meanScore(arm.scores) ?? []).sort((a, b) => a - b);
+  const ordered = arms.flatMap((arm) => rankedMean(arm) ?? []).sort((a, b) => a - b);
+  if (!ordered.length) return null;
   /** @type {(row: string, column: string) => HTMLElement} */
   const cell = (row, column) => {
     const arm = arms.find(({ values }) => `${values[0]}` === row && `${values[1]}` === column);
-    const mean = arm ? meanScore(arm.scores) : null;
-    if (mean === null) return html("td", {}, "diverged");
+    const mean = arm ? rankedMean(arm) : null;
+    if (mean === null) return html("td", {}, arm?.ranked === false ? "not ranked" : "diverged");
     const shade = Math.round(70 * (1 - ordered.indexOf(mean) / ordered.length) ** 2);
     return html("td", { style: `--shade:${shade}%` }, lossText(mean, 4));
   };

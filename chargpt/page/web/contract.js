@@ -7,7 +7,7 @@
  * @property {Progress | null} live While the work is still going on.
  * @property {Served | null} served If the page came from a run's own process.
  * @property {Welcome | null} welcome For someone who has been sent the page.
- * @property {boolean} shared Whether the page is for other people: the playground comes first.
+ * @property {boolean} shared Whether the page is for other people: the playground comes first, and no advice is shown.
  * @property {string[]} notices
  * @property {Run[]} runs
  * @property {Comparison | null} comparison
@@ -15,12 +15,12 @@
  */
 
 /** @typedef {"running" | "finished" | "interrupted" | "diverged" | "failed" | "unfinished"} Status */
-/** @typedef {{ share: number, seconds_left: number | null, run: string }} Progress */
-/** @typedef {{ events: string, saved: string, to_report: string, to_share: string }} Served */
-/** @typedef {{ about: string, sample: string, prompts: string[] }} Welcome */
+/** @typedef {{ share: number, seconds_left: number | null, run: string, last_step: number | null }} Progress */
+/** @typedef {{ secret: string, saved: string, to_report: string, to_share: string }} Served */
+/** @typedef {{ about: string, sample?: string, prompts?: string[] }} Welcome A private text has neither. */
 /**
- * @typedef {"learnt" | "still improving" | "overfitted" | "cheated" | "blew up" | "recovered"
- *   | "learnt nothing" | "no gain" | "stopped early" | "under way" | "unknown"} Kind
+ * @typedef {"learnt" | "still improving" | "overfitted" | "untested" | "cheated" | "blew up"
+ *   | "recovered" | "learnt nothing" | "no gain" | "stopped early" | "under way" | "unknown"} Kind
  */
 /** @typedef {{ kind: Kind, reason: string, advice: string }} Verdict As in run/verdict.py. */
 /** @typedef {[step: number, value: number]} Point */
@@ -34,15 +34,17 @@
  * @property {number} corpus Runs share it if their losses can be compared.
  * @property {Status} status
  * @property {Verdict} verdict
+ * @property {string} [command] That the advice speaks of, for this very run.
  * @property {string} unit What the model predicts: a character, or a token.
  * @property {boolean} fine_tuned
  * @property {number} steps
- * @property {number} seconds
+ * @property {number} seconds Elapsed: with start-up, evaluations and saves.
  * @property {number | null} best The lowest validation loss.
  * @property {number | null} best_step
  * @property {boolean} on_subset Whether the validation curve is of a part of the split.
+ * @property {HeldOut | null} held_out Null if the log does not say.
  * @property {Record<Curve, Point[]>} curves
- * @property {[step: number, text: string][]} samples
+ * @property {[step: number, text: string][]} [samples]
  * @property {Record<string, number>} baselines
  * @property {Record<string, unknown>} settings
  * @property {number} [checkpoint_step] Of the weights that were looked into.
@@ -50,6 +52,14 @@
  * @property {[text: string, loss: number | null][]} [surprise]
  * @property {AttentionMap[]} [attention]
  * @property {{ share: number, rule: string, pieces: [text: string, copied: boolean][] }} [copying]
+ */
+
+/**
+ * @typedef {object} HeldOut
+ * @property {number} left_out Of the validation split, as copies of training text.
+ * @property {number} of
+ * @property {string} unit
+ * @property {boolean} seen Whether the model was trained on what was scored.
  */
 
 /**
@@ -63,8 +73,9 @@
 
 /**
  * @typedef {object} Comparison
- * @property {string[][]} table Headings, and then a row for each arm, best first.
+ * @property {string[][]} table Headings, and then a row for each arm, as in `order`.
  * @property {string[]} verdicts
+ * @property {string[]} [unranked] The reasons why some arms, or all, are not ranked.
  * @property {string} [winner]
  * @property {string[]} [arms] Their names, by colour.
  * @property {number[]} [order] Their colours, best first.
@@ -76,7 +87,7 @@
  * @typedef {object} Sweep
  * @property {string} measure
  * @property {string[]} names Of the settings that were varied.
- * @property {{ values: unknown[], scores: (number | null)[] }[]} arms A score for each seed.
+ * @property {{ values: unknown[], scores: (number | null)[], ranked?: boolean }[]} arms By colour, with a score for each seed.
  */
 
 /**
@@ -117,7 +128,7 @@
  * @property {number | null} stop The id that ends a sample.
  * @property {number} longest Every item that the model learnt has fewer tokens than this.
  * @property {number} length An item that has not ended after so many tokens is cut off.
- * @property {Record<string, [atWordStart: string, elsewhere: string]>} stand_ins For characters that the model lacks.
+ * @property {Record<string, [atWordStart: string, elsewhere: string]>} stand_ins For characters that the model lacks: any number that it has.
  */
 
 export {};

@@ -40,6 +40,20 @@ export function section(id, title, explanation, ...content) {
   return html("section", { id }, html("h2", {}, title), note(explanation), ...content);
 }
 
+/**
+ * What a model wrote. An untrained one may write only blanks, which would look like nothing.
+ * @type {(text: string, content?: Child) => HTMLElement}
+ */
+export function sampleBox(text, content) {
+  if (!text.trim()) {
+    const blanks = /[^\n]/.test(text) ? "nothing but white space" : "nothing but line breaks";
+    return html("pre", { class: "note" }, `(${text ? blanks : "nothing"})`);
+  }
+  const [, breaks, rest] = text.match(/^(\n*)(.*)$/s) ?? ["", "", text];
+  const marked = [...breaks].map((character) => html("span", { class: "break" }, character));
+  return html("pre", {}, content ?? [...marked, rest]);
+}
+
 /** @type {(index: number) => string} */
 export const colour = (index) => `var(--colour-${index % 8})`;
 

@@ -11,7 +11,7 @@ import { evenScale, lossScale, stepScale } from "./scales.js";
 
 const MOST_TRAINING_CURVES = 4; // with more runs, they would hide the validation curves
 /** @type {Kind[]} */
-const OUT_OF_THE_RACE = ["blew up", "cheated", "learnt nothing"];
+const OUT_OF_THE_RACE = ["blew up", "cheated", "untested", "learnt nothing"];
 
 /** @typedef {{ lastStep: number, chosenStep: number, alone: boolean, picks: (run: Run) => boolean }} View */
 
@@ -40,8 +40,7 @@ export class Losses {
   draw(runs, view) {
     const picked = runs.some(view.picks) ? runs.filter(view.picks) : runs;
     const sound = preferring(picked, (run) => run.verdict.kind !== "blew up");
-    /** @type {Record<string, number>} */
-    const baselines = Object.assign({}, ...runs.map((run) => run.baselines));
+    const baselines = commonBaselines(runs);
     const levels = Object.values(baselines);
     /** @type {(some: Run[]) => Line[]} */
     const linesOf = (some) => some.flatMap((run) => lossLines(run, view, picked.length));
@@ -72,6 +71,7 @@ export class Losses {
           meaning(name, loss, runs[0]),
         ),
       ),
+      ...[...new Set(runs.flatMap(leftOut))].map(note),
       ...(runs.every((run) => run.fine_tuned) ? [note(FINE_TUNED)] : []),
       ...[...beyond].map((arm) => note(`${arm} blew up, and leaves the scale. Pick it to see it.`)),
     ];
@@ -125,6 +125,25 @@ export class Losses {
   }
 }
 
+/**
+ * Runs that share a validation text may each have their own training text, and so baselines.
+ * @type {(runs: Run[]) => Record<string, number>}
+ */
+function commonBaselines(runs) {
+  const all = runs.flatMap((run) => Object.entries(run.baselines));
+  return Object.fromEntries(
+    all.filter(([name, loss]) => all.every(([n, l]) => n !== name || Math.abs(l - loss) < 0.005)),
+  );
+}
+
+/** @type {(run: Run) => string[]} */
+function leftOut({ held_out: split }) {
+  if (!split?.left_out) return [];
+  return [
+    `The validation loss leaves out ${grouped(split.left_out)} of ${grouped(split.of)} ${split.unit}, which are copies of training text.`,
+  ];
+}
+
 const FINE_TUNED =
   "This run began from a model that had already learnt from other text, so its loss starts below that of guessing evenly.";
 
@@ -138,13 +157,13 @@ function meaning(name, loss, { unit }) {
     {
       "ln(vocab)": `Untrained, it guesses evenly among ${size} ${unit}s: ln ${size} = ${lossText(loss, 2)}.`,
       unigram: `Knowing only how common each ${unit} is (unigram).`,
-      bigram: `Counting pairs: knowing only the ${unit} before (bigram).`,
+      bigram: `Knowing only the ${unit} before (bigram).`,
     }[name] ?? `The ${name}.`
   );
 }
 
 /**
- * Glimpses are measured on less text than the evaluations, so no line joins the two.
+ * One line goes through every validation loss. Glimpses, being rougher, get hollow points on it.
  * @type {(run: Run, view: View, picked: number) => Line[]}
  */
 function lossLines(run, { alone, chosenStep, picks }, picked) {
@@ -161,18 +180,17 @@ function lossLines(run, { alone, chosenStep, picks }, picked) {
       kind: "training",
       points: train_loss,
     });
-  if (glimpses.length) {
-    const joined = [...evaluations.slice(0, 1), ...glimpses];
-    const marked = rough ? chosen : undefined;
-    lines.push({ ...look, kind: "rough", dashes: "2 4", points: glimpses, joined, marked });
-  }
   lines.push({
     ...look,
     kind: "validation",
     dashes: dashesOf(run),
     points: evaluations,
-    joined: evaluations.slice(glimpses.length ? 1 : 0),
+    joined: measured(run),
     marked: rough ? undefined : chosen,
   });
+  if (glimpses.length) {
+    const marked = rough ? chosen : undefined;
+    lines.push({ ...look, kind: "rough", points: glimpses, joined: [], marked });
+  }
   return lines;
 }

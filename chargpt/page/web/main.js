@@ -1,10 +1,9 @@
 // Puts the page together, and keeps it up to date while a run is live.
 
-import { ranking } from "./comparison.js";
+import { armsInOrder, ranking } from "./comparison.js";
 import { html, refill, warning } from "./dom.js";
 import { follow } from "./following.js";
-import { duration } from "./format.js";
-import { heading, results, settings } from "./overview.js";
+import { heading, results, settings, staleness } from "./overview.js";
 import { Playground } from "./playground.js";
 import { probes } from "./probes.js";
 import { Timeline } from "./timeline.js";
@@ -26,22 +25,22 @@ let shown = JSON.parse(embedded("data"));
 /** @type {Playground | null} */
 let playground = null;
 const header = html("header");
-const silence = html("p", { id: "silence", class: "warning", role: "alert" });
+const silence = html("p", { id: "silence", role: "alert" });
 const outcome = html("div");
 const play = html("div");
 const findings = html("div");
 const choices = html("div");
 const timeline = new Timeline();
+let shownSettings = "";
 
 /** @type {(data: PageData) => Run[]} */
 function bestFirst({ runs, comparison }) {
-  const order = comparison?.order ?? [];
+  const order = comparison ? armsInOrder(comparison) : [];
   return runs.toSorted((a, b) => order.indexOf(a.colour) - order.indexOf(b.colour));
 }
 
 /** @param {PageData} data */
 function show(data) {
-  const moreRuns = data.runs.length !== shown.runs.length;
   const runs = bestFirst(data);
   shown = data;
   document.title = data.live ? `${Math.floor(100 * data.live.share)}% ${data.title}` : data.title;
@@ -55,33 +54,42 @@ function show(data) {
   refill(outcome, data.comparison && ranking(data.comparison, runs), ...results(data));
   timeline.element.hidden = timeline.gaugesElement.hidden = !runs.length;
   timeline.update(runs, data.live);
-  // What a reader may have opened or chosen is left alone while the run goes on.
-  if (runs.length && (!data.live || moreRuns || !choices.firstChild))
-    refill(choices, settings(runs));
+  showSettings(runs);
   refill(findings, probes(runs));
   playground?.worker.terminate();
   playground = data.model && new Playground(data.model, embedded("worker"), data.welcome);
   refill(play, playground?.element ?? null);
 }
 
-/** @param {number} seconds */
-function sayIfSilent(seconds) {
-  const lost = seconds > 0 && shown.live !== null;
-  if (lost === silence.hidden) {
-    const unknown = { ...shown, live: null, status: /** @type {const} */ ("unfinished") };
-    refill(header, ...heading(lost ? unknown : shown));
-  }
-  silence.hidden = !lost;
-  silence.textContent = `Nothing has been heard from the run for ${duration(seconds)}. This page keeps listening, and takes it up again if it goes on, or is resumed with --watch.`;
+/**
+ * They are replaced only if they change, so that a reader can select them.
+ * @param {Run[]} runs
+ */
+function showSettings(runs) {
+  const text = JSON.stringify(runs.map((run) => [run.name, run.settings]));
+  if (text === shownSettings) return;
+  shownSettings = text;
+  refill(choices, settings(runs, choices.querySelector("details")?.open ?? false));
+}
+
+/** @param {Date | null} since */
+function sayIfSilent(since) {
+  if (silence.hidden === !since) return;
+  silence.hidden = !since;
+  const unknown = { ...shown, live: null, status: /** @type {const} */ ("unfinished") };
+  refill(header, ...heading(since && shown.live ? unknown : shown));
+  silence.className = shown.status === "finished" ? "note" : "warning";
+  if (since) refill(silence, staleness(shown, since));
 }
 
 const story = [outcome, timeline.element];
 const details = [findings, timeline.gaugesElement, choices];
 const apart = html("details", { id: "story" }, html("summary", {}, "How it was trained"));
 apart.hidden = !shown.runs.length;
-if (shown.shared) apart.append(...story, ...details);
-const body = shown.shared ? [play, apart] : [...story, play, ...details];
+const folded = shown.shared && (shown.model || shown.welcome);
+if (folded) apart.append(...story, ...details);
+const body = folded ? [play, apart] : [...story, play, ...details];
 silence.hidden = true;
 document.querySelector("main")?.replaceChildren(header, silence, ...body);
 show(shown);
-if (shown.served) follow(shown.served.events, show, sayIfSilent);
+if (shown.served) follow(shown.served.secret, show, sayIfSilent);

@@ -17,17 +17,21 @@ const EXPLANATIONS = {
   unfinished: "It has not reached its end: it was cut off, or is running elsewhere.",
 };
 
+const APART =
+  "These runs were scored on different validation texts or tokens, so each kind has a table and a chart of its own.";
+
 /** @type {(verdict: Verdict) => boolean} */
 export const isSound = ({ kind }) => [...GOOD, ...UNDECIDED].includes(kind);
 
 /** @type {(data: PageData) => Child[]} */
-export function heading({ title, status, live, served, notices }) {
+export function heading({ title, status, live, served, notices, shared }) {
+  const explanation = status && !shared && EXPLANATIONS[status];
   const badge =
     status && html("span", { id: "status", class: `badge ${status}`, role: "status" }, status);
   return [
     html("div", { class: "title" }, html("h1", {}, title), badge),
     live && progress(live),
-    [status && EXPLANATIONS[status], ...notices].flatMap((text) => (text ? [warning(text)] : [])),
+    [explanation, ...notices].flatMap((text) => (text ? [warning(text)] : [])),
     served && !live ? whereItIs(served) : null,
   ];
 }
@@ -50,43 +54,60 @@ function whereItIs({ saved, to_report, to_share }) {
   return html(
     "p",
     { id: "saved", class: "note" },
-    "This address can't be reloaded once its process has ended. ",
     saved ? "The page is saved as " : "To save the page: ",
     html("code", {}, saved || to_report),
     to_share ? ["\nFor one that you can send to a friend: ", html("code", {}, to_share)] : null,
   );
 }
 
-/** @type {(text: string) => Child} */
+/**
+ * For a tab that has lost its process. It can't see a run that goes on without one.
+ * @type {(data: PageData, since: Date) => Child}
+ */
+export function staleness({ served }, since) {
+  const time = since.toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
+  return [
+    `This tab is no longer live: it shows how things stood on ${time}. `,
+    ...withFlags("It takes the work up again only if that goes on with --watch. "),
+    "For how they stand now: ",
+    html("code", {}, served?.to_report ?? ""),
+  ];
+}
+
+/** @type {(text: string) => (Node | string)[]} */
 const withFlags = (text) =>
   text
     .split(/(--[a-z-]+|`[^`]+`)/)
     .map((part, at) => (at % 2 ? html("code", { class: "flag" }, part.replaceAll("`", "")) : part));
 
-/** @type {(verdict: Verdict) => HTMLElement} */
-export function verdictBox({ kind, reason, advice }) {
-  const tone = GOOD.includes(kind) ? "good" : UNDECIDED.includes(kind) ? "undecided" : "bad";
+/** @type {(run: Run) => Child} */
+const nextStep = ({ verdict, command }) =>
+  verdict.advice
+    ? [
+        html("p", {}, "Next: ", withFlags(verdict.advice)),
+        command ? html("p", {}, html("code", { class: "command" }, command)) : null,
+      ]
+    : null;
+
+/** @type {(run: Run, shared: boolean) => HTMLElement} */
+function verdictBox(run, shared) {
+  const { kind, reason } = run.verdict;
+  const undecided = kind === "untested" || UNDECIDED.includes(kind);
   return html(
     "div",
-    { id: "verdict", class: tone },
+    { id: "verdict", class: GOOD.includes(kind) ? "good" : undecided ? "undecided" : "bad" },
     html("strong", {}, kind),
     html("p", {}, reason),
-    advice ? html("p", {}, "Next: ", withFlags(advice)) : null,
+    shared ? null : nextStep(run),
   );
 }
 
 /** @type {(data: PageData) => Child[]} */
-export function results({ runs, live, comparison }) {
-  const differing = new Set(runs.map((run) => run.corpus)).size > 1;
+export function results({ runs, live, comparison, shared }) {
   const [first] = runs;
   const alone = runs.length === 1;
   return [
-    differing
-      ? warning(
-          "These runs were scored on different corpora, splits or tokens, so their losses per token can't be compared.",
-        )
-      : null,
-    alone && first.verdict.kind !== "under way" ? verdictBox(first.verdict) : null,
+    alone && first.verdict.kind !== "under way" ? verdictBox(first, shared) : null,
     alone && first.verdict.kind === "cheated" && first.attention
       ? html("p", {}, html("a", { href: "#attention" }, "See it read the answer, under Attention."))
       : null,
@@ -98,7 +119,7 @@ export function results({ runs, live, comparison }) {
       : null,
     [...new Set(runs.map((run) => run.note))].flatMap((text) => {
       const names = runs.filter((run) => run.note === text).map((run) => run.name);
-      return text ? [note(alone ? text : `${names.join("; ")}: ${text}`)] : [];
+      return text && !shared ? [note(alone ? text : `${names.join("; ")}: ${text}`)] : [];
     }),
   ];
 }
@@ -121,7 +142,7 @@ function figures(run, live) {
   const pairs = [
     loss,
     [grouped(run.steps), run.steps === 1 ? "step" : "steps"],
-    [duration(run.seconds), "of training"],
+    [duration(run.seconds), "elapsed"],
   ];
   return html(
     "div",
@@ -130,28 +151,38 @@ function figures(run, live) {
   );
 }
 
-/** @type {(runs: Run[]) => HTMLElement} */
+/**
+ * Only losses that can be compared share a table.
+ * @type {(runs: Run[]) => HTMLElement}
+ */
 export function listing(runs) {
-  const rows = runs.map((run) => [
+  const corpora = [...new Set(runs.map((run) => run.corpus))];
+  const headings = ["run", "best val loss", "steps", "elapsed", "status", "verdict"];
+  /** @type {(run: Run) => Child[]} */
+  const row = (run) => [
     labelled(run.name, run.colour),
     lossText(run.best, 4),
     grouped(run.steps),
     duration(run.seconds),
     run.status,
-    html("span", { title: `${run.verdict.reason} ${run.verdict.advice}` }, run.verdict.kind),
-  ]);
-  const troubled = runs.filter((run) => !isSound(run.verdict));
+    html("span", { title: run.verdict.reason }, run.verdict.kind),
+  ];
+  const troubled = runs.filter((run) => run.command || !isSound(run.verdict));
   return html(
     "div",
-    {},
-    table(["run", "best val loss", "steps", "time", "status", "verdict"], rows),
-    troubled.map(({ name, verdict }) => note(`${name}: ${verdict.reason} ${verdict.advice}`)),
+    { class: "listing" },
+    corpora.length > 1 ? note(APART) : null,
+    corpora.map((corpus) => table(headings, runs.filter((run) => run.corpus === corpus).map(row))),
+    troubled.map((run) =>
+      html("div", { class: "note" }, `${run.name}: ${run.verdict.reason}`, nextStep(run)),
+    ),
   );
 }
 
-/** @type {(runs: Run[]) => HTMLElement} */
-export function settings(runs) {
+/** @type {(runs: Run[], open: boolean) => HTMLElement | null} */
+export function settings(runs, open) {
   const names = [...new Set(runs.flatMap((run) => Object.keys(run.settings)))];
+  if (!names.length) return null;
   /** @type {(run: Run, name: string) => string} */
   const value = (run, name) => `${run.settings[name] ?? ""}`;
   const differing = names.filter((name) => new Set(runs.map((run) => value(run, name))).size > 1);
@@ -168,11 +199,11 @@ export function settings(runs) {
     "Settings",
     runs.length > 1
       ? "Those that differ between the runs come first."
-      : "As in the run's config.toml.",
+      : "What it was trained with.",
     differing.length ? table(["run", ...differing], rows) : null,
     html(
       "details",
-      {},
+      open ? { open: "" } : {},
       html("summary", {}, differing.length ? "The other settings" : "All settings"),
       html("dl", {}, entries),
     ),

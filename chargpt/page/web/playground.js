@@ -22,6 +22,39 @@ const MOST_TOKENS = 20000; // in a prompt, and in what is written
  * @property {Passage} passage
  */
 
+/** @type {(characters: string[]) => string} */
+const listed = (characters) => characters.slice(0, 8).map(visible).join(" ");
+
+/** @type {(changes: Map<string, string>) => string} */
+function inOtherWords(changes) {
+  const replaced = [...changes.keys()].filter((typed) => changes.get(typed));
+  const dropped = [...changes.keys()].filter((typed) => !changes.get(typed));
+  const read = listed([...changes.values()].filter(Boolean));
+  return [
+    replaced.length && `The model has never seen ${listed(replaced)}, so it reads ${read}.`,
+    dropped.length && "It knows no spaces, so they are left out.",
+  ]
+    .filter(Boolean)
+    .join(" ");
+}
+
+/** @type {(text: string) => Promise<boolean>} */
+async function toClipboard(text) {
+  try {
+    await navigator.clipboard.writeText(text);
+    return true;
+  } catch {
+    // A page in a frame, or on a site without HTTPS, has only the older way.
+    const field = html("textarea", { readonly: "", style: "position:fixed;top:0;opacity:0" });
+    field.value = text;
+    document.body.append(field);
+    field.select();
+    const copied = document.execCommand("copy");
+    field.remove();
+    return copied;
+  }
+}
+
 export class Playground {
   /** @type {Sample[]} */
   samples = [];
@@ -72,13 +105,14 @@ export class Playground {
     });
     this.write = html("button", { class: "main", disabled: "" }, "Write");
     this.stop = html("button", { type: "button", disabled: "" }, "Stop");
+    this.copy = html("button", { type: "button", disabled: "" }, "Copy");
     this.message = html("p", { class: "note", role: "status" }, "Checking the model…");
     this.output = html("div", { id: "output", class: items ? "items" : "" });
     const task = items
       ? "Type how an item begins, and press Write: it makes up items that begin so."
       : "Type how a text begins, and press Write: it goes on from there.";
     const when = model.step === null ? "" : `, as it was at step ${grouped(model.step)}`;
-    const which = `This is the best checkpoint of ${model.name}${when}, with ${grouped(model.parameters)} parameters. `;
+    const which = `This is the model of ${model.name}${when}, with ${grouped(model.parameters)} parameters. `;
     this.element = section(
       "playground",
       welcome ? "Try it" : "Playground",
@@ -120,7 +154,7 @@ export class Playground {
       html(
         "div",
         { class: "controls" },
-        html("span", {}, this.write, this.stop),
+        html("span", { class: "actions" }, this.write, this.stop, this.copy),
         html("label", {}, "Temperature", this.temperature, degrees),
         html("label", {}, this.model.vocabulary.items ? "Items" : "Length", this.length),
       ),
@@ -137,6 +171,7 @@ export class Playground {
       this.write.click();
     };
     this.stop.onclick = () => this.end();
+    this.copy.onclick = () => this.copyText();
     return form;
   }
 
@@ -163,7 +198,7 @@ export class Playground {
 
   /** @param {string} fault */
   refuse(fault) {
-    const warning = `This page can't run the model as PyTorch does: ${fault}. It will not generate; sample.py still does.`;
+    const warning = `This page can't run the model faithfully, so it writes nothing: ${fault}.`;
     this.element.replaceChildren(
       html("h2", {}, "Playground"),
       html("p", { class: "warning", role: "alert" }, warning),
@@ -176,18 +211,13 @@ export class Playground {
       items ? this.prompt.value.replace(/^\n+|\n+$/g, "") : this.prompt.value,
     );
     this.message.textContent = unknown.length
-      ? `The model has never seen ${unknown.slice(0, 8).map(visible).join(" ")}. Leave that out.`
+      ? `The model has never seen ${listed(unknown)}. Leave that out.`
       : items && (ids.length >= longest || ids.includes(start))
         ? `Type the start of one item, in under ${longest} characters.`
         : "";
     this.message.className = this.message.textContent ? "warning" : "note";
     if (this.message.textContent) return;
-    if (changes.size) {
-      const [typed, read] = [changes.keys(), changes.values()].map((characters) =>
-        [...characters].slice(0, 8).map(visible).join(" "),
-      );
-      this.message.textContent = `The model has never seen ${typed}, so it reads ${read}.`;
-    }
+    this.message.textContent = inOtherWords(changes);
 
     const hidden = items || !ids.length ? 1 : 0;
     this.beginning = { ids: hidden ? [start, ...ids] : ids, hidden };
@@ -195,8 +225,10 @@ export class Playground {
     this.chosen = null;
     this.inspector.close();
     refill(this.output);
-    this.newSample();
-    this.stop.disabled = false;
+    this.output.classList.add("writing");
+    this.bringIntoView(this.newSample().passage);
+    this.stop.disabled = this.copy.disabled = false;
+    this.copy.textContent = "Copy";
     const amount = this.length.valueAsNumber;
     const size = items ? { samples: amount, length } : { samples: 1, length: amount };
     const order = {
@@ -208,7 +240,23 @@ export class Playground {
     this.send({ kind: "write", job: ++this.writeJob, order });
   }
 
+  /**
+   * To where the writing begins, which on a phone is below the controls, or behind the keyboard.
+   * @param {Passage} passage
+   */
+  bringIntoView(passage) {
+    if (matchMedia("(pointer: coarse)").matches) this.prompt.blur();
+    const { top } = (passage.characters.at(-1)?.span ?? passage.element).getBoundingClientRect();
+    if (top > 0.65 * innerHeight) scrollBy(0, top - 0.5 * innerHeight);
+  }
+
+  async copyText() {
+    const text = this.samples.map(({ passage }) => passage.texts.join("")).join("\n");
+    this.copy.textContent = (await toClipboard(text)) ? "Copied" : "Can't copy";
+  }
+
   end() {
+    this.output.classList.remove("writing");
     this.writeJob++;
     this.stop.disabled = true;
     this.send({ kind: "stop" });

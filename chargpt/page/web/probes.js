@@ -1,6 +1,6 @@
 // What Python found in the best checkpoint: surprise, attention and copying.
 
-import { chooser, html, note, refill, section } from "./dom.js";
+import { chooser, html, labelled, refill, sampleBox, section } from "./dom.js";
 import { grouped, percent } from "./format.js";
 import { Passage } from "./passage.js";
 import { placeName, strongest } from "./places.js";
@@ -54,8 +54,13 @@ function oneRunAtATime(runs, key, title, explanation, draw) {
     having.map(({ run }) => run.name),
     (index) => {
       const { run, found } = having[index];
-      const source = `From the best checkpoint, of step ${grouped(run.checkpoint_step ?? 0)}.`;
-      refill(body, draw(found, run), note(source));
+      const source = html(
+        "p",
+        { class: "source" },
+        runs.length > 1 ? [labelled(run.name, run.colour), ": the "] : "The ",
+        `checkpoint of step ${grouped(run.checkpoint_step ?? 0)}.`,
+      );
+      refill(body, source, draw(found, run));
     },
   );
   return section(key, title, explanation, choice, body);
@@ -143,11 +148,11 @@ function plainestPeek(heads) {
 
 /** @type {(found: NonNullable<Run["copying"]>) => Child} */
 function copying({ share, rule, pieces }) {
+  const finding = share ? `${percent(share)} copied` : "No copy found";
   return [
-    html("p", {}, html("strong", {}, `${(100 * share).toFixed(1)}% copied`), `, counting ${rule}.`),
-    html(
-      "pre",
-      {},
+    html("p", {}, html("strong", {}, finding), `, counting ${rule}.`),
+    sampleBox(
+      pieces.map(([text]) => text).join(""),
       pieces.map(([text, copied]) => (copied ? html("mark", {}, text) : text)),
     ),
   ];

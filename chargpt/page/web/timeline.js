@@ -1,7 +1,7 @@
 // The story of training: the curves and the samples, all showing the one step that is chosen.
 
 import { Chart, pointAt, valuesOf } from "./chart.js";
-import { colour, html, labelled, note, refill, section } from "./dom.js";
+import { colour, html, labelled, note, refill, sampleBox, section } from "./dom.js";
 import { grouped, lossText, short } from "./format.js";
 import { dashesOf, Key } from "./key.js";
 import { Losses, measured } from "./losses.js";
@@ -96,19 +96,19 @@ export class Timeline {
     const chosen = this.steps[this.slider.valueAsNumber];
     this.runs = runs;
     this.steps = [...new Set(evaluated)].sort((a, b) => a - b);
-    this.lastStep = Math.max(1, ...runs.map((run) => run.steps));
-    if (live?.share && alone && !live.run) this.lastStep /= live.share; // room for what is to come
+    this.lastStep = Math.max(1, live?.last_step ?? 0, ...runs.map((run) => run.steps));
     this.slider.max = `${Math.max(0, this.steps.length - 1)}`;
     this.slider.value = following ? this.slider.max : `${this.steps.indexOf(chosen)}`;
     if (this.untouched && alone && !live && runs[0].verdict.kind === "overfitted")
       this.slider.value = `${this.steps.indexOf(runs[0].best_step ?? 0)}`;
 
     const learning = alone && isSound(runs[0].verdict) && !runs[0].fine_tuned;
-    const wordy = learning && runs[0].samples.length;
+    const wordy = learning && runs[0].samples?.length;
     this.element.children[0].textContent = wordy
       ? "The loss falls, and noise turns into words"
       : "The loss, step by step";
     this.element.classList.toggle("single", alone);
+    this.element.classList.toggle("wordless", alone && !runs[0].samples?.length);
     this.arrangeCharts();
     this.draw();
   }
@@ -134,10 +134,11 @@ export class Timeline {
     );
     this.key.element.hidden = this.closeUps.hidden = runs.length < 2;
     this.key.offer(runs);
+    const validation = runs[0]?.held_out?.seen ? "validation" : "validation: held out of training";
     refill(
       this.legend,
       runs.length === 1
-        ? [labelled("validation: data that it has not seen", 0), labelled("training", 1)]
+        ? [labelled(validation, 0), labelled("training", 1)]
         : html("span", {}, "With dots: validation. Thin: training. Press a name to pick it out."),
       rough ? html("span", {}, "○ a rough early look, on less data") : null,
     );
@@ -198,7 +199,7 @@ function sampleAt(run, chosenStep, named) {
   const [step, loss] = pointAt(measured(run), chosenStep) ?? [0, null];
   const rough = run.curves.glimpses.some(([at]) => at === step);
   const training = pointAt(run.curves.train_loss, step);
-  const sample = pointAt(run.samples, step);
+  const sample = pointAt(run.samples ?? [], step);
   return html(
     "div",
     { class: "sample" },
@@ -210,7 +211,7 @@ function sampleAt(run, chosenStep, named) {
       html("strong", {}, lossText(loss)),
       training ? ` (${lossText(training[1])} in training)` : null,
     ),
-    sample ? html("pre", {}, sample[1]) : null,
+    sample ? sampleBox(sample[1]) : null,
     sample && sample[0] !== step ? note(`This sample is from step ${grouped(sample[0])}.`) : null,
   );
 }

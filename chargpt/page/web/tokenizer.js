@@ -24,11 +24,11 @@ export class Tokenizer {
         changes,
       };
     }
-    const characters = [...text].map((character, index, all) => {
+    const characters = [...text].flatMap((character, index, all) => {
       const standIns = this.vocabulary.stand_ins[character];
       if (!standIns) return character;
       changes.set(character, standIns[/[\s([{]/.test(all[index - 1] ?? " ") ? 0 : 1]);
-      return changes.get(character);
+      return [...changes.get(character)];
     });
     return {
       ids: characters.flatMap((character) => this.ids.get(character) ?? []),
