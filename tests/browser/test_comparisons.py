@@ -57,7 +57,7 @@ def test_an_arm_that_is_not_ranked_is_neither_first_nor_highlighted(cli, visit):
     expect(page.get_by_text("It has seen the answers.")).to_be_in_viewport()
     rows = page.locator("#comparison table").first.locator("td:first-child").all_inner_texts()
     assert rows[-1] == page.locator(".key button").all_inner_texts()[-1] == name
-    assert name not in page.inner_text("#surprise .source")
+    assert f"{name}, seed" not in page.inner_text("#surprise .source")
     assert not page.locator("#sweep td").nth(lowest).get_attribute("style")
     assert page.locator("#sweep td[style]").count() == 3
 

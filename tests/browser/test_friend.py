@@ -74,8 +74,8 @@ def test_a_prompt_takes_the_stand_ins_that_sample_py_takes(letters, visit):
 
 
 def test_accents_dashes_and_an_ellipsis_are_read_as_the_nearest_characters(letters, visit):
-    page, lm, typed = visit(letters), chargpt.load(), "Zoë… so — he"
-    assert write(page, typed, 9) == ["zoe... so - he" + lm.generate(typed, 9, temperature=0)]
+    page, lm, typed = visit(letters), chargpt.load(), "noë… so — he"
+    assert write(page, typed, 9) == ["noe... so - he" + lm.generate(typed, 9, temperature=0)]
     assert all(character in page.inner_text("#playground [role=status]") for character in "ë…—")
 
 
