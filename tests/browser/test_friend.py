@@ -70,7 +70,7 @@ def test_a_finger_on_the_chart_scrolls_and_a_tap_chooses(letters, visit):
 def test_a_prompt_takes_the_stand_ins_that_sample_py_takes(letters, visit):
     page, lm = visit(letters), chargpt.load()
     assert write(page, "I’ll", 9) == ["I'll" + lm.generate("I’ll", 9, temperature=0)]
-    assert page.get_by_text("never seen ’, so it reads '.").is_visible()
+    assert "’" in page.inner_text("#playground [role=status]")
 
 
 def test_accents_dashes_and_an_ellipsis_are_read_as_the_nearest_characters(letters, visit):

@@ -137,7 +137,7 @@ def test_a_list_model_gives_whole_items(cli, visit, separator):
     page = visit(exported(cli, folder))
     assert write(page, "a", 3) == [greedy] * 3 and len(greedy) < 12
     assert write(page, "A", 1) == [greedy]
-    assert page.get_by_text("never seen A, so it reads a.").is_visible()
+    assert "“A”" in page.inner_text("#playground [role=status]")
     assert json.loads(page.text_content("#data"))["shared"]
     assert page.locator("section").first.get_attribute("id") == "playground"
 

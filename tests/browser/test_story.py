@@ -143,6 +143,12 @@ def test_each_finding_names_its_run_though_only_one_run_has_any(cli, visit):
             assert last in page.inner_text(f"{part} .source")
 
 
+def test_a_run_has_no_reading_at_a_step_that_it_never_took(cli, visit):
+    page = visit(report(cli, train(max_iters=20), train(max_iters=6)))
+    readings = page.locator("#training .note > span:has(.swatch)").all_inner_texts()
+    assert [bool(re.search(r"\d", text)) for text in readings] == [True, False] * 3
+
+
 def test_a_short_runs_validation_line_is_one_line(cli, visit):
     folder = train(max_iters=20, eval_interval=100)
     lines = visit(report(cli, folder)).locator("#loss :is(.validation, .rough) polyline")

@@ -112,7 +112,7 @@ export class Losses {
       };
     };
     const values = valuesOf(racing.map(line));
-    this.closeUp.hidden = runs.length < 2 || !last;
+    this.closeUp.hidden = runs.length < 2 || !last || values.length < 2;
     if (this.closeUp.hidden) return;
     this.end.draw({
       lines: runs.map(line),

@@ -68,8 +68,8 @@ export function staleness({ served }, since) {
   const time = since.toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
   return [
     `This tab is no longer live: it shows how things stood on ${time}. `,
-    ...withFlags("It takes the work up again only if that goes on with --watch. "),
-    "For how they stand now: ",
+    ...withFlags("If training has gone on without --watch, it is out of date. "),
+    "For a current page: ",
     html("code", {}, served?.to_report ?? ""),
   ];
 }

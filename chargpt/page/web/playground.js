@@ -22,17 +22,14 @@ const MOST_TOKENS = 20000; // in a prompt, and in what is written
  * @property {Passage} passage
  */
 
-/** @type {(characters: string[]) => string} */
-const listed = (characters) => characters.slice(0, 8).map(visible).join(" ");
-
 /** @type {(changes: Map<string, string>) => string} */
 function inOtherWords(changes) {
-  const replaced = [...changes.keys()].filter((typed) => changes.get(typed));
-  const dropped = [...changes.keys()].filter((typed) => !changes.get(typed));
-  const read = listed([...changes.values()].filter(Boolean));
+  const replaced = [...changes].filter(([, read]) => read);
+  const pairs = replaced.map(([typed, read]) => `“${visible(typed)}” as “${visible(read)}”`);
   return [
-    replaced.length && `The model has never seen ${listed(replaced)}, so it reads ${read}.`,
-    dropped.length && "It knows no spaces, so they are left out.",
+    replaced.length &&
+      `It knows only some characters, so it reads ${pairs.slice(0, 8).join(", ")}.`,
+    replaced.length < changes.size && "It knows no spaces, so they are left out.",
   ]
     .filter(Boolean)
     .join(" ");
@@ -211,7 +208,7 @@ export class Playground {
       items ? this.prompt.value.replace(/^\n+|\n+$/g, "") : this.prompt.value,
     );
     this.message.textContent = unknown.length
-      ? `The model has never seen ${listed(unknown)}. Leave that out.`
+      ? `The model has never seen ${unknown.slice(0, 8).map(visible).join(" ")}. Leave that out.`
       : items && (ids.length >= longest || ids.includes(start))
         ? `Type the start of one item, in under ${longest} characters.`
         : "";

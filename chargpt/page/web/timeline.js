@@ -175,7 +175,7 @@ export class Timeline {
         colour: colour(run.colour),
         dashes: dashesOf(run),
         kind: "plain",
-        marked: pointAt(run.curves[curve], chosenStep),
+        marked: chosenStep > run.steps ? undefined : pointAt(run.curves[curve], chosenStep),
       }));
       const highest = valuesOf(lines).reduce((a, b) => Math.max(a, b), 0);
       chart.draw({
