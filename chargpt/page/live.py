@@ -108,8 +108,8 @@ class LivePage:
         return data | {"served": self._served(data)}
 
     def _read(self, folder: Path, colour: int, running: bool) -> Record:
-        run = outline_run(folder, running) | {"colour": colour}
-        run["baselines"] = run["baselines"] or self.baselines
+        run = outline_run(folder, running)
+        run["colour"], run["baselines"] = colour, run["baselines"] or self.baselines
         if not self.names:
             return run | {"name": self.title, "arm": self.title}
         run["corpus"] = logged_corpus(folder, run["settings"]) or str(run["baselines"])

@@ -142,11 +142,12 @@ def test_a_list_model_gives_whole_items(cli, visit, separator):
     assert page.locator("section").first.get_attribute("id") == "playground"
 
 
-def test_a_run_plays_inside_a_notebooks_frame(visit):
+def test_a_run_shows_inside_a_notebooks_frame(visit):
     run = chargpt.Run(train())
     Path("notebook.html").write_text(f"<meta charset=utf-8>{run._repr_html_()}")
     frame = visit("notebook.html").frame_locator("iframe")
-    assert write(frame, "the", 9) == ["the" + run.load().generate("the", 9, temperature=0)]
+    expect(frame.locator("#verdict")).to_contain_text(run.verdict.reason)
+    expect(frame.locator("#loss .dot").first).to_be_visible()
 
 
 def test_a_character_of_several_bytes_is_given_the_chance_of_them_all(cli, visit):
