@@ -32,7 +32,7 @@ export function ranking(comparison, runs) {
   });
   return section(
     "comparison",
-    order.some((arm) => isRanked(comparison, arm)) ? "Best first" : "The arms, not ranked",
+    order.filter((arm) => isRanked(comparison, arm)).length > 1 ? "Best first" : "The arms",
     "Means ± standard deviations over the seeds.",
     winner ? html("p", { class: "verdict" }, winner) : null,
     unranked.map((reason) => warning(reason)),
