@@ -70,7 +70,7 @@ def test_the_report_knows_how_a_run_ended(cli):
 
 
 @pytest.mark.parametrize("kind", [{}, {"tokenizer": "byte"}, {"task": "lines"}], ids=str)
-def test_a_shared_page_holds_no_path_and_no_excerpt(cli, tmp_path, kind):
+def test_a_shared_page_holds_no_path_and_samples_only_of_a_public_text(cli, tmp_path, kind):
     secrets = ["dear diary, é, I have told nobody of this", "my pin"]
     Path("private").mkdir()
     Path("private/diary.txt").write_text("".join(f"{line}\n" for line in secrets) * 40)
@@ -80,19 +80,26 @@ def test_a_shared_page_holds_no_path_and_no_excerpt(cli, tmp_path, kind):
     assert "I have told nobody" in Path(folder, "samples.txt").read_text()
 
     export = "export", "--format=html", "--out=model.html", "--overwrite", "--checkpoint"
-    assert cli(*export, folder).status == 0
+    assert cli(*export, folder).status == 0  # its best weights are the untrained ones
+    assert not re.search("I have told nobody|diary", Path("model.html").read_text())
+    assert cli(*export, folder, "--text-is-public").status == 0
     page, data = Path("model.html").read_text(), page_of("model.html")
-    assert data["model"] and "░" in data["runs"][0]["samples"][-1][1]
-    for private in ("I have told nobody", "diary.txt", tmp_path.name, "checkpoints/"):
+    assert data["model"] and "I have told nobody" in data["runs"][0]["samples"][-1][1]
+    for private in ("diary.txt", tmp_path.name, "checkpoints/"):
         assert private not in page
-    tuned = train(**values | {"data": "text.txt", "val_data": ()}, init_from=folder.resolve())
-    assert cli(*export, tuned).status == 0 and not page_of("model.html")["runs"][0]["samples"]
-    assert tmp_path.name not in Path("model.html").read_text()
-    Path("private/diary.txt").unlink()  # then the samples can't be checked
-    assert cli(*export, folder).status == 0 and not page_of("model.html")["runs"][0]["samples"]
-    assert "diary" not in Path("model.html").read_text()
     shutil.copy(folder / "best.safetensors", "alone.safetensors")
-    assert cli(*export, "alone.safetensors").status == 0 and not page_of("model.html")["runs"]
+    assert cli(*export, "alone.safetensors", "--text-is-public").status == 0
+    assert not page_of("model.html")["runs"]
+
+
+@posix_only
+def test_a_report_is_as_private_as_the_most_private_of_its_runs(cli):
+    public = train(out_dir="public")
+    Path("diary.txt").write_text(TEXT)
+    Path("diary.txt").chmod(0o600)
+    for folders, readable in (([public], True), ([public, train(data="diary.txt")], False)):
+        assert cli("report", *folders, "--out=page.html").status == 0
+        assert bool(Path("page.html").stat().st_mode & 0o077) == readable
 
 
 def test_past_the_limit_the_report_has_no_playground_and_export_refuses(cli, monkeypatch):

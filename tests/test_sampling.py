@@ -166,7 +166,7 @@ def test_with_no_line_break_in_the_vocabulary_it_still_starts():
 
 
 def test_bad_arguments_are_named(cli, lm):
-    cli(*SAMPLE, "--prompt=añb").refused("'ñ' (U+00F1)")
+    cli(*SAMPLE, "--prompt=aжb").refused("'ж' (U+0436)")
     for flag in (
         "temperature=-1",
         "temperature=nan",
@@ -182,9 +182,9 @@ def test_bad_arguments_are_named(cli, lm):
 
 
 def test_interactive_mode_survives_a_bad_prompt(cli, lm, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("ñ\nthe\n"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("ж\nthe\n"))
     result = cli(*SAMPLE, "--interactive")
-    assert "U+00F1" in result.err
+    assert "U+0436" in result.err
     assert result.out == f"the{lm.generate('the', 40, seed=1)}\n"
 
 

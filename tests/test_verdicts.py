@@ -12,7 +12,7 @@ from conftest import ROOT, TEXT, AtStep, flags, page_of, records, same_weights, 
 
 import chargpt
 from chargpt.errors import Interrupted
-from chargpt.formats.stock import StockGPT
+from chargpt.inference.stock import StockGPT
 from chargpt.monitor.progress import Display
 from chargpt.page.live import LivePage
 from chargpt.page.run_data import outline_run
@@ -253,14 +253,15 @@ def test_a_saved_page_follows_a_resume_but_a_page_of_several_runs_is_left(cli):
     for name in ("alone", "first"):
         with pytest.raises(Interrupted):
             train(interrupt_at(2), out_dir=name)
-    assert cli("report", "alone").status == cli("report", "first", "alone").status == 0
+    assert cli("report", "alone").status == 0
+    assert cli("report", "first", "alone", "--out=first/report.html").status == 0
     for name in ("alone", "first"):
         train(resume=True, out_dir=name)
     assert page_of("alone/report.html")["status"] == "finished"
     assert len(page_of("first/report.html")["runs"]) == 2
 
 
-def test_a_watched_run_is_resumed_watched_at_the_same_address(cli, monkeypatch):
+def test_a_watched_run_is_resumed_watched_on_the_same_port(cli, monkeypatch):
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("chargpt.page.live._open_browser", lambda _: False)
@@ -276,7 +277,7 @@ def test_a_watched_run_is_resumed_watched_at_the_same_address(cli, monkeypatch):
     first = cli("train", *flags(log_interval=1), "--out-dir=run", "--watch")
     assert first.status == 130 and first.err.strip().endswith("--resume --out-dir run --watch")
     second = cli("train", "--resume", "--out-dir=run", "--watch")
-    assert re.findall(r"http://\S+", first.out) == re.findall(r"http://\S+", second.out) != []
+    assert re.findall(r"http://\S+/", first.out) == re.findall(r"http://\S+/", second.out) != []
 
 
 def test_a_moved_corpus_is_found_again_as_the_page_advises(cli):

@@ -16,7 +16,6 @@ from chargpt.corpus.items import boundary_of
 from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
 from chargpt.errors import EditedModelError, UserError
 from chargpt.formats.llama import LLAMA, llama_hidden_dim, llama_weights
-from chargpt.formats.stock import constants
 from chargpt.formats.textbook import (
     GPT2_ACTIVATIONS,
     explicit_weights,
@@ -26,6 +25,7 @@ from chargpt.formats.textbook import (
 )
 from chargpt.inference.generation import start_ids
 from chargpt.inference.sanity_checks import cache_agrees, fuse_only_if_equal
+from chargpt.inference.stock import constants
 from chargpt.model import GPTConfig
 from chargpt.ownership import EXPORT_FILES, MODEL_CARD, is_ours, refuse_to_replace_others
 from chargpt.settings import ARCHITECTURE

@@ -20,9 +20,9 @@ from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
 from chargpt.errors import UserError, needs_extra
 from chargpt.files import atomic_path
 from chargpt.formats.llama import LLAMA, llama_hidden_dim, llama_weights
-from chargpt.formats.stock import constants
 from chargpt.formats.textbook import obstacles
 from chargpt.inference.generation import start_ids
+from chargpt.inference.stock import constants
 from chargpt.storage.checkpoint import Checkpoint
 
 SPACE = "\u2581"  # as the llama tokenizer spells one

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from chargpt import model as model_py
 from chargpt.errors import EditedModelError
-from chargpt.formats.stock import StockGPT
+from chargpt.inference.stock import StockGPT
 from chargpt.settings import Settings
 from chargpt.storage.checkpoint import Checkpoint
 

@@ -10,8 +10,8 @@ import torch
 from chargpt import limits, parity, sample
 from chargpt.corpus.stand_ins import stand_ins
 from chargpt.errors import EditedModelError, UserError
-from chargpt.formats.stock import StockGPT, constants
 from chargpt.inference.generation import start_ids
+from chargpt.inference.stock import StockGPT, constants
 from chargpt.loaded import LanguageModel, ListModel
 from chargpt.monitor.metrics import Record
 

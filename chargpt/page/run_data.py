@@ -14,6 +14,7 @@ from chargpt.monitor.metrics import (
     best_loss,
     best_step,
     glimpses,
+    held_out_of,
     read_records,
     series,
     without_glimpses,
@@ -69,14 +70,9 @@ def outline_run(folder: Path, running: bool = False) -> Record:
     }
 
 
-def _validation(records: list[Record]) -> Record:
-    """What the run was scored on. Logs of earlier releases don't say."""
-    return next((r["validation"] for r in reversed(records) if "validation" in r), {})
-
-
 def _held_out(records: list[Record]) -> Record | None:
     """Without the digest, by which the reader of a shared page could confirm a text."""
-    logged = _validation(records)
+    logged = held_out_of(records)
     return {key: logged[key] for key in ("left_out", "of", "unit", "seen")} if logged else None
 
 
@@ -132,7 +128,7 @@ def corpora_of(folders: Sequence[Path], runs: Sequence[Record]) -> list[int]:
 
 def logged_corpus(folder: Path, settings: Record) -> Hashable:
     """The validation text and how it is cut into tokens; None if the log does not say."""
-    if not (digest := _validation(read_records(folder / METRICS)).get("digest")):
+    if not (digest := held_out_of(read_records(folder / METRICS)).get("digest")):
         return None
     names = ["task", "tokenizer", "target_tokenizer"]
     if "bpe" in map(settings.get, names):  # subwords are learnt, or inherited

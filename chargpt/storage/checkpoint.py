@@ -16,8 +16,8 @@ from chargpt.compat.migrations import migrated
 from chargpt.corpus.vocabularies import tokenizer_from_json
 from chargpt.errors import DivergedError, OtherCodeError, UserError
 from chargpt.files import write_atomically
-from chargpt.formats.stock import StockGPT
 from chargpt.inference.sanity_checks import fuse_only_if_equal, would_fuse
+from chargpt.inference.stock import StockGPT
 from chargpt.settings import Settings
 from chargpt.storage import private
 from chargpt.storage.code import own_code

@@ -31,7 +31,8 @@ def report(cli, *folders):
 
 
 def exported(cli, checkpoint="random.safetensors", *more):
-    outcome = cli("export", "--checkpoint", checkpoint, "--format=html", "--out=model.html", *more)
+    words = "--format=html", "--out=model.html", "--text-is-public", *more
+    outcome = cli("export", "--checkpoint", checkpoint, *words)
     assert outcome.status == 0, outcome.err
     return "model.html"
 
