@@ -33,7 +33,7 @@ from chargpt.inference.scoring import Score, Tally
 from chargpt.inference.search import Draw, Wish, search
 from chargpt.monitor.progress import with_progress
 from chargpt.ownership import CORPUS
-from chargpt.run.leaks import as_it_was_scored, leaving_out_copies, parent_of
+from chargpt.run.leaks import as_it_was_scored
 from chargpt.storage.checkpoint import CPU, Checkpoint, load_checkpoint
 from chargpt.storage.folders import find_checkpoint
 from chargpt.storage.private import WITHHELD
@@ -89,21 +89,10 @@ class LoadedModel:
         if task.fingerprint != fingerprint:
             names, since = ", ".join(self.settings.data), corrections_since(self.settings)
             raise UserError(f"The text of {names} has changed since training.{since} {cure}")
-        return as_it_was_scored(task, self.checkpoint) if self._knows_its_copies else task
+        return as_it_was_scored(task, self.checkpoint)
 
     def score_validation(self) -> Score:
         return self._score(with_progress(self.training_task().validation()))
-
-    @property
-    def _knows_its_copies(self) -> bool:
-        """A run from before format 4 scored copies of training text."""
-        return "left_out" in self.checkpoint.data
-
-    def _validation_task(self) -> Task:
-        task = self.training_task()
-        if self._knows_its_copies:
-            return task
-        return leaving_out_copies(task, parent_of(self.checkpoint))
 
     @cached_property
     def _reads_the_answer(self) -> bool:
@@ -258,7 +247,7 @@ class LanguageModel(LoadedModel):
         return self._score_texts([text], stride)
 
     def score_validation(self, stride: int | None = None) -> Score:
-        scorer, task = self._scorer(stride), self._validation_task()
+        scorer, task = self._scorer(stride), self.training_task()
         score = scorer.together(list(map(Passage, task.held_out_ids())))
         return replace(score, validation=task.held_out)
 
@@ -394,7 +383,7 @@ class Translator(LoadedModel):
         return replace(score, extra=errors | {"too_long": len(given) - len(kept)})
 
     def score_validation(self, beam_size: int = 1) -> Score:
-        task = self._validation_task()
+        task = self.training_task()
         assert isinstance(task, PairsTask)
         score = self.score(task.val_pairs, beam_size)
         return replace(

@@ -95,7 +95,8 @@ def to_toml(settings: Settings) -> str:
 
 def is_cut_short(path: Path, settings: Settings) -> bool:
     """Whether the file is only the start of the config of these settings, and so holds no edit."""
-    return to_toml(settings).encode(errors="replace").startswith(path.read_bytes())
+    written = path.read_bytes().rstrip(b"\0")  # a power cut can leave zeros
+    return to_toml(settings).encode(errors="replace").startswith(written)
 
 
 def update_config(path: Path, values: Mapping[str, Any]) -> None:

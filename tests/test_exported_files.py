@@ -352,10 +352,10 @@ def test_wrapped_sequences_are_no_list(titled):
     assert is_list("\n".join([">_<", *(f"name{number}" for number in range(99))]))
 
 
-def test_a_separator_of_signs_cuts_only_where_it_is_a_line(caplog):
+def test_a_separator_of_signs_cuts_only_where_it_is_a_line():
     assert [*split_at("a --- b\n---\nc---\n ----- \nd", "---")] == ["a --- b", "c---", "d"]
-    assert not caplog.text and [*split_at("a # b # c\n#\nd", "#")] == ["a # b # c", "d"]
-    assert "2 of its 3 are not" in caplog.text
+    with pytest.raises(ValueError, match="unclear"):
+        list(split_at("a # b # c\n#\nd", "#"))
     assert [*split_at("a;b;c", ";")] == [*split_at("a<|end|>b\n<|end|>\nc", "<|end|>")] == [*"abc"]
 
 

@@ -167,6 +167,8 @@ def test_a_book_that_the_starter_knows_is_no_test_of_it(cli):
         assert cli("train", "--data=text.txt", *words, *small, f"--out-dir={name}").status == 0
     assert chargpt.Run("emma").verdict.kind == "untested" != chargpt.Run("new").verdict.kind
     assert cli("eval", "--checkpoint=emma", "--json").json["seen"]
+    assert cli("train", "--config=auto", "--data=emma.txt", *words[1:], "--out-dir=a").status == 0
+    assert chargpt.Run("a").verdict.kind == "untested"
 
 
 def test_a_run_that_scored_its_copies_is_not_taken_at_its_word(cli):
@@ -176,6 +178,6 @@ def test_a_run_that_scored_its_copies_is_not_taken_at_its_word(cli):
         (checkpoint := load_checkpoint(path)).data.clear()
         save_checkpoint(checkpoint, path)
     shutil.copytree("run", "more")
-    assert cli("eval", "--checkpoint=run", "--json").json["left_out"] > 3900
+    assert cli("eval", "--checkpoint=run", "--json").json["seen"]
     assert cli("train", "--resume", "--out-dir=more", "--max-iters=9").status == 0
     assert chargpt.Run("more").verdict.kind == "untested"

@@ -67,7 +67,7 @@ def in_format_2(monkeypatch):
 def test_a_format_2_run_keeps_its_files_when_more_kinds_are_read(cli, in_format_2):
     Path("all").mkdir()
     Path("text.txt").rename("all/a.txt")
-    in_format_2(data=["all", "all/a.txt"])
+    in_format_2(data=["all", "all/a.txt"], val_fraction=0.6)
     Path("all/b.txt.bz2").write_bytes(bz2.compress(b"more"))
     Path("all/c.html").write_text("<p>and more</p>")
     for steps in (2, 3):  # the second time, from a checkpoint in today's format
@@ -112,7 +112,7 @@ def test_a_format_2_run_on_a_misread_file_is_told_what_changed_and_how_to_go_on(
 def test_a_run_that_began_on_a_doubtful_guess_resumes(cli, monkeypatch, data):
     Path("all").mkdir()
     Path("all/a.txt").write_text(TEXT)
-    Path("all/b.txt").write_bytes(f"Café. {TEXT}".encode("cp1252"))
+    Path("all/b.txt").write_bytes(f"Café. {TEXT[::-1]}".encode("cp1252"))
     began = train(data=data, out_dir="began on it")
     monkeypatch.setattr("chargpt.corpus.encodings.SURE_OF_WINDOWS_1252", 2)
     cli("data", "all/b.txt").refused("--encoding")

@@ -201,7 +201,7 @@ def test_a_loss_or_gradient_that_is_not_finite_never_reaches_the_disk(cli, monke
 
     monkeypatch.setattr(chargpt.train, "get_loss", spoiled)
     result = cli("train", *flags(out_dir="run", checkpoint_interval=1))
-    assert result.status == 1 and "--learning-rate" in result.err
+    assert result.status == 1 and "--learning-rate" in result.out
     assert load_checkpoint(Path("run/last.safetensors")).state["step"] == 3
     assert all(weight.isfinite().all() for weight in weights("run").values())
 
@@ -244,7 +244,8 @@ def test_an_extension_outlives_a_crash_before_its_first_evaluation(cli):
 def test_the_last_checkpoint_alone_is_enough_to_resume(cli):
     Path("copy").mkdir()
     (train(learning_rate=0) / "last.safetensors").rename("copy/last.safetensors")
-    assert cli("train", "--resume", "--out-dir=copy").status == 0
+    cli("train", "--resume", "--out-dir=copy").refused("--data")
+    assert cli("train", "--resume", "--out-dir=copy", "--data=text.txt").status == 0
     assert cli("sample", "--checkpoint=copy/best.safetensors", "--max-new-tokens=1").status == 0
 
 

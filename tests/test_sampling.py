@@ -1,4 +1,5 @@
 import io
+import math
 import os
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ import chargpt
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import DivergedError
 from chargpt.inference.fast_path import fast_twin
-from chargpt.inference.filters import Sampling, probabilities
+from chargpt.inference.filters import COLDEST, HOTTEST, Sampling
 from chargpt.inference.generation import Decoder
 from chargpt.inference.stops import StopFilter
 from chargpt.model import Context, FeedForward, LayerConfig
@@ -199,12 +200,18 @@ def test_a_closed_pipe_and_an_ascii_locale_are_no_error(lm):
     assert process.wait() == 0
 
 
-def test_eval_counts_the_unknown_characters_that_it_leaves_out(cli, lm):
+def probabilities(logits, sampling):
+    temperature = min(max(sampling.temperature, COLDEST), HOTTEST)
+    return sampling.adjust(logits / temperature, torch.empty(0)).softmax(-1)
+
+
+def test_eval_counts_unknown_characters_in_the_loss(cli, lm):
     Path("other.txt").write_text("ñ" + TEXT[:50] + "ñø" + TEXT[50:100])
     score = cli("eval", "--checkpoint=random.safetensors", "--data=other.txt", "--json").json
-    assert (score["unknown"], score["tokens"]) == (3, 99)
-    assert score["loss"] == lm.score(TEXT[:100]).loss
-    assert "3 unknown" in cli("eval", "--checkpoint=random.safetensors", "--data=other.txt").out
+    assert (score["unknown"], score["tokens"]) == (3, 102)
+    blind = math.log(lm.tokenizer.vocab_size * 0x110000)
+    assert score["loss"] == pytest.approx((99 * lm.score(TEXT[:100]).loss + 3 * blind) / 102)
+    assert "3 characters" in cli("eval", "--checkpoint=random.safetensors", "--data=other.txt").out
 
 
 class Known:

@@ -176,7 +176,8 @@ def test_its_child_resumes_and_is_shared_with_its_samples(cli):
     assert cli("train", "--config=run/config.toml", "--out-dir=again").status == 0
     assert same_weights("run", "again")
 
-    assert cli("export", "--checkpoint=run", "--format=html", "--out=page.html").status == 0
+    export = "export", "--checkpoint=run", "--format=html", "--out=page.html", "--text-is-public"
+    assert cli(*export).status == 0
     page = page_of("page.html")
     assert Path("page.html").stat().st_size < 12_000_000  # so that it can be mailed
     assert page["model"] and page["runs"][0]["samples"] and page["runs"][0]["fine_tuned"]

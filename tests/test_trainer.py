@@ -53,7 +53,7 @@ def test_the_trainer_and_the_loop_give_identical_weights(values):
     assert all(torch.equal(w, looped[n]) for n, w in trainer.model.state_dict().items())
 
 
-def test_a_torch_optimizer_that_is_given_is_used(caplog):
+def test_a_torch_optimizer_that_is_given_is_used():
     model, batch = nn.Linear(4, 3), (torch.randn(8, 4), torch.randn(8, 3))
     sgd = torch.optim.SGD(model.parameters(), lr=0.1)
     (gradient,) = torch.autograd.grad(F.mse_loss(model(batch[0]), batch[1]), model.weight)
@@ -61,8 +61,8 @@ def test_a_torch_optimizer_that_is_given_is_used(caplog):
     Trainer(model, F.mse_loss, lambda _: batch, optimizer=sgd, grad_clip=0).step(0.5)
     assert defect(model.weight, expected) < 1e-7 and sgd.param_groups[0]["lr"] == 0.1
 
-    Trainer(model, F.mse_loss, lambda _: batch, optimizer=sgd, learning_rate=1)
-    assert "Unused: learning_rate" in caplog.text
+    with pytest.raises(UserError, match="learning_rate"):
+        Trainer(model, F.mse_loss, lambda _: batch, optimizer=sgd, learning_rate=1)
     with pytest.raises(UserError, match="none of this model's parameters"):
         Trainer(nn.Linear(4, 3), F.mse_loss, lambda _: batch, optimizer=sgd)
 

@@ -41,7 +41,7 @@ def test_a_run_shows_its_progress_and_fills_its_folder(cli):
         assert words in result.out
     folder = Path("checkpoints/quick")
     assert {path.name for path in folder.glob("[!.]*")} == {
-        *("run.json", "code"),
+        *("run.json", "corpus.json", "code"),
         *("config.toml", "metrics.jsonl", "samples.txt", "loss.png"),
         *("best.safetensors", "last.safetensors"),
     }

@@ -4,9 +4,11 @@ Texts are compared by the hashes of their shingles, which are their stretches of
 their lines. Letter case, spacing, quotes and dashes don't count, since editions differ in those.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +23,7 @@ FORMULA_TIMES, LONGEST_FORMULA = 5, 1500
 # Some short lines come again in any text. This share of them means that records are there twice.
 SHORTEST_LINE, NOTABLE_LINES = 20, 0.3
 MOST_SHINGLES = 1_000_000  # of a longer validation text, a sample is looked up
-STORED_ONE_IN = 128  # of a text's shingles stand for it where the text itself can't
+STORED_ONE_IN = 320  # of a text's shingles stand for it where the text itself can't
 UNCOUNTED = "\"'`‘’“”_-–—.…"
 CHUNK, OVERLAP = 1 << 17, 1 << 11
 _BASE = 0x9E3779B97F4A7C15
@@ -77,20 +79,19 @@ def stored_hashes(text: CodedText, one_in: int = STORED_ONE_IN) -> np.ndarray:
     return hashes[times < FORMULA_TIMES]
 
 
-def find_stored_copies(
-    stored: np.ndarray, validation: CodedText, one_in: int = STORED_ONE_IN
-) -> Overlap:
-    shingles = _joined(found for found, _ in _pieces(validation, SHINGLE, one_in))
+def find_stored_copies(stored: np.ndarray, text: CodedText, one_in: int = STORED_ONE_IN) -> Overlap:
+    size = len(text)
+    shingles = _joined(found for found, _ in _pieces(text, SHINGLE, one_in))
     known = shingles.where(np.isin(_shortened(shingles.hashes), stored))
     # One short hash may match by chance. Two that are close together don't.
-    spans = _spans(known, gap=8 * one_in)
-    counts = np.diff(known.starts.searchsorted([*(start for start, _ in spans), len(validation)]))
+    spans = _spans(known, gap := 8 * one_in)
+    counts = np.diff(known.starts.searchsorted([*(start for start, _ in spans), size]))
     copies = merged(
-        (max(0, start - one_in), min(len(validation), end + one_in))
+        (0 if start < gap else start - one_in, size if end > size - gap else end + one_in)
         for (start, end), count in zip(spans, counts, strict=True)
         if count > 1
     )
-    return Overlap.of(copies, len(validation))
+    return Overlap.of(copies, size)
 
 
 def alike_items(train: Iterable[str], validation: Sequence[str]) -> np.ndarray:
@@ -116,6 +117,18 @@ def item_overlap(is_copy: np.ndarray) -> Overlap:
 def outside(items: Sequence[Item], spans: Sequence[Span]) -> list[Item]:
     edges = [0, *(edge for span in spans for edge in span), len(items)]
     return [item for start, end in list(pairwise(edges))[::2] for item in items[start:end]]
+
+
+def within(spans: Sequence[Span], parts: Sequence[Span]) -> list[Span]:
+    """Where spans of a text fall, once those parts of it are joined. Both are in order."""
+    found, offset = [], 0
+    for first, last in parts:
+        for start, end in spans[bisect_right(spans, first, key=itemgetter(1)) :]:
+            if start >= last:
+                break
+            found.append((offset + max(start, first) - first, offset + min(end, last) - first))
+        offset += last - first
+    return merged(found)
 
 
 def merged(spans: Iterable[Span]) -> list[Span]:

@@ -29,7 +29,7 @@ MOST_PROMPTS, SHOWN = 20, 3
 
 WORD = re.compile(r"\w[\w@]{3,}")
 CODE = re.compile(r"(?!(1[5-9]|20)\d\d$).*[\d@]")  # a number, but not a year; or an address
-LABEL = re.compile(r"(?m):|[^\n:]{1,30}:$")  # what follows a word of one, such as a speaker's name
+LONGEST_LABEL = 24  # characters
 SENTENCE = re.compile(r"\w[^.!?\n。！？]*")
 
 
@@ -117,11 +117,18 @@ class Reciter:
         return probes[: len(list(takewhile(lambda size: size <= self.budget, sizes)))]
 
 
+def _is_in_a_label(text: str, place: int) -> bool:
+    """Such as a speaker's name: before a colon, or in a short line of capitals or with a colon."""
+    before = text[max(0, place - LONGEST_LABEL - 1) : place].rpartition("\n")[2]
+    after = text[place : place + LONGEST_LABEL + 1].partition("\n")[0]
+    line = before + after
+    return after[:1] == ":" or (len(line) <= LONGEST_LABEL and (line.isupper() or line[-1] == ":"))
+
+
 def repeated_secrets(texts: Sequence[str]) -> list[tuple[str, str]]:
     """What may be secrets, each at the end of some text that leads up to it.
 
-    They are codes, words that come mostly after the same words, and whole sentences. A label or a
-    heading is none.
+    They are codes, words that come mostly after the same words, and whole sentences.
     """
     words: Counter[str] = Counter()
     places: dict[tuple[str, str, str], list[tuple[int, int]]] = defaultdict(list)
@@ -132,11 +139,11 @@ def repeated_secrets(texts: Sequence[str]) -> list[tuple[str, str]]:
             context = text[max(0, start - CONTEXT) : start].rpartition("\n")[2]
             if not word.isalpha() and CODE.match(word):
                 places["code", "", word].append((number, end))
-            elif any(map(str.isalnum, context)) and not LABEL.match(text, end):
+            elif any(map(str.isalnum, context)) and not _is_in_a_label(text, end):
                 places["word", context, word].append((number, end))
         for match in SENTENCE.finditer(text):
-            is_heading = match[0].isupper() or match[0].rstrip().endswith(":")
-            if len(match[0].encode()) >= SHORTEST_SENTENCE and not is_heading:
+            is_label = _is_in_a_label(text, match.end())
+            if len(match[0].encode()) >= SHORTEST_SENTENCE and not is_label:
                 places["sentence", "", match[0]].append((number, match.end()))
 
     ranked = []

@@ -2,51 +2,26 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from chargpt.errors import DivergedError
 from chargpt.files import reporting_write_errors
 from chargpt.monitor.metrics import read_records
 from chargpt.monitor.progress import Display
-from chargpt.ownership import CODE, CONFIG, METRICS, all_kept, is_ours
+from chargpt.ownership import METRICS, all_kept
+from chargpt.run.recorder import Recorder
 from chargpt.run.verdict import verdict_on
 from chargpt.staging import move_files
 from chargpt.storage.code import remove_empty_folders
 from chargpt.storage.folders import files_of_run, is_overwriting, locked, stage_of
 
-if TYPE_CHECKING:
-    from chargpt.run.recorder import Recorder
-
 FAILED = "failed"  # a folder beside it, for one that is not
 
 
-def clear(folder: Path, corpus: Sequence[str], keep_config: bool) -> None:
-    """For a new run. What is there saved nothing, or is an earlier try at overwriting."""
-    if is_overwriting(folder):
-        files_of_run(folder.parent, corpus)  # which refuses to overwrite the corpus
-    kept = all_kept(folder)
-    with reporting_write_errors(folder):
-        for path in files_of_run(folder, corpus):
-            if not (keep_config and path.name == CONFIG):
-                path.unlink()
-    remove_empty_folders(kept)
-
-
-def names_taken(folder: Path) -> list[str]:
-    """Those for its code that hold something of the user's, where the run is to end up."""
-
-    def is_theirs(path: Path) -> bool:
-        return any(map(is_theirs, path.iterdir())) if path.is_dir() else not is_ours(path)
-
-    above = folder.parent.glob(f"{CODE}*") if is_overwriting(folder) else ()
-    return [path.name for path in above if path.is_symlink() or is_theirs(path)]
-
-
 @contextmanager
-def ending(recorder: "Recorder", display: Display) -> Iterator[None]:
+def ending(recorder: Recorder, display: Display) -> Iterator[None]:
     """Around a run. One that is stopped stays where it is, to be resumed."""
     group, diverged = recorder.trainer.group, None
     try:

@@ -11,13 +11,13 @@ from chargpt.monitor.metrics import MetricsLog, Record, tensorboard_writer
 from chargpt.monitor.plots import plot_losses
 from chargpt.options import is_cut_short, to_toml, update_config
 from chargpt.ownership import BEST, CONFIG, CORPUS, LAST, METRICS, PLOT, SAMPLES
-from chargpt.run import overwriting
 from chargpt.run.place import Place
 from chargpt.run.state import RunState
 from chargpt.settings import Settings
 from chargpt.storage import private
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint, saved_step
 from chargpt.storage.code import edited_files
+from chargpt.storage.folders import clear_for_new_run, code_names_taken
 from chargpt.storage.provenance import note_start
 from chargpt.storage.reference_outputs import take_reference_outputs
 from chargpt.tasks.base import Task
@@ -51,7 +51,7 @@ class Recorder:
                 tensorboard_writer()  # its absence must be found before anything is written
             self._place = Place(folder)
             if resumed_at is None:
-                overwriting.clear(folder, (*settings.data, *settings.val_data), keep_config)
+                clear_for_new_run(folder, (*settings.data, *settings.val_data), keep_config)
             # The log goes first: a config alone would be taken for a copy of the user's.
             self.metrics = MetricsLog(folder / METRICS, folder / SAMPLES, resumed_at or 0, False)
             self._write_settings()
@@ -151,7 +151,7 @@ class Recorder:
 
     def _note_start(self, step: int) -> None:
         parameters = sum(weight.numel() for weight in self.trainer.model.parameters())
-        self._code = note_start(self.folder, step, parameters, overwriting.names_taken(self.folder))
+        self._code = note_start(self.folder, step, parameters, code_names_taken(self.folder))
         if self.metrics and self.task.settings.tensorboard:
             self.metrics.open_board(step)
 

@@ -10,10 +10,12 @@ from filelock import FileLock, Timeout
 
 from chargpt.corpus.locations import BUILTIN
 from chargpt.errors import UserError
-from chargpt.files import BUNDLE, RUNS, command_line
+from chargpt.files import BUNDLE, RUNS, command_line, reporting_write_errors
 from chargpt.monitor.metrics import read_records, series, without_glimpses
 from chargpt.ownership import (
     BEST,
+    CODE,
+    CONFIG,
     DIVERGED,
     LAST,
     METRICS,
@@ -30,7 +32,7 @@ from chargpt.ownership import (
 )
 from chargpt.staging import Stage
 from chargpt.storage.checkpoint import saved_step
-from chargpt.storage.code import intact_files
+from chargpt.storage.code import intact_files, remove_empty_folders
 from chargpt.training.processes import Group
 
 STARTER, STARTER_FILE = "builtin:starter", BUNDLE / "data" / "starter.safetensors"
@@ -208,6 +210,28 @@ def locked(folder: Path, made: bool = False) -> Iterator[None]:
                 (folder / ".lock").unlink(missing_ok=True)
                 if made:
                     folder.rmdir()
+
+
+def clear_for_new_run(folder: Path, corpus: Sequence[str], keep_config: bool) -> None:
+    """What is there saved nothing, or is an earlier try at overwriting."""
+    if is_overwriting(folder):
+        files_of_run(folder.parent, corpus)  # which refuses to overwrite the corpus
+    kept = all_kept(folder)
+    with reporting_write_errors(folder):
+        for path in files_of_run(folder, corpus):
+            if not (keep_config and path.name == CONFIG):
+                path.unlink()
+    remove_empty_folders(kept)
+
+
+def code_names_taken(folder: Path) -> list[str]:
+    """Those for its code that hold something of the user's, where the run is to end up."""
+
+    def is_theirs(path: Path) -> bool:
+        return any(map(is_theirs, path.iterdir())) if path.is_dir() else not is_ours(path)
+
+    above = folder.parent.glob(f"{CODE}*") if is_overwriting(folder) else ()
+    return [path.name for path in above if path.is_symlink() or is_theirs(path)]
 
 
 def files_of_run(folder: Path, corpus: Sequence[str] = ()) -> list[Path]:

@@ -16,10 +16,11 @@ from chargpt.corpus.batches import (
     next_token_batch,
     scoring_windows,
 )
+from chargpt.corpus.copying import MOST_CORPUS_TOKENS
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.encoded import CodedText
 from chargpt.corpus.locations import describe
-from chargpt.corpus.overlap import Overlap, find_copies
+from chargpt.corpus.overlap import Overlap, find_copies, within
 from chargpt.corpus.splits import Span, divided, spread_documents, spread_passages
 from chargpt.corpus.stream import Stream, load_stream
 from chargpt.corpus.tokenizers import Tokenizer
@@ -39,6 +40,7 @@ class TextTask(Task):
     train_ids: Ids
     val_ids: Ids
     _texts: tuple[CodedText, CodedText]  # the two splits, before they are cut into tokens
+    _held: list[Span]  # where the validation split lies, in the last stream
 
     def __init__(self, settings: Settings, known: Vocabulary) -> None:
         super().__init__(settings, known)
@@ -99,7 +101,12 @@ class TextTask(Task):
         return find_copies(trained.training_text(), self._texts[1])
 
     def overlap_with_stored(self, kept: dict[str, Tensor]) -> Overlap:
-        return stored_copies(kept, self._texts[1])
+        stream = self._streams[-1]
+        if len(stream.ids) > MOST_CORPUS_TOKENS:
+            return stored_copies(kept, self._texts[1])
+        # The hashes are too few to know a short part by, but they know the text around it.
+        copies = stored_copies(kept, CodedText(stream.ids, stream.alphabet)).copies
+        return Overlap.of(within(copies, self._held), self.held_out_size)
 
     def _drop(self, copies: Sequence[Span]) -> None:
         train, whole = self._texts
@@ -142,14 +149,17 @@ class TextTask(Task):
         stream, fraction = self._streams[0], self.settings.val_fraction
         if self.settings.val_data:
             self.fingerprint = fingerprint_of([each.fingerprint for each in self._streams])
+            self._held = [(0, len(self._streams[1].ids))]
             return stream.ids, self._streams[1].ids
         if self.settings.val_split == "spread":
             line_break = stream.alphabet.index("\n") if "\n" in stream.alphabet else None
             held = spread_documents(self._document_ends, fraction)
             held = held or spread_passages(stream.ids, line_break, fraction)
             self.fingerprint = fingerprint_of([stream.fingerprint, held])
+            self._held = held
             return divided(stream.ids, held)
         self.fingerprint, cut = stream.fingerprint, int(len(stream.ids) * (1 - fraction))
+        self._held = [(cut, len(stream.ids))]
         return stream.ids[:cut], stream.ids[cut:]
 
     def _check_length(self) -> None:

@@ -12,7 +12,7 @@ from pages import chromium, expect, exported, visit, write  # noqa: F401
 import chargpt
 from chargpt import model as model_py
 from chargpt.corpus.tokenizers import ByteTokenizer
-from chargpt.formats import stock
+from chargpt.inference import stock
 from chargpt.page.document import script
 
 pytestmark = pytest.mark.browser
