@@ -2,6 +2,7 @@
 
 import errno
 import glob
+import hashlib
 import os
 import re
 import shlex
@@ -23,7 +24,7 @@ PACKAGE = Path(__file__).resolve().parent
 INSTALLED = (PACKAGE / "configs").is_dir()
 BUNDLE = PACKAGE if INSTALLED else PACKAGE.parent  # holds model.py, configs/ and data/
 RUNS = Path("checkpoints")
-BUNDLED = ("shakespeare.txt", "starter.safetensors")  # in data/
+SHAKESPEARE_SHA256 = "04decea0dd965df5e6cfc4a538b0c62623aaa3bfd848ac7fad6734e59c96624d"
 REPLACE_PAUSES = [0.01 * 2**attempt for attempt in range(10)]  # ten seconds in all
 CURES = {
     errno.ENOSPC: "Free some space, then try again.",
@@ -40,7 +41,10 @@ def cache_folder() -> Path:
 
 
 def is_in_the_bundle(path: Path) -> bool:
-    return path.resolve() in (BUNDLE / "data" / name for name in BUNDLED)
+    """People do save a text of their own over the bundled one."""
+    if path.resolve() == BUNDLE / "data" / "shakespeare.txt" and path.is_file():
+        return hashlib.sha256(path.read_bytes()).hexdigest() == SHAKESPEARE_SHA256
+    return path.resolve() == BUNDLE / "data" / "starter.safetensors"
 
 
 def command_line(command: str, *arguments: object) -> str:

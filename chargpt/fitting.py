@@ -3,6 +3,7 @@
 import html
 import os
 import signal
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -92,9 +93,14 @@ def fit(
     resolved = resolve_settings(os.fspath(config) if config else None, settings, resume)
     display = Cell(is_bundled(resolved)) if in_notebook() else Terminal()
     try:
-        folder = train.run(
-            resolved, resume=resume, overwrite=overwrite, display=display, current_code=current_code
-        )
+        with display.taking_notices() if isinstance(display, Cell) else nullcontext():
+            folder = train.run(
+                resolved,
+                resume=resume,
+                overwrite=overwrite,
+                display=display,
+                current_code=current_code,
+            )
     except Interrupted as stop:
         if stop.signal_number != signal.SIGINT:
             raise

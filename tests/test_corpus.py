@@ -328,3 +328,9 @@ def test_runs_inside_the_corpus_folder_are_not_corpus(cli):
     assert cli("train", *flags(data=".")).status == 0
     assert cli("train", "--resume", "--max-iters=8").status == 0
     assert "6,000 characters" in cli("train", *flags(data=".")).out
+
+
+@pytest.mark.parametrize(("sound", "stray"), [("Zoë’s", 5), ("\ufffd" * 4, 1)])
+def test_a_little_utf8_among_stray_bytes_is_not_read_as_another_encoding(cli, sound, stray):
+    Path("a.txt").write_bytes(f"{sound} {TEXT}".encode() + b" caf\xe9 " * stray)
+    cli("data", "a.txt", "--text").refused("utf-8:replace")

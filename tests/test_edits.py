@@ -90,22 +90,7 @@ def test_a_layer_that_the_cache_knows_nothing_of_is_caught(checkout, cli):
     assert re.search("cached and uncached .* FAILS", checked.out)
     assert "--cache false" in cached.err and "--cache false" not in uncached.err
     assert cached.out == uncached.out and resumed.status == 0
-    cli(*sample).refused("To go back", "conv.weight")
-
-
-def test_a_checkpoint_from_other_code_is_never_used_in_silence(checkout, cli):
-    checkout.edit("model.py", "ROTARY_BASE = 1000.0", "ROTARY_BASE = 10.0")
-    _, scored = checkout.run(training("run"), ["eval", "--checkpoint=run"])
-    assert scored.status == 0 and scored.err == ""
-    for command in (
-        ["eval", "--checkpoint=run"],
-        ["sample", "--checkpoint=run/last.safetensors"],
-        ["export", "--checkpoint=run", "--format=hf", "--out=hf"],
-        ["train", "--init-from=run", "--max-iters=1"],
-        ["train", "--resume", "--out-dir=run", "--max-iters=31"],
-    ):
-        result = cli(*command)
-        assert result.status == 0 and result.err.count("saved by other code") == 1
+    cli(*sample).refused("--code", "conv.weight")
 
 
 @pytest.mark.parametrize(
@@ -171,14 +156,12 @@ def test_an_edit_that_the_fused_kernel_would_skip_takes_the_plain_form(checkout,
     long = {"block_size": 520, "batch_size": 1, "max_iters": 3}
     checkout.edit("model.py", "scores.softmax(dim=-1)", "scores.softmax(dim=-1) * 0")
     unedited = cli(*training("unedited", **long))
-    score = (
-        "import chargpt; print(chargpt.load('unedited').score(open('text.txt').read()[:521]).loss)"
-    )
+    score = "import chargpt; print(chargpt.load('unedited', current_code=True).score(open('text.txt').read()[:521]).loss)"
     edited, short, whole, _ = checkout.run(
         training("edited", **long),
         training("short", max_iters=1),
         score,
-        ["export", "--checkpoint=unedited", "--format=hf", "--out=hf"],
+        ["export", "--checkpoint=unedited", "--format=hf", "--out=hf", "--current-code"],
     )
     assert "plain form" in edited.err and short.err == unedited.err == ""
     assert not weights("edited")["blocks.0.attention.layer.out.weight"].any()

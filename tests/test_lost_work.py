@@ -19,7 +19,7 @@ def files_of(folder):
 
 
 @pytest.mark.parametrize(
-    "how", [{"learning_rate": 1e30}, {"learning_rate": 300}, {"causal": False}]
+    "how", [*({"learning_rate": rate} for rate in (1e30, 300, 1e-7)), {"causal": False}]
 )
 def test_overwriting_keeps_the_old_model_unless_the_new_one_is_sound(cli, how):
     before = files_of(train(out_dir="run"))
@@ -56,7 +56,7 @@ def test_an_edit_to_a_runs_config_is_used_and_kept(cli):
     assert "# my note\nmax_iters = 11" in Path("run/config.toml").read_text()
 
 
-@pytest.mark.parametrize("new", ["n_layer = 3", "n_layer = ", "n_layers = 2"])
+@pytest.mark.parametrize("new", ["n_layer = 3", "n_layer = ", "n_layers = 2", "# n_layer = 2"])
 def test_an_edit_that_cannot_be_used_is_refused_and_kept(cli, new):
     train(out_dir="run")
     edit_config("n_layer = 2", new)

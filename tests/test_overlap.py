@@ -49,6 +49,12 @@ def test_another_edition_is_a_copy_too():
     assert copied(PLAYS[:900_000], PLAYS[900_000:]) == 0
 
 
+def test_a_long_passage_is_no_formula_however_often_it_comes():
+    assert copied((PLAYS[:1000] + "\n") * 6 + TEXT, PLAYS[:1000] + NEW) == pytest.approx(
+        1000, abs=5
+    )
+
+
 def test_the_headers_of_chess_games_are_no_copies():
     chance = random.Random(0)
     header = '[Event "Rated Blitz game"]\n[Site "The club on the corner"]\n[Variant "Standard"]\n'

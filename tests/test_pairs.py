@@ -207,3 +207,9 @@ def test_translation_does_without_a_cache_that_an_edit_has_made_wrong(monkeypatc
     expected = translate_ids(model, sources, cache=False)
     assert translate_ids(model, sources) == expected
     assert beam_search(model, *source_batch(sources), 1, 8) != expected
+
+
+def test_pairs_that_are_too_long_to_score_are_counted(cli):
+    Path("a.tsv").write_text("".join(f"s{n}\tt{n}\n" for n in range(20)) + "s" * 40 + "\tt\n")
+    assert cli("train", *flags(task="pairs", data="a.tsv", max_iters=1)).status == 0
+    assert cli("eval", "--json", "--data=a.tsv").json["too_long"] == 1

@@ -8,11 +8,11 @@ import stat
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, TEXT, TEXTBOOK, flags, page_of, posix_only, train
+from conftest import ROOT, TEXT, TEXTBOOK, TINY, flags, page_of, posix_only, train
 
 import chargpt
 from chargpt.corpus import stream
-from chargpt.inference.recital import repeated_secrets
+from chargpt.corpus.repeats import repeated_secrets
 from chargpt.monitor.notebook import Cell
 from chargpt.tasks.lines import item_hashes
 
@@ -56,6 +56,28 @@ def test_fine_tuning_does_not_hide_what_the_parent_recites(cli, diary):
     export(cli, "child").refused("recites its training text,")
     shutil.rmtree("diary")
     export(cli, "child").refused("no testing", "--text-is-public")
+    train(out_dir="diary", data="builtin:shakespeare", val_fraction=1e-4)  # another, in its place
+    export(cli, "child").refused("no testing")
+
+
+def test_a_parent_is_found_from_any_folder(cli):
+    train(out_dir="parent")
+    assert cli("train", "--init-from=parent", "--out-dir=child").status == 0
+    os.chdir("child")
+    assert export(cli, ".").status == 0
+
+
+def test_other_code_does_not_hide_what_the_weights_recite(cli, diary, monkeypatch):
+    monkeypatch.setattr("chargpt.model.apply_rotary", lambda x, *_: -x.flip(-1))
+    export(cli, diary, "--current-code", kind="hf").refused("recites its training text,")
+
+
+def test_a_text_that_is_saved_over_the_bundled_one_is_not_public(cli, monkeypatch, tmp_path):
+    bundled = tmp_path / "data" / "shakespeare.txt"
+    bundled.parent.mkdir()
+    bundled.write_text(DIARY)
+    monkeypatch.setattr("chargpt.files.BUNDLE", tmp_path)
+    export(cli, last(train(data=str(bundled), max_iters=80, **LEARNS))).refused("recites")
 
 
 @pytest.mark.parametrize("secret", ["My PIN is 4821.", "The password is swordfish.", None])
@@ -77,8 +99,16 @@ def test_what_is_taken_for_a_secret():
         return any(line[-5:-1] in secret for _, secret in repeated_secrets([text]))
 
     assert found("code: XK42ZQ.") and found("write to ilse@example.") and found("pw: tulips.")
-    assert found("I have killed the king.")
-    assert not found("LORD MAYOR:") and not found("1987.")
+    assert found("I have killed the king.") and found("MY PASSWORD IS TULIPS")
+    assert found("safe: 12-34-56.")
+    assert repeated_secrets(["a CVV is 731 b"] * 5) and repeated_secrets(["swordfish"] * 5, True)
+    codes = " ".join(f"ref {n}1234 ref {n}1234" for n in range(400))
+    assert "fish" in repeated_secrets([codes + "\nThe password is swordfish." * 9])[0][1]
+    for secret in ("Blue-Fox", "44-17-92", "PIN 1987", "pw tulips"):  # after anything at all
+        text = "".join(f"{PLAYS[n * 300 :][:300]} {secret} " for n in range(8))
+        assert any(secret[-4:] in each for _, each in repeated_secrets([text]))
+    assert not found("<Media omitted>") and not found("2024-03-01.")
+    assert not found("LORD MAYOR:") and not found("FIRST SOLDIER.") and not found("1987.")
 
 
 @pytest.mark.parametrize(("count", "status"), [(30, 2), (3000, 0)])
@@ -90,6 +120,11 @@ def test_a_list_is_refused_if_it_completes_its_own_items(cli, count, status):
         export(cli, last(train(task="lines", data="list.txt", max_iters=80, **LEARNS))).status
         == status
     )
+
+
+def test_a_lists_page_writes_items(cli):
+    assert export(cli, train(task="lines", block_size=90)).status == 0
+    assert page_of("x.html")["model"]["vocabulary"]["items"]
 
 
 def test_a_model_that_cannot_be_tested_is_refused_and_a_bundled_one_is_not(cli):
@@ -135,10 +170,14 @@ def test_a_checkpoint_neither_names_its_list_nor_confirms_an_item(cli, tmp_path)
     cli("eval", "--checkpoint=sent").refused("--data")
 
 
-def test_a_notebook_keeps_no_weights_paths_or_text(tmp_path, monkeypatch):
+def test_a_notebook_keeps_no_weights_paths_or_text(tmp_path, monkeypatch, caplog, capsys):
     drawn = []
     monkeypatch.setattr(Cell, "_draw", lambda cell: drawn.append(cell._html()))
-    run = chargpt.Run(train(Cell(), sample_tokens=40))
+    monkeypatch.setattr("chargpt.fitting.in_notebook", lambda: True)
+    Path("text.txt").write_bytes(f"Café au lait, très chaud. {TEXT}".encode("cp1252"))
+    run = chargpt.fit("quick", data="text.txt", **TINY | {"sample_tokens": 40})
+    assert any("Café" in each for each in drawn) and "Café" not in drawn[-1]
+    assert not caplog.text and not any(capsys.readouterr())
     sample = run.metrics[-1]["sample"].split()[0]
     assert any(sample in each for each in drawn)  # while it trains
     for kept in (drawn[-1], run._repr_html_()):

@@ -267,3 +267,9 @@ def test_two_processes_train_like_one_and_resume_on_one(cli, task):
         assert records("one")[-1][key] == pytest.approx(records("two")[-1][key], abs=1e-4)
     assert cli("train", "--resume", "--out-dir=two", "--max-iters=9").status == 0
     assert [record["step"] for record in records("two")] == [0, 1, 2, 4, 6, 8, 9]
+
+
+def test_piped_output_has_no_carriage_returns(cli, monkeypatch):
+    monkeypatch.setattr("chargpt.corpus.stream.CACHE_FROM", 100)  # so that reading has a bar
+    for result in (cli("train", *flags()), cli("eval")):
+        assert result.status == 0 and "\r" not in result.out + result.err

@@ -10,7 +10,7 @@ from chargpt.formats.huggingface import export_huggingface
 from chargpt.formats.llamacpp import export_gguf
 from chargpt.formats.mllm import export_mllm
 from chargpt.formats.onnxfile import export_onnx
-from chargpt.loaded import LanguageModel
+from chargpt.loaded import LanguageModel, ListModel
 from chargpt.ownership import BEST, LAST, refuse_to_replace_input
 from chargpt.page.sharing import TITLE, export_page
 from chargpt.run.clearance import LIMITS, learnt_from_public_text, refuse_if_it_recites
@@ -53,7 +53,6 @@ def main(argv: Sequence[str]) -> None:
 
     path = find_checkpoint(arguments.checkpoint)
     checkpoint = load_checkpoint(path)
-    checkpoint = checkpoint.under_current_code() if arguments.current_code else checkpoint
     corpus = map(Path, (*checkpoint.settings.data, *checkpoint.settings.val_data))
     inputs = [path, path.with_name(BEST), path.with_name(LAST), *corpus]
     refuse_to_replace_input(arguments.out, inputs, "--out")
@@ -65,9 +64,11 @@ def main(argv: Sequence[str]) -> None:
     if arguments.format == "html" and arguments.out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out must end in .html, not {arguments.out.name!r}.")
     refuse_to_replace(arguments.out, arguments.overwrite, folder=arguments.format == "hf")
-    lm = LanguageModel(path, checkpoint)
-    if not (public := arguments.text_is_public or learnt_from_public_text(checkpoint)):
-        refuse_if_it_recites(lm)
+    stored = checkpoint
+    checkpoint = stored.under_current_code() if arguments.current_code else stored
+    lm = (ListModel if stored.settings.task == "lines" else LanguageModel)(path, checkpoint)
+    if not (public := arguments.text_is_public or learnt_from_public_text(stored)):
+        refuse_if_it_recites(stored, lm.mark)
     if run := run_of(path):
         say(f"Exporting step {checkpoint.state.get('step', 0):,} of {run}.\n{verdict_on(run)}")
     try:

@@ -19,6 +19,7 @@ SURE, SURE_OF_WINDOWS_1252 = 0.2, 0.05
 # The share of what is not ASCII that decodes as UTF-8, in a file that is UTF-8 with broken bytes.
 # In other encodings up to a quarter does so by chance, and in a few words of Chinese more.
 LIKELY_UTF8, PLAINLY_UTF8 = 1 / 3, 0.9
+SOME_UTF8 = 0.1  # in Windows-1252, next to none does
 # Code pages that nobody saves in, and that a short note in a common one can pass for.
 UNLIKELY = (
     "utf-7", "hz", "johab", "hp-roman8", "koi8-t", "kz1048", "ptcp154",
@@ -132,9 +133,10 @@ def _detect(content: bytes) -> tuple[str, float]:
 
 
 def _utf8_share(content: bytes) -> float:
-    text = content.decode("utf-8", errors="replace")
-    not_ascii = len(text) - len(text.encode("ascii", errors="ignore"))
-    return 1 - text.count("\ufffd") / not_ascii if not_ascii else 0
+    text = content.decode("utf-8", errors="surrogateescape")  # a broken byte is one character
+    plain = len(text.encode("ascii", errors="ignore"))
+    sound = len(content.decode("utf-8", errors="ignore")) - plain
+    return sound / (len(text) - plain) if sound else 0
 
 
 def _after_plain_ascii(file: BinaryIO) -> bytes:
@@ -153,7 +155,8 @@ def _check_guess(name: str, encoding: str, confidence: float, evidence: bytes) -
     line = re.search(r"[^\r\n]{0,30}[^\0-\x7f][^\r\n]{0,40}", text[: 2 * HEAD_BYTES])
     shown = f":\n    {line[0].strip()}" if line else "."
     is_windows_1252 = text == evidence.decode("cp1252", errors="replace")
-    if confidence < (SURE_OF_WINDOWS_1252 if is_windows_1252 else SURE):
+    partly_utf8 = is_windows_1252 and _utf8_share(evidence) > SOME_UTF8
+    if partly_utf8 or confidence < (SURE_OF_WINDOWS_1252 if is_windows_1252 else SURE):
         refuse_in_doubt(
             f"{name} is not UTF-8, and its encoding is in doubt. Name it with --encoding, or pass "
             "--encoding utf-8:replace if it is UTF-8 with broken bytes. The best guess is "

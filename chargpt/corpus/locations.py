@@ -24,7 +24,7 @@ MISSING_CERTIFICATES = (
 )
 LONGEST_PATH, LONGEST_NAME = 1000, 255
 BUILTIN = "builtin:"
-SHAKESPEARE = "builtin:shakespeare"
+SHAKESPEARE, SHAKESPEARE_FILE = "builtin:shakespeare", BUNDLE / "data" / "shakespeare.txt"
 TINY_SHAKESPEARE = "builtin:tinyshakespeare"
 TINY_SHAKESPEARE_URL = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
@@ -56,7 +56,7 @@ def describe(sources: Sequence[str]) -> str:
 
 def locate(source: str) -> Path:
     if source == SHAKESPEARE:
-        return BUNDLE / "data" / "shakespeare.txt"
+        return SHAKESPEARE_FILE
     if source == TINY_SHAKESPEARE:
         return _download(TINY_SHAKESPEARE_URL, TINY_SHAKESPEARE_SHA256, "tinyshakespeare.txt")
     if source.startswith(BUILTIN):

@@ -18,8 +18,8 @@ from chargpt.corpus.encoded import CodedText
 from chargpt.corpus.splits import Span
 
 SHINGLE, SHORTEST_SHINGLE = 200, 32  # characters that count: about forty words of English
-# A passage that training has this often, and that is no longer than a licence, is a formula.
-FORMULA_TIMES, LONGEST_FORMULA = 5, 1500
+# A passage that training has this often, and that is no longer than a header, is a formula.
+FORMULA_TIMES, LONGEST_FORMULA = 5, 600
 # Some short lines come again in any text. This share of them means that records are there twice.
 SHORTEST_LINE, NOTABLE_LINES = 20, 0.3
 MOST_SHINGLES = 1_000_000  # of a longer validation text, a sample is looked up

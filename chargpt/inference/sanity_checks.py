@@ -18,7 +18,7 @@ from chargpt.architectures.pointwise import TokenTransformer
 from chargpt.inference.fast_path import fast_twin
 from chargpt.model import GPT, LONGEST_PLAIN_ATTENTION, Attention, KVCache
 
-MOST_QUERIES = 4096  # in one pass of a trial of plain attention, whose memory is their square
+MOST_QUERIES = 1024  # in one pass of a trial of plain attention, whose memory is their square
 
 CHEATING = (
     "Warning: this model can cheat, because {cause}. Without the causal mask, a position can read "

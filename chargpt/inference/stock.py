@@ -7,7 +7,7 @@ it. Before weights leave for such a program, its logits are compared with the re
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -36,6 +36,9 @@ NGRAM_MULTIPLIERS = (850_186_241, 612_483_799, 982_451_653, 715_225_739, 533_000
 Stages = Iterator[tuple[str, Tensor]]  # each module's name in model.py, and its output
 
 
+RELEASED_CONSTANTS = {"rotary_base": 1000.0, "rms_epsilon": 1e-10}
+
+
 def constants() -> dict[str, float]:
     """Those of model.py that a format has a place for. An edit may have done away with them."""
     found = {name: getattr(model_py, name.upper(), None) for name in ("rotary_base", "rms_epsilon")}
@@ -49,6 +52,7 @@ class StockGPT:
 
     settings: Settings
     weights: Mapping[str, Tensor]
+    constants: Mapping[str, float] = field(default_factory=constants)
 
     @torch.no_grad()
     def difference(self, model: nn.Module) -> str | None:
@@ -71,7 +75,7 @@ class StockGPT:
     @torch.no_grad()
     def require_stable(self, ids: Tensor, tolerance: float) -> None:
         """With huge weights, rounding alone parts two right programs. No edit is to blame then."""
-        exact = StockGPT(self.settings, {name: w.double() for name, w in self.weights.items()})
+        exact = replace(self, weights={name: w.double() for name, w in self.weights.items()})
         if parity.mismatch(self.logits(ids).double(), exact.logits(ids), tolerance):
             raise UserError(BLOWN_UP)
 
@@ -161,12 +165,12 @@ class StockGPT:
     def _placed(self, x: Tensor) -> Tensor:
         """Queries or keys, after their norm and their rotation."""
         if self.settings.qk_norm:
-            x = F.rms_norm(x, x.shape[-1:], eps=constants()["rms_epsilon"])
+            x = F.rms_norm(x, x.shape[-1:], eps=self.constants["rms_epsilon"])
         if self.settings.position != "rotary":
             return x
         first, second = x.chunk(2, -1)
         half = first.size(-1)
-        speed = constants()["rotary_base"] ** torch.linspace(0, 1 / half - 1, half)
+        speed = self.constants["rotary_base"] ** torch.linspace(0, 1 / half - 1, half)
         angle = torch.arange(x.size(2))[:, None] * speed
         cos, sin = angle.cos(), angle.sin()
         return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
@@ -181,7 +185,7 @@ class StockGPT:
         gain, bias = self.weights.get(f"{name}.weight"), self.weights.get(f"{name}.bias")
         if self.settings.norm == "layer":
             return F.layer_norm(x, x.shape[-1:], gain, bias, 1e-5)
-        x = F.rms_norm(x, x.shape[-1:], gain, constants()["rms_epsilon"])
+        x = F.rms_norm(x, x.shape[-1:], gain, self.constants["rms_epsilon"])
         return x if bias is None else x + bias.view(x.size(-1))
 
     def _linear(self, name: str, x: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ def describe_copies(held_out: Record) -> str:
         return ""
     count, size = held_out["left_out"], held_out["of"]
     return (
-        f"{count:,} of the {size:,} validation {held_out['unit']} ({100 * count / size:.2g}%) are "
+        f"{count:,} of the {size:,} validation {held_out['unit']} ({count / size:.1%}) are "
         "copied from text that the model was trained on, and are left out of the score."
     )
 

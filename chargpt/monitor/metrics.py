@@ -73,7 +73,7 @@ def held_out_of(records: list[Record]) -> Record:
 
 
 class MetricsLog:
-    def __init__(self, metrics: Path, samples: Path, last_step: int, tensorboard: bool) -> None:
+    def __init__(self, metrics: Path, samples: Path, last_step: int) -> None:
         """Records past `last_step` are dropped: the run is about to take those steps again."""
         self.metrics, self.samples = metrics, samples
         self.records = [record for record in read_records(metrics) if record["step"] <= last_step]
@@ -85,8 +85,6 @@ class MetricsLog:
         self._notes = b"".join(line.rstrip() + b"\n" for line in others if not _is_torn(line))
         self.rewrite()
         self._board: Any = None
-        if tensorboard:
-            self.open_board(last_step)
 
     def open_board(self, last_step: int) -> None:
         self._board = tensorboard_writer()(self.metrics.parent, purge_step=last_step + 1)

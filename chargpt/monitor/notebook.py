@@ -6,21 +6,26 @@ only as long as it runs, unless its text is public.
 
 import base64
 import html
+import logging
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from chargpt.cli import printable
+from chargpt.cli import counted, printable
 from chargpt.monitor.metrics import Record, series
 from chargpt.monitor.plots import loss_picture
 from chargpt.monitor.progress import Display
 
 LEAST_PAUSE = 1.0  # seconds between drawings
 PAUSE_FACTOR = 20  # and at least this many times as long as one took, so training hardly slows
+
+
+CLEARED = "may name your files, and so left this cell. `chargpt data` shows what is read."
 
 
 def in_notebook() -> bool:
@@ -31,10 +36,24 @@ def in_notebook() -> bool:
 class Cell(Display):
     def __init__(self, public: bool = False) -> None:
         self.public, self._said, self._ended = public, "", False
+        self.notices: list[str] = []
         self.records: list[Record] = []
         self.progress = 0.0
         self._next_drawing = 0.0
         self._output: Any = None
+
+    @contextmanager
+    def taking_notices(self) -> Iterator[None]:
+        """They name files and quote them, and on stderr they would be saved with the notebook."""
+        logger, handler = logging.getLogger("chargpt"), _Notices(self)
+        propagated, logger.propagate = logger.propagate, False
+        logger.addHandler(handler)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+            logger.propagate = propagated
+            self.__exit__()
 
     def begin(self, folder: Path, baselines: Callable[[], dict[str, float]]) -> None:
         self.folder, self.baseline = folder, next(iter(baselines().items()))
@@ -66,7 +85,11 @@ class Cell(Display):
         self._next_drawing = began + max(LEAST_PAUSE, PAUSE_FACTOR * min(took, 0.25))
 
     def _html(self) -> str:
-        said = [] if self._ended else [self._said]  # which has paths
+        said = [*self.notices, self._said]
+        if self._ended and self.public:
+            said = self.notices
+        elif self._ended:
+            said = [f"{counted(len(self.notices), 'notice')} {CLEARED}"] if self.notices else []
         if not self.records:
             return "".join(map(_as_text, said))
         status = f"step {self.records[-1]['step']:,}"
@@ -81,6 +104,15 @@ class Cell(Display):
         if self.public or not self._ended:
             said = [sample for _, sample in series(self.records, "sample")[-1:]] + said
         return "\n".join([*parts, *map(_as_text, said)])
+
+
+class _Notices(logging.Handler):
+    def __init__(self, cell: Cell) -> None:
+        super().__init__()
+        self.cell = cell
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.cell.notices.append(record.getMessage())
 
 
 def _as_text(text: str) -> str:

@@ -1,14 +1,20 @@
 """What every export asks first: would this model give away a private text?"""
 
+from contextlib import suppress
 from dataclasses import replace
 
-from chargpt.errors import UserError
+from torch import nn
+
+from chargpt.corpus.locations import TINY_SHAKESPEARE
+from chargpt.errors import OtherCodeError, UserError
 from chargpt.formats.gpt2 import HUB, is_pretrained
 from chargpt.inference.recital import Recital, Reciter
-from chargpt.loaded import LanguageModel
+from chargpt.inference.stock import RELEASED_CONSTANTS, StockGPT
 from chargpt.run.leaks import ancestors, own_task
 from chargpt.storage.checkpoint import Checkpoint
+from chargpt.storage.folders import STARTER
 from chargpt.storage.private import is_bundled
+from chargpt.storage.reference_outputs import distance_from
 from chargpt.tasks.lines import LinesTask
 
 MOST_SEARCHED = 8_000_000  # characters of a longer text, from all through it
@@ -26,15 +32,16 @@ def learnt_from_public_text(checkpoint: Checkpoint) -> bool:
     return _is_complete(lineage) and all(map(_own_text_is_public, lineage))
 
 
-def refuse_if_it_recites(lm: LanguageModel) -> None:
-    """Its own text, or that of a model that it was fine-tuned from."""
-    if not _is_complete(lineage := list(ancestors(lm.checkpoint))):
+def refuse_if_it_recites(exported: Checkpoint, mark: int | None) -> None:
+    """Its own text, or that of a model that it was fine-tuned from. `mark` is a list's."""
+    if not _is_complete(lineage := list(ancestors(exported))):
         raise _untestable("The model that this one was fine-tuned from has moved or changed")
+    model, tokenizer = _as_it_was_trained(exported), exported.vocabulary["target"]
     for checkpoint in lineage:
         if _own_text_is_public(checkpoint):
             continue
         if not (task := own_task(checkpoint)):
-            whose = "This model" if checkpoint is lm.checkpoint else str(checkpoint.origin)
+            whose = "This model" if checkpoint is exported else str(checkpoint.origin)
             raise _untestable(
                 f"{whose} was trained on a text that has moved, changed or is unknown"
             )
@@ -43,7 +50,7 @@ def refuse_if_it_recites(lm: LanguageModel) -> None:
             texts, held_out = task.train_items[: max(1, count)], task.val_items
         else:
             texts, held_out = list(task.training_text().passages(MOST_SEARCHED)), []
-        reciter = Reciter(lm.model, lm.tokenizer, lm.mark if held_out else None)
+        reciter = Reciter(model, tokenizer, mark if held_out else None)
         if recitals := reciter.recitals(texts, held_out):
             raise UserError(
                 "This model recites its training text, so whoever gets it can read that. Each "
@@ -54,16 +61,41 @@ def refuse_if_it_recites(lm: LanguageModel) -> None:
             )
 
 
+class _Released(nn.Module):
+    """The weights under model.py as it was released."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__()
+        self.config, self.weights = checkpoint.settings, nn.ParameterList(checkpoint.model.values())
+        self.forward = StockGPT(checkpoint.settings, checkpoint.model, RELEASED_CONSTANTS).logits
+
+
+def _as_it_was_trained(checkpoint: Checkpoint) -> nn.Module:
+    """Other code may garble a text that the weights' own code, which anyone may have, recites."""
+    with suppress(OtherCodeError):
+        return checkpoint.build_model()
+    with suppress(LookupError, RuntimeError):
+        if not distance_from(checkpoint.witness, model := _Released(checkpoint)):
+            return model
+    raise _untestable("This model was trained with an edited model.py that is not today's")
+
+
 def _own_text_is_public(checkpoint: Checkpoint) -> bool:
     settings = checkpoint.settings
-    if "fingerprint" in checkpoint.state:
-        return is_bundled(replace(settings, init_from=""))
-    return settings.name == "starter" or is_pretrained(settings)  # not trained here
+    if "fingerprint" not in checkpoint.state:  # it was not trained here
+        return settings.name == "starter" or is_pretrained(settings)
+    # The bundled file may have held another text at the time. A download is checked by its digest.
+    downloaded = {*settings.data, *settings.val_data} == {TINY_SHAKESPEARE}
+    return downloaded or (
+        is_bundled(replace(settings, init_from="")) and bool(own_task(checkpoint))
+    )
 
 
 def _is_complete(lineage: list[Checkpoint]) -> bool:
+    """Before format 4, a run noted only its parent's path, which may now hold another model."""
     first = lineage[-1].settings.init_from
-    return not first or first.startswith(HUB)
+    noted = (c.state.get("parent") or c.settings.init_from == STARTER for c in lineage[:-1])
+    return all(noted) and (not first or first.startswith(HUB))
 
 
 def _untestable(why: str) -> UserError:

@@ -15,7 +15,7 @@ def settle_best(
     validator: Validator,
     state: RunState,
     display: Display,
-    settings: Settings | None = None,
+    settings: Settings,
 ) -> None:
     """Everything is saved by now, so this can be interrupted, and done again on resuming."""
     model = validator.model

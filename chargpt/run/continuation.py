@@ -92,7 +92,9 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
         "data": absolute_paths(settings.data),
         "val_data": absolute_paths(settings.val_data),
     }
-    return Settings.from_values(asdict(settings) | absolute)
+    parent = os.path.expanduser(settings.init_from)
+    found = {"init_from": os.path.abspath(parent)} if os.path.exists(parent) and not resume else {}
+    return Settings.from_values(asdict(settings) | absolute | found)
 
 
 def _without_none(given: dict[str, Any]) -> dict[str, Any]:
@@ -156,6 +158,12 @@ def _edits(folder: Path, saved: dict[str, Any]) -> dict[str, Any]:
     if written.get("pace") and written["pace"][-1:] == [written.get("max_iters")]:
         unedited |= {"pace", "max_iters"}  # auto has changed its pace since the last save
     stored = json.loads(json.dumps(saved))
+    absent = stored.keys() - written.keys() - unedited - set(migrations.READING)
+    if lacking := [name for name in absent if saved[name] != FIELDS[name].default]:
+        raise UserError(
+            f"{path} no longer has {', '.join(sorted(lacking))}. Give that a value, or delete the "
+            "file: the checkpoint has the settings too."
+        )
     edits = {k: v for k, v in written.items() if k not in unedited and v != stored.get(k)}
     return ({"max_minutes": 0.0} if "max_iters" in edits else {}) | edits
 

@@ -11,7 +11,7 @@ from chargpt.errors import UserError
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint
 from chargpt.storage.folders import find_checkpoint
 from chargpt.tasks import load_task
-from chargpt.tasks.base import Task
+from chargpt.tasks.base import Task, fingerprint_of
 
 NEARLY_ALL, ENOUGH = 0.9, 1000  # past this share of copies, the rest must be this long to score
 NOTABLE_SHARE = 0.05
@@ -48,11 +48,19 @@ def as_it_was_scored(task: Task, saved: Checkpoint) -> Task:
     return task.leaving_out([], seen=copied > NOTABLE_SHARE * task.held_out_size)
 
 
+def lineage_of(checkpoint: Checkpoint) -> str:
+    """A digest of all the corpora that it learnt from. Its path may come to hold another model."""
+    return fingerprint_of([checkpoint.state.get(name, "") for name in ("fingerprint", "parent")])
+
+
 def parent_of(checkpoint: Checkpoint) -> Checkpoint | None:
-    """What it was fine-tuned from, if that is at hand."""
+    """What it was fine-tuned from, if that is at hand. Before format 4, only its path was kept."""
     with suppress(UserError):
         if source := checkpoint.settings.init_from:
-            return load_checkpoint(find_checkpoint(source))
+            parent = load_checkpoint(find_checkpoint(source))
+            return (
+                parent if checkpoint.state.get("parent", "") in ("", lineage_of(parent)) else None
+            )
     return None
 
 

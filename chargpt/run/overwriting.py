@@ -18,6 +18,7 @@ from chargpt.storage.code import remove_empty_folders
 from chargpt.storage.folders import files_of_run, is_overwriting, locked, stage_of
 
 FAILED = "failed"  # a folder beside it, for one that is not
+BROKEN = ("blew up", "cheated")
 
 
 @contextmanager
@@ -47,7 +48,9 @@ def ending(recorder: Recorder, display: Display) -> Iterator[None]:
 def _is_sound(folder: Path) -> bool:
     last = read_records(folder / METRICS)[-1]
     never_improved = last["step"] and not last["best_step"]
-    return not never_improved and verdict_on(folder, ended=True).kind not in ("blew up", "cheated")
+    new, old = (verdict_on(each, ended=True).kind for each in (folder, folder.parent))
+    is_a_loss = new == "learnt nothing" and old not in ("learnt nothing", *BROKEN)
+    return not (never_improved or is_a_loss or new in BROKEN)
 
 
 def _move_up(new: Path) -> Path:

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 class Recorder:
     """In any process but the leader, it writes nothing.
 
-    `settings` are the run's at that moment: by default, those that it began with.
+    `settings` are the run's at that moment.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Recorder:
             if resumed_at is None:
                 clear_for_new_run(folder, (*settings.data, *settings.val_data), keep_config)
             # The log goes first: a config alone would be taken for a copy of the user's.
-            self.metrics = MetricsLog(folder / METRICS, folder / SAMPLES, resumed_at or 0, False)
+            self.metrics = MetricsLog(folder / METRICS, folder / SAMPLES, resumed_at or 0)
             self._write_settings()
             self._note_start(resumed_at or 0)
 
@@ -75,10 +75,10 @@ class Recorder:
             # If the folder moves meanwhile, the log is written anew, with this record in it.
             self._in_folder(lambda _: None if metrics.records[count:] else metrics.append(record))
 
-    def save_best(self, state: RunState, settings: Settings | None = None) -> None:
+    def save_best(self, state: RunState, settings: Settings) -> None:
         self._save(lambda: self.snapshot(state, settings), BEST)
 
-    def save_last(self, state: RunState, settings: Settings | None = None) -> None:
+    def save_last(self, state: RunState, settings: Settings) -> None:
         state.loss_scaler, optimizer = self.trainer.scaler.state_dict(), self.trainer.optimizer
         self._save(
             lambda: replace(self.snapshot(state, settings), optimizer=optimizer.state_dict()), LAST
@@ -125,10 +125,10 @@ class Recorder:
             self.metrics.close()
             plot_losses(self.folder / PLOT, self.folder.name, self.records, self.task.baseline)
 
-    def snapshot(self, state: RunState, settings: Settings | None = None) -> Checkpoint:
+    def snapshot(self, state: RunState, settings: Settings) -> Checkpoint:
         task, model = self.task, self.trainer.model
         return Checkpoint(
-            settings or task.settings,
+            settings,
             task.vocabulary,
             model.state_dict(),
             data=task.keepsakes(),

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from chargpt.compat import migrations
+from chargpt.corpus.locations import SHAKESPEARE, SHAKESPEARE_FILE
 from chargpt.errors import DivergedError, Interrupted, UserError
 from chargpt.files import RUNS, as_private_as
 from chargpt.inference.sanity_checks import sampling_flaw
@@ -19,7 +20,7 @@ from chargpt.run.assembly import build_trainer
 from chargpt.run.auto.outcome import describe_outcome
 from chargpt.run.auto.planning import plan_run
 from chargpt.run.conclusion import settle_best
-from chargpt.run.leaks import as_it_was_scored, leaving_out_copies
+from chargpt.run.leaks import as_it_was_scored, leaving_out_copies, lineage_of
 from chargpt.run.memory import check_memory
 from chargpt.run.recorder import Recorder
 from chargpt.run.rehearsal import Loop, time_a_step
@@ -87,6 +88,8 @@ def open_training(
             state = continuation.resumed_state(saved, task) if saved else RunState(task.fingerprint)
             if not parent and (misfit := messages.misfit(task)):
                 log.warning(misfit)
+        if parent and not saved:
+            state.parent = lineage_of(parent)
         task = as_it_was_scored(task, saved) if saved else leaving_out_copies(task, parent)
         if saved and state.device == "cpu" and settings.device == "auto":
             hardware = placement.on_cpu(settings)
@@ -122,7 +125,8 @@ def as_private_as_its_sources(
     folder = folder.expanduser()
     sources: list[str | Path] = [folder / BEST, folder / LAST] if overwrite else []
     for settings in runs:
-        sources += [*settings.data, *settings.val_data]
+        corpus = *settings.data, *settings.val_data
+        sources += [SHAKESPEARE_FILE if source == SHAKESPEARE else source for source in corpus]
         with suppress(UserError):  # it is on the hub, or has gone since the run began
             sources += [find_checkpoint(settings.init_from)] if settings.init_from else []
     return as_private_as(sources, folder / LAST)

@@ -23,6 +23,7 @@ class RunState:
     most_steps: int = 0  # of a run that auto planned: more would not help
     budget_seconds: float = 0.0  # which such a run keeps to, by changing its pace
     device: str = ""  # the winner, where devices were timed against each other
+    parent: str = ""  # the lineage of the model that it fine-tunes: see leaks.py
     code: str = ""  # the folder, in the run's, of the code that is running
     unlogged_losses: list[float] = field(default_factory=list)
     loss_scaler: dict[str, Any] = field(default_factory=dict)

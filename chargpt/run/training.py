@@ -115,9 +115,6 @@ class Training:
             inputs = map_tensors(lambda ids: ids.masked_fill(ids == IGNORE, 0), inputs)
         return self.trainer.pieces((inputs, targets))
 
-    def batches(self, step: int) -> Iterator[Piece]:
-        return self.pieces(self.batch(step))
-
     def lr_factor(self, step: int) -> float:
         return self.schedule.lr_factor(step, self.state.progress)
 

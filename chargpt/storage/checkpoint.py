@@ -17,7 +17,7 @@ from chargpt.corpus.vocabularies import tokenizer_from_json
 from chargpt.errors import DivergedError, OtherCodeError, UserError
 from chargpt.files import write_atomically
 from chargpt.inference.sanity_checks import fuse_only_if_equal, would_fuse
-from chargpt.inference.stock import StockGPT
+from chargpt.inference.stock import RELEASED_CONSTANTS, StockGPT
 from chargpt.settings import Settings
 from chargpt.storage import private
 from chargpt.storage.code import own_code
@@ -63,7 +63,7 @@ class Checkpoint:
             fuse_only_if_equal(model)
         if self.witness and (distance := disagreement(model, self.witness)):
             problem = (
-                "was trained with another model.py: today's makes other logits of its weights, up "
+                "was saved under another model.py: today's makes other logits of its weights, up "
                 f"to {distance:.3g} away."
             )
             raise _of_other_code(self.origin, self.state, problem, fits=True)
@@ -76,7 +76,7 @@ class Checkpoint:
     def with_stock_reference(self) -> "Checkpoint":
         """For a GPT that came without reference logits: those of the model as it was released."""
         (ids,) = Task.trial_inputs(self.settings, self.vocabulary)
-        logits = StockGPT(self.settings, self.model).logits(ids)
+        logits = StockGPT(self.settings, self.model, RELEASED_CONSTANTS).logits(ids)
         return replace(self, witness=as_reference_outputs(self.model, [ids], logits))
 
 

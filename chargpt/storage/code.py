@@ -12,7 +12,7 @@ from chargpt.errors import UserError
 from chargpt.files import write_atomically
 from chargpt.monitor.metrics import Record, read_records
 from chargpt.ownership import CODE, METRICS, Kept, all_kept, digest, is_ours, kept_at, read_starts
-from chargpt.storage.released import RELEASED
+from chargpt.storage.released import EARLIER, RELEASED
 
 THREE_FILES = ("model.py", "train.py", "sample.py")
 IMPORT = re.compile(rb"(?m)^[ \t]*(?:from|import)[ \t]+(\w+)")
@@ -44,7 +44,7 @@ def digests(code: Code) -> dict[str, str]:
 
 def edited_files() -> list[str]:
     """Those of the three that are not as chargpt was released with them."""
-    return [name for name in THREE_FILES if digest(RUNNING[name]) != RELEASED[name]]
+    return [name for name in THREE_FILES if digest(RUNNING[name]) not in (RELEASED[name], *EARLIER)]
 
 
 def place_for_code(run: Path, taken: Collection[str] = ()) -> Record:

@@ -31,6 +31,10 @@ def disagreement(model: nn.Module, witness: dict[str, Tensor]) -> float:
     norms = _norms(model.state_dict())
     if norms.shape != witness["norms"].shape or not norms.allclose(witness["norms"], rtol=1e-9):
         return 0.0  # a program has changed the weights, as by averaging two checkpoints
+    return distance_from(witness, model)
+
+
+def distance_from(witness: dict[str, Tensor], model: nn.Module) -> float:
     inputs = [witness[name] for name in sorted(witness) if name.startswith("input")]
     return mismatch(_some(_outputs(model, inputs)), witness["outputs"])
 

@@ -30,7 +30,6 @@ from chargpt.corpus.overlap import (
     mostly_covered,
     outside,
 )
-from chargpt.corpus.reading import split_at
 from chargpt.corpus.splits import Span
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text
@@ -39,10 +38,6 @@ from chargpt.settings import Settings
 from chargpt.tasks.base import Task, Vocabulary, fingerprint_of, stored_copies
 
 SHORT_ITEM = 256  # an evaluation samples this many characters of an item, whatever sample_tokens is
-
-
-def split_items(text: str) -> list[str]:
-    return list(split_at(text, "\n"))
 
 
 def item_hashes(items: Iterable[str]) -> Tensor:
