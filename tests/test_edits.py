@@ -156,7 +156,8 @@ def test_an_edit_that_the_fused_kernel_would_skip_takes_the_plain_form(checkout,
     long = {"block_size": 520, "batch_size": 1, "max_iters": 3}
     checkout.edit("model.py", "scores.softmax(dim=-1)", "scores.softmax(dim=-1) * 0")
     unedited = cli(*training("unedited", **long))
-    score = "import chargpt; print(chargpt.load('unedited', current_code=True).score(open('text.txt').read()[:521]).loss)"
+    score = "import chargpt; lm = chargpt.load('unedited', current_code=True);"
+    score += "print(lm.score(open('text.txt').read()[:521]).loss)"
     edited, short, whole, _ = checkout.run(
         training("edited", **long),
         training("short", max_iters=1),

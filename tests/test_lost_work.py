@@ -22,7 +22,7 @@ def files_of(folder):
     "how", [*({"learning_rate": rate} for rate in (1e30, 300, 1e-7)), {"causal": False}]
 )
 def test_overwriting_keeps_the_old_model_unless_the_new_one_is_sound(cli, how):
-    before = files_of(train(out_dir="run"))
+    before = files_of(train(out_dir="run", max_iters=30, learning_rate=0.01))
     assert cli("train", *flags(out_dir="run", max_iters=20, **how), "--overwrite").status == 1
     assert files_of("run") == before and records("run/failed")
     assert cli("train", *flags(out_dir="run", max_iters=9), "--overwrite").status == 0

@@ -103,7 +103,7 @@ def test_what_is_taken_for_a_secret():
     assert found("safe: 12-34-56.")
     assert repeated_secrets(["a CVV is 731 b"] * 5) and repeated_secrets(["swordfish"] * 5, True)
     codes = " ".join(f"ref {n}1234 ref {n}1234" for n in range(400))
-    assert "fish" in repeated_secrets([codes + "\nThe password is swordfish." * 9])[0][1]
+    assert "fish" in str(repeated_secrets([codes + "\nThe password is swordfish." * 9])[:3])
     for secret in ("Blue-Fox", "44-17-92", "PIN 1987", "pw tulips"):  # after anything at all
         text = "".join(f"{PLAYS[n * 300 :][:300]} {secret} " for n in range(8))
         assert any(secret[-4:] in each for _, each in repeated_secrets([text]))

@@ -18,7 +18,7 @@ from chargpt.storage.code import remove_empty_folders
 from chargpt.storage.folders import files_of_run, is_overwriting, locked, stage_of
 
 FAILED = "failed"  # a folder beside it, for one that is not
-BROKEN = ("blew up", "cheated")
+ENOUGH_STEPS = 10  # whoever asks for fewer expects no learning
 
 
 @contextmanager
@@ -46,11 +46,10 @@ def ending(recorder: Recorder, display: Display) -> Iterator[None]:
 
 
 def _is_sound(folder: Path) -> bool:
-    last = read_records(folder / METRICS)[-1]
+    last, kind = read_records(folder / METRICS)[-1], verdict_on(folder, ended=True).kind
     never_improved = last["step"] and not last["best_step"]
-    new, old = (verdict_on(each, ended=True).kind for each in (folder, folder.parent))
-    is_a_loss = new == "learnt nothing" and old not in ("learnt nothing", *BROKEN)
-    return not (never_improved or is_a_loss or new in BROKEN)
+    failed_to_learn = kind == "learnt nothing" and last["step"] >= ENOUGH_STEPS
+    return not (never_improved or failed_to_learn or kind in ("blew up", "cheated"))
 
 
 def _move_up(new: Path) -> Path:

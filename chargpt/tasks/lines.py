@@ -144,10 +144,11 @@ class LinesTask(Task):
         is_list = isinstance(trained, LinesTask)
         lines = trained._known_items(False) if is_list else "".join(theirs.passages()).split("\n")
         is_copy = alike_items(lines, self.val_items)
-        if self.longest_item > SHORT_ITEM:  # such as a song that is there twice, under two titles
-            copies = find_copies(theirs, self._validation_text()).copies
-            is_copy |= mostly_covered(self.val_items, copies)
-        return item_overlap(is_copy)
+        if self.longest_item <= SHORT_ITEM:
+            return item_overlap(is_copy)
+        found = find_copies(theirs, self._validation_text())  # such as a song under two titles
+        is_copy |= mostly_covered(self.val_items, found.copies)
+        return item_overlap(is_copy)._replace(is_repetitive=found.is_repetitive)
 
     def overlap_with_stored(self, kept: dict[str, Tensor]) -> Overlap:
         ours, none = item_hashes(self.val_items), torch.tensor([], dtype=torch.int64)
