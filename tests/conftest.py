@@ -66,6 +66,7 @@ def sandbox(tmp_path, monkeypatch, request):
     monkeypatch.setenv("CHARGPT_CACHE", str(tmp_path / "cache"))
     Path("text.txt").write_text(TEXT)
     torch.manual_seed(0)
+    monkeypatch.setattr(recorder, "edited_files", list)  # the tests may be run to try an edit
     if not request.node.get_closest_marker("plots"):  # a plot takes longer than a tiny run
         monkeypatch.setattr(recorder, "plot_losses", lambda *_: None)
 
