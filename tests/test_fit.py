@@ -180,6 +180,7 @@ def test_a_real_kernel_redraws_the_cell_and_survives_its_stop_button():
         client.stop_channels()
         manager.shutdown_kernel(now=True)
     drawings = [content["data"]["text/html"] for kind, content in shown if "display" in kind]
-    assert len(set(drawings)) > 1 and "<img" in drawings[-1] and "<pre" not in drawings[-1]
+    assert len(set(drawings)) > 1 and "<img" in drawings[-1]
+    assert any("checkpoints" in each for each in drawings) and "checkpoints" not in drawings[-1]
     (result,) = (content["data"] for kind, content in shown if kind == "execute_result")
     assert "interrupted" in result["text/plain"] and "<iframe" in result["text/html"]
