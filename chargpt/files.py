@@ -59,6 +59,10 @@ def command_line(command: str, *arguments: object) -> str:
     return shell_line([*words, *map(_word, arguments)])
 
 
+def resume_command(folder: Path, *flags: str) -> str:
+    return command_line("train", "--resume", "--out-dir", folder, *flags)
+
+
 def shell_line(words: Sequence[str]) -> str:
     return " ".join(map(_windows_word, words)) if sys.platform == "win32" else shlex.join(words)
 

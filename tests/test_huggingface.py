@@ -20,6 +20,13 @@ os.environ["HF_MODULES_CACHE"] = tempfile.mkdtemp()  # read on import
 transformers = pytest.importorskip("transformers")
 
 PROMPT = "a  红\n\n楼 ,"
+EXPORT = [
+    "export",
+    "--text-is-public",
+    "--checkpoint=random.safetensors",
+    "--format=hf",
+    "--out=hf",
+]
 
 
 def preset(name):
@@ -40,16 +47,7 @@ def preset(name):
 )
 def test_transformers_gives_the_same_logits_and_text(cli, form, model_type):
     ours, lm = random_checkpoint(block_size=48, **form), chargpt.load("random.safetensors")
-    assert (
-        cli(
-            "export",
-            "--text-is-public",
-            "--checkpoint=random.safetensors",
-            "--format=hf",
-            "--out=hf",
-        ).status
-        == 0
-    )
+    assert cli(*EXPORT).status == 0
     assert json.loads(Path("hf/config.json").read_text())["model_type"] == model_type
     assert not any(
         "import chargpt" in p.read_text() or "from chargpt" in p.read_text()
@@ -135,16 +133,7 @@ FORMS = {
 
 def exported(cli, **form):
     random_checkpoint(block_size=48, **form)
-    assert (
-        cli(
-            "export",
-            "--text-is-public",
-            "--checkpoint=random.safetensors",
-            "--format=hf",
-            "--out=hf",
-        ).status
-        == 0
-    )
+    assert cli(*EXPORT).status == 0
     return transformers.pipeline("text-generation", "hf", device="cpu", trust_remote_code=True)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from chargpt.cli import Parser, say
 from chargpt.errors import UserError
-from chargpt.files import RUNS, command_line
+from chargpt.files import RUNS, command_line, resume_command
 from chargpt.monitor.metrics import Record
 from chargpt.run.verdict import Verdict, verdict_on
 from chargpt.storage.listing import describe, find_runs
@@ -60,5 +60,4 @@ def main(argv: Sequence[str]) -> None:
             say("  ".join(map(str.ljust, row, widths)).rstrip())
         say(f"\nThe newest, {runs[0]['folder']}:\n{Verdict(**runs[0]['verdict'])}")
         if runs[0]["verdict"]["kind"] == "stopped early":
-            newest = Path(runs[0]["folder"])
-            say(f"Resume:  {command_line('train', '--resume', '--out-dir', newest)}")
+            say(f"Resume:  {resume_command(Path(runs[0]['folder']))}")

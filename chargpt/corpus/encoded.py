@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from chargpt.corpus.batches import Ids, spread
+from chargpt.corpus.copying import code_points
 from chargpt.corpus.stream import CACHE_FROM
 from chargpt.files import cache_folder
 
@@ -25,7 +26,7 @@ class CodedText:
 
     @classmethod
     def of(cls, text: str) -> "CodedText":
-        codes = np.frombuffer(text.encode("utf-32-le"), "<u4")
+        codes = code_points(text)
         present = np.flatnonzero(np.bincount(codes))
         table = np.zeros(0x110000, np.min_scalar_type(len(present)))
         table[present] = np.arange(len(present))

@@ -54,6 +54,11 @@ def describe(sources: Sequence[str]) -> str:
     return ", ".join(sources) if len(sources) <= 3 else f"{sources[0]} and {len(sources) - 1} more"
 
 
+def path_of(source: str) -> Path:
+    """Where it would be. Nothing is checked or downloaded."""
+    return SHAKESPEARE_FILE if source == SHAKESPEARE else Path(source)
+
+
 def locate(source: str) -> Path:
     if source == SHAKESPEARE:
         return SHAKESPEARE_FILE

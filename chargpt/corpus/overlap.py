@@ -7,7 +7,6 @@ their lines. Letter case, spacing, quotes and dashes don't count, since editions
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ import numpy as np
 
 from chargpt.corpus.batches import Item
 from chargpt.corpus.encoded import CodedText
-from chargpt.corpus.splits import Span
+from chargpt.corpus.splits import Span, gaps
 
 SHINGLE, SHORTEST_SHINGLE = 200, 32  # characters that count: about forty words of English
 # A passage that training has this often, and that is no longer than a header, is a formula.
@@ -115,8 +114,7 @@ def item_overlap(is_copy: np.ndarray) -> Overlap:
 
 
 def outside(items: Sequence[Item], spans: Sequence[Span]) -> list[Item]:
-    edges = [0, *(edge for span in spans for edge in span), len(items)]
-    return [item for start, end in list(pairwise(edges))[::2] for item in items[start:end]]
+    return [item for start, end in gaps(spans, len(items)) for item in items[start:end]]
 
 
 def within(spans: Sequence[Span], parts: Sequence[Span]) -> list[Span]:

@@ -34,8 +34,13 @@ class Excerpts:
 
 def divided(ids: Ids, held: Sequence[Span]) -> tuple[Excerpts, Excerpts]:
     """What lies outside the spans, and what lies in them."""
-    edges = [0, *(edge for span in held for edge in span), len(ids)]
-    return Excerpts(ids, list(pairwise(edges))[::2]), Excerpts(ids, held)
+    return Excerpts(ids, gaps(held, len(ids))), Excerpts(ids, held)
+
+
+def gaps(spans: Sequence[Span], length: int) -> list[Span]:
+    """What lies before, between and after them."""
+    edges = [0, *(edge for span in spans for edge in span), length]
+    return list(pairwise(edges))[::2]
 
 
 def spread_documents(ends: np.ndarray, fraction: float) -> list[Span]:

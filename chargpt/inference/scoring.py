@@ -16,9 +16,7 @@ UNICODE = 0x110000  # characters
 class Score:
     loss: float  # mean cross-entropy in nats
     tokens: int  # how many were scored
-    unknown: dict[str, int] = field(
-        default_factory=dict
-    )  # tokens that the model lacks, and how often
+    unknown: dict[str, int] = field(default_factory=dict)  # tokens that it lacks, and how often
     extra: dict[str, float] = field(default_factory=dict)  # such as exact_match
     characters: int = 0  # that those tokens spell; 0 stands for one each
     validation: dict[str, Any] = field(default_factory=dict)  # of that split: see Task.held_out
@@ -85,9 +83,7 @@ def bits(nats: float) -> float:
 
 
 def perplexity(loss: float) -> float:
-    return (
-        math.inf if loss == math.inf else math.exp(min(loss, 700))
-    )  # a float overflows soon after
+    return loss if loss == math.inf else math.exp(min(loss, 700))  # a float overflows soon after
 
 
 def edit_distance(a: Sequence[str], b: Sequence[str]) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from chargpt.corpus.locations import describe
 from chargpt.errors import ChargptError, UserError
-from chargpt.files import command_line
+from chargpt.files import command_line, resume_command
 from chargpt.loaded import LanguageModel, PointsModel, load
 from chargpt.monitor.metrics import (
     Record,
@@ -104,7 +104,7 @@ def with_command(run: Record, folder: Path, *resume_flags: str) -> Record:
     """The verdict names no path, so here its advice gets the command for this very run."""
     folder, verdict = folder.resolve(), run["verdict"]
     if verdict["kind"] == "stopped early":
-        command = command_line("train", "--resume", "--out-dir", folder, *resume_flags)
+        command = resume_command(folder, *resume_flags)
         return run | {"verdict": verdict | {"advice": "Go on with it."}, "command": command}
     for name in ("data", "compare"):
         if f"`chargpt {name}`" in verdict["advice"]:

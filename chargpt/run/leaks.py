@@ -31,7 +31,7 @@ def leaving_out_copies(task: Task, parent: Checkpoint | None = None) -> Task:
             "can't test the model. Take out what is there twice, or pass --val-data with other "
             "text."
         )
-    copies = merged([*own.copies, *(span for each in _known_to(parent, task) for span in each)])
+    copies = merged([*own.copies, *_known_to(parent, task)])
     if leaves_too_little(max(own.share, size_of(copies) / max(1, size))):
         return task.leaving_out([], seen=True)
     return task.leaving_out(copies)
@@ -43,8 +43,7 @@ def as_it_was_scored(task: Task, saved: Checkpoint) -> Task:
         spans = [(start, end) for start, end in saved.data["left_out"].tolist()]
         return task.leaving_out(spans, seen=bool(saved.data["seen"]))
     # Before format 4, copies were scored.
-    found = [task.overlap_with(task).copies, *_known_to(parent_of(saved), task)]
-    copied = size_of(merged(span for each in found for span in each))
+    copied = size_of(merged([*task.overlap_with(task).copies, *_known_to(parent_of(saved), task)]))
     return task.leaving_out([], seen=copied > NOTABLE_SHARE * task.held_out_size)
 
 
@@ -83,10 +82,10 @@ def own_task(checkpoint: Checkpoint) -> Task | None:
     return None
 
 
-def _known_to(parent: Checkpoint | None, task: Task) -> Iterator[list[Span]]:
+def _known_to(parent: Checkpoint | None, task: Task) -> Iterator[Span]:
     for checkpoint in ancestors(parent):
         if theirs := own_task(checkpoint):
-            yield task.overlap_with(theirs).copies
+            yield from task.overlap_with(theirs).copies
         else:  # hashes miss a passage here and there, which is no sign that it is new
             overlap = task.overlap_with_stored(checkpoint.data)
-            yield [(0, task.held_out_size)] if overlap.share >= NEARLY_ALL else overlap.copies
+            yield from [(0, task.held_out_size)] if overlap.share >= NEARLY_ALL else overlap.copies

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from chargpt.cli import counted
-from chargpt.files import command_line
+from chargpt.files import command_line, resume_command
 from chargpt.inference.scoring import Score
 from chargpt.monitor.advice import describe_copies
 from chargpt.monitor.metrics import Record
@@ -97,7 +97,7 @@ def closing(folder: Path, task: Task, records: list[Record], outcome: str = "") 
 
 
 def interrupted(folder: Path, step: int, flags: Sequence[str] = ()) -> str:
-    resume = command_line("train", "--resume", "--out-dir", folder, *flags)
+    resume = resume_command(folder, *flags)
     return f"Interrupted, and saved at step {step}. To continue:\n  {resume}"
 
 

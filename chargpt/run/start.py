@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from chargpt.compat import migrations
-from chargpt.corpus.locations import SHAKESPEARE, SHAKESPEARE_FILE
+from chargpt.corpus.locations import path_of
 from chargpt.errors import DivergedError, Interrupted, UserError
 from chargpt.files import RUNS, as_private_as
 from chargpt.inference.sanity_checks import sampling_flaw
@@ -125,8 +125,7 @@ def as_private_as_its_sources(
     folder = folder.expanduser()
     sources: list[str | Path] = [folder / BEST, folder / LAST] if overwrite else []
     for settings in runs:
-        corpus = *settings.data, *settings.val_data
-        sources += [SHAKESPEARE_FILE if source == SHAKESPEARE else source for source in corpus]
+        sources += map(path_of, (*settings.data, *settings.val_data))
         with suppress(UserError):  # it is on the hub, or has gone since the run began
             sources += [find_checkpoint(settings.init_from)] if settings.init_from else []
     return as_private_as(sources, folder / LAST)

@@ -187,11 +187,10 @@ class Task(ABC):
         """The start of the training split, and of the validation split."""
         return [self.vocabulary["target"].decode(ids) for ids in self.target_ids(tokens)]
 
-    def copy_finder(self, held_out: bool = False) -> CopyFinder:
-        """For what a sample has from the training split, or with `held_out` from either."""
-        splits = self.target_ids(MOST_CORPUS_TOKENS)[: 1 + held_out]
-        corpus = self.vocabulary["target"].decode(np.concatenate(splits).tolist())
-        return CopyFinder(corpus, self._known_items(held_out))
+    def copy_finder(self) -> CopyFinder:
+        """For what a sample has from the training split."""
+        train, _ = self.target_ids(MOST_CORPUS_TOKENS)
+        return CopyFinder(self.vocabulary["target"].decode(train[:].tolist()), self._known_items())
 
     def training_text(self) -> CodedText:
         return CodedText.of("")
@@ -236,7 +235,7 @@ class Task(ABC):
     def _validation_digest(self) -> str:
         return fingerprint_of([self.summary])
 
-    def _known_items(self, held_out: bool) -> list[str]:
+    def _known_items(self) -> list[str]:
         return []
 
     def _take(self, settings: Settings) -> None:

@@ -140,13 +140,12 @@ class LinesTask(Task):
         return CodedText.of("\n".join(self.train_items))
 
     def overlap_with(self, trained: Task) -> Overlap:
-        theirs = trained.training_text()
-        is_list = isinstance(trained, LinesTask)
-        lines = trained._known_items(False) if is_list else "".join(theirs.passages()).split("\n")
+        lines = trained._known_items() or "".join(trained.training_text().passages()).split("\n")
         is_copy = alike_items(lines, self.val_items)
         if self.longest_item <= SHORT_ITEM:
             return item_overlap(is_copy)
-        found = find_copies(theirs, self._validation_text())  # such as a song under two titles
+        # Such as a song under two titles.
+        found = find_copies(trained.training_text(), self._validation_text())
         is_copy |= mostly_covered(self.val_items, found.copies)
         return item_overlap(is_copy)._replace(is_repetitive=found.is_repetitive)
 
@@ -184,8 +183,8 @@ class LinesTask(Task):
             self.fingerprint = fingerprint_of([self.fingerprint, "split by distinct item"])
         return list(chain(*train)), list(chain(*held_out))
 
-    def _known_items(self, held_out: bool) -> list[str]:
-        return self.train_items + (self.val_items if held_out else [])
+    def _known_items(self) -> list[str]:
+        return self.train_items
 
     def _fitting(self, parts: list[list[str]]) -> list[list[str]]:
         """All of them do, in parts. Runs of earlier releases left out the long ones."""

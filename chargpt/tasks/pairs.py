@@ -21,7 +21,6 @@ from chargpt.corpus.batches import (
 )
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.dates import DATES, date_pairs
-from chargpt.corpus.encoded import CodedText
 from chargpt.corpus.overlap import Overlap, alike_items, item_overlap, outside
 from chargpt.corpus.readers.source import Pair
 from chargpt.corpus.splits import Span
@@ -157,9 +156,6 @@ class PairsTask(Task):
             for pairs in (self._encoded, _encode(self.val_pairs, self.vocabulary))
         )
         return train, validation
-
-    def training_text(self) -> CodedText:
-        return CodedText.of("\n".join(map("\t".join, self.train_pairs)))
 
     def overlap_with(self, trained: Task) -> Overlap:
         theirs = trained.train_pairs if isinstance(trained, PairsTask) else []
