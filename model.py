@@ -8,9 +8,9 @@ docs/lesson.md walks through this file, with edits to try.
 from __future__ import annotations  # so that a class can name those below it
 
 import math
+import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -21,9 +21,6 @@ from torch import Tensor, nn
 
 ROTARY_BASE = 1000.0
 RMS_EPSILON = 1e-10
-SHIFT = 2  # how many earlier positions token shift looks at
-NGRAM_DROPOUT = 0.2  # without it, the n-gram tables learn the training text by heart
-LONGEST_PLAIN_ATTENTION = 512  # beyond it the [T, S] scores take too much memory
 
 # Add a line, and its name is a valid --activation. A name that ends in "glu" is used as a gate.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -40,7 +37,7 @@ class GPT(nn.Module):
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        seed = int(torch.randint(2**31, (), device="cpu"))
+        seed = int(torch.randint(2**31, (), device="cpu"))  # of the first weights
         self.config = config
         self.embedding = Embedding(config, config.vocab_size)
         self.ngrams = NGrams(config) if config.ngram_rows else None
@@ -49,7 +46,9 @@ class GPT(nn.Module):
             for blocks_after in reversed(range(config.n_layer))
         )
         self.norm = make_norm(config, gains=config.tie_head)
-        self.head = None if config.tie_head else nn.Linear(config.n_embd, config.vocab_size, False)
+        self.head = None
+        if not config.tie_head:
+            self.head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
         initialise(self, config, seed)
 
     def forward(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
@@ -71,74 +70,52 @@ class GPT(nn.Module):
 class Block(nn.Module):
     """Attention moves information between positions; then each works on what it has got."""
 
-    def __init__(
-        self,
-        config: LayerConfig,
-        attends: bool = True,
-        pre_norm: bool = True,
-        ffn_dropout: float = 0,
-    ) -> None:
+    def __init__(self, config: LayerConfig, attends: bool = True) -> None:
         super().__init__()
-        self.attention = Residual(config, Attention(config), pre_norm) if attends else None
-        self.feed_forward = Residual(config, FeedForward(config, ffn_dropout), pre_norm)
+        self.attends = attends  # to save time, --attention-every leaves it out of some blocks
+        if attends:
+            self.attention_norm = make_norm(config)
+            self.attention = Attention(config)
+        self.feed_forward_norm = make_norm(config)
+        self.feed_forward = FeedForward(config)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        if self.attention is not None:
-            x = self.attention(x, context)  # x + attention(norm(x))
-        return self.feed_forward(x, context)  # x + feed_forward(norm(x))
-
-
-class Residual(nn.Module):
-    """The residual connection: a layer adds to what a position holds, and does not replace it."""
-
-    def __init__(self, config: LayerConfig, layer: nn.Module, pre_norm: bool = True) -> None:
-        super().__init__()
-        self.pre_norm, self.dropout = pre_norm, config.dropout
-        self.norm, self.layer = make_norm(config), layer
-        self.shift = unshifted(config.n_embd) if config.token_shift else None
-
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        if self.pre_norm:
-            return x + self.branch(self.norm(x), context)
-        return self.norm(x + self.branch(x, context))  # the original Transformer's order
-
-    def branch(self, x: Tensor, context: Context) -> Tensor:
-        """The layer, between token shift and dropout."""
-        if self.shift is not None:
-            x = shift_tokens(with_history(self, x, SHIFT, context), self.shift)
-        return dropout(self.layer(x, context), self.dropout, self.training)
+        """Residual connections: each layer adds to what a position holds, and replaces nothing."""
+        if self.attends:
+            x = x + self.attention(self.attention_norm(x), context)
+        x = x + self.feed_forward(self.feed_forward_norm(x), context)
+        return x
 
 
 class Attention(nn.Module):
     """Each position takes a weighted mean of the values of those whose keys match its query."""
 
-    fuse: bool | None = False  # see `fuses`
-
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
-        self.n_head, self.qk_norm = config.n_head, config.qk_norm
+        self.n_head, head_dim = config.n_head, config.n_embd // config.n_head
         bias = config.bias and config.attention_bias
+        self.shift = TokenShift(config) if config.token_shift else None
         self.qkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=bias)
+        self.qk_norm = None
+        if config.qk_norm:
+            self.qk_norm = nn.RMSNorm(head_dim, RMS_EPSILON, elementwise_affine=False)
         self.out = nn.Linear(config.n_embd, config.n_embd, bias=bias)
-        head_dim = config.n_embd // config.n_head
-        self.norm = nn.RMSNorm(head_dim, RMS_EPSILON, elementwise_affine=False)
-        self.observed = nn.Identity()  # the report hooks in here, to draw what passes through
+        self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        if self.shift is not None:
+            x = self.shift(x, context)
         query, key, value = self.project(x, context)
-        if fuses(self, key):  # the same result, sooner
-            mixed = fused_attention(query, key, value, context)
-        else:
-            weights = attention_weights(query, key, attention_mask(query, key, context))
-            mixed = self.observed(weights) @ value
-        return self.out(mixed.transpose(1, 2).flatten(2))  # [B, H, T, D] -> [B, T, C]
+        mixed = self.attend(query, key, value, context)
+        mixed = mixed.transpose(1, 2).flatten(2)  # the heads side by side: [B, T, C]
+        return self.dropout(self.out(mixed))
 
     def project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
         """[B, T, C] -> queries [B, H, T, D], and keys and values [B, H, S, D]."""
         batch, length, _ = x.shape
         query, key, value = self.qkv(x).view(batch, length, 3, self.n_head, -1).unbind(2)
-        if self.qk_norm:
-            query, key = self.norm(query), self.norm(key)
+        if self.qk_norm is not None:
+            query, key = self.qk_norm(query), self.qk_norm(key)
         if context.rotation:
             query = apply_rotary(query, *context.rotation)
             key = apply_rotary(key, *context.rotation)
@@ -147,12 +124,17 @@ class Attention(nn.Module):
             key, value = context.cache.extend(self, key, value)
         return query, key, value
 
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+        """[B, H, T, D]: what each query fetches. On a GPU, see fused_attention too."""
+        weights = attention_weights(query, key, attention_mask(query, key, context))
+        return weights @ value
 
-def attention_weights(query: Tensor, key: Tensor, forbidden: Tensor | None) -> Tensor:
+
+def attention_weights(query: Tensor, key: Tensor, attn_mask: Tensor | None) -> Tensor:
     """[B, H, T, S]: the share of each query's attention that goes to each key."""
     scores = (query / math.sqrt(query.size(-1))) @ key.mT
-    if forbidden is not None:
-        scores += torch.where(forbidden, -math.inf, 0.0).type_as(scores)  # softmax turns -inf to 0
+    if attn_mask is not None:
+        scores += torch.where(attn_mask, -math.inf, 0.0).type_as(scores)  # softmax turns -inf to 0
     return scores.softmax(dim=-1)
 
 
@@ -160,27 +142,31 @@ def attention_mask(query: Tensor, key: Tensor, context: Context) -> Tensor | Non
     """[T, S]: True hides a key from a query. In a GPT, that is every key later in the text."""
     queries, keys = query.size(2), key.size(2)  # with a cache, the queries are the last few
     if not context.causal or queries == 1:
-        return context.forbidden
+        return context.attn_mask
     future = query.new_ones(queries, keys, dtype=torch.bool).triu(1 + keys - queries)
-    return future if context.forbidden is None else future | context.forbidden
+    return future if context.attn_mask is None else future | context.attn_mask
 
 
 class FeedForward(nn.Module):
     """A two-layer network that works on each position alone."""
 
-    def __init__(self, config: LayerConfig, dropout: float = 0.0) -> None:
+    def __init__(self, config: LayerConfig) -> None:
         super().__init__()
-        self.activation, self.dropout = ACTIVATIONS[config.activation], dropout
         width, hidden_dim = config.n_embd, config.hidden_dim
+        self.shift = TokenShift(config) if config.token_shift else None
         self.up = nn.Linear(width, hidden_dim, bias=config.bias)
+        self.activation = ACTIVATIONS[config.activation]
         self.gated = nn.Linear(width, hidden_dim, bias=config.bias) if config.gated else None
         self.out = nn.Linear(hidden_dim, width, bias=config.bias)
+        self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        if self.shift is not None:
+            x = self.shift(x, context)
         hidden = self.activation(self.up(x))  # [B, T, hidden_dim]
         if self.gated is not None:  # then that is a gate on a second projection
             hidden = hidden * self.gated(x)
-        return self.out(dropout(hidden, self.dropout, self.training))
+        return self.dropout(self.out(hidden))
 
 
 class Embedding(nn.Module):
@@ -215,7 +201,7 @@ class Context:
     """What the layers of one forward pass share."""
 
     causal: bool = False  # whether a position is kept from seeing later ones
-    forbidden: Tensor | None = None  # other keys to hide, such as padding: True in [B, H, T, S]
+    attn_mask: Tensor | None = None  # other keys to hide, such as padding: True in [B, H, T, S]
     rotation: tuple[Tensor, Tensor] | None = None  # for apply_rotary
     cache: KVCache | None = None
 
@@ -229,10 +215,6 @@ def make_norm(config: LayerConfig, gains: bool = False) -> nn.Module:
     if config.norm == "rms":
         return nn.RMSNorm(config.n_embd, eps=RMS_EPSILON, elementwise_affine=gains)
     return nn.LayerNorm(config.n_embd, bias=config.bias)
-
-
-def dropout(x: Tensor, share: float, training: bool) -> Tensor:
-    return F.dropout(x, share) if training and share else x
 
 
 def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -270,46 +252,53 @@ def sinusoids(start: int, length: int, width: int, device: torch.device) -> Tens
 
 @torch.no_grad()
 def initialise(model: nn.Module, config: LayerConfig, seed: int) -> None:
-    """Each weight has its own random stream, so models that differ elsewhere still share it."""
+    """The first weights: normal around 0, or all 0, so that a block starts as the identity."""
     gpt2 = config.init == "gpt2"
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear):
-            spread = 0.02 if gpt2 else (3 * module.in_features) ** -0.5
+            std = 0.02 if gpt2 else (3 * module.in_features) ** -0.5
             if name.endswith(".out"):
-                spread = 0.02 / math.sqrt(2 * config.n_layer) if gpt2 else 0.0
+                std = 0.02 / math.sqrt(2 * config.n_layer) if gpt2 else 0.0
             if module.bias is not None:
                 module.bias.zero_()
         elif isinstance(module, nn.Embedding):
-            spread = 0.02 if gpt2 or config.tie_head else 1.0
+            std = 0.02 if gpt2 or config.tie_head else 1.0
         else:
             continue
         if name in ("head", "ngrams.tables"):  # a zero head starts the loss at ln(V)
-            spread = 0.0
-        stream = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        module.weight.copy_(spread * torch.randn(module.weight.shape, generator=stream))
+            std = 0.0
+        module.weight.copy_(std * torch.randn(module.weight.shape, generator=stream(seed, name)))
     if config.tie_head:
         # That head can't be zero. Small gains keep the first logits small, and alternating
         # signs stop each token from predicting itself.
         model.get_parameter("norm.weight").fill_(min(1, 6 / config.n_embd**0.5))[::2] *= -1
 
 
+def stream(seed: int, name: str) -> torch.Generator:
+    """Each weight has its own random numbers, so two models start alike wherever they are alike."""
+    key = re.sub(r"(attention|feed_forward)\.", r"\1.layer.", name)  # as saved runs were seeded
+    return torch.Generator().manual_seed(zlib.crc32(f"{seed} {key}".encode()))
+
+
 # Extras: the model is a GPT without any of these --------------------------------------------------
 
 
-def shift_tokens(history: Tensor, shares: Tensor) -> Tensor:
-    """Token shift: a layer gets a learned mix of the latest positions, with no attention spent.
+class TokenShift(nn.Module):
+    """Each channel becomes a learned mix of its latest values, with no attention spent on that."""
 
-    [B, SHIFT + T, C] -> [B, T, C]: each channel becomes a weighted sum of its latest values.
-    """
-    if history.size(1) == SHIFT + 1:  # one position, as in sampling
-        return (history * shares).sum(1, keepdim=True)
-    # That sum at every position is a convolution, with one filter for each channel.
-    return F.conv1d(history.mT, shares.T[:, None], groups=shares.size(1)).mT
+    BACK = 2  # how many earlier positions it looks at
 
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(self.BACK + 1, config.n_embd))
+        nn.init.ones_(self.weight[-1])  # at first, all is on the present position
 
-def unshifted(width: int) -> nn.Parameter:
-    """[SHIFT + 1, C]: token shift's shares as they start, with all on the present position."""
-    return nn.Parameter(F.pad(torch.ones(1, width), (0, 0, SHIFT, 0)))
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        history = with_history(self, x, self.BACK, context)  # [B, BACK + T, C]
+        if x.size(1) == 1:  # as in sampling
+            return (history * self.weight).sum(1, keepdim=True)
+        # That sum at every position is a convolution, with one filter for each channel.
+        return F.conv1d(history.mT, self.weight.T[:, None], groups=x.size(2)).mT
 
 
 class NGrams(nn.Module):
@@ -319,6 +308,7 @@ class NGrams(nn.Module):
     """
 
     MULTIPLIERS = (850_186_241, 612_483_799, 982_451_653, 715_225_739, 533_000_401)
+    DROPOUT = 0.2  # without it, the tables learn the training text by heart
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
@@ -333,7 +323,7 @@ class NGrams(nn.Module):
         hashes = torch.stack(terms, -1).cumsum(-1)[..., 1:] % (2**31 - 1)
         first_rows = torch.arange(longest - 1, device=ids.device) * self.rows
         vectors = self.tables(first_rows + hashes % self.rows)  # [B, T, 4, C / 4]
-        kept = dropout(torch.ones_like(vectors[..., :1]), NGRAM_DROPOUT, self.training)
+        kept = F.dropout(torch.ones_like(vectors[..., :1]), self.DROPOUT, self.training)
         return (vectors * kept).flatten(2)[..., : self.width]
 
 
@@ -371,7 +361,7 @@ class KVCache:
         values.narrow(2, start, count).copy_(value)
         return keys.narrow(2, 0, start + count), values.narrow(2, 0, start + count)
 
-    def prepend_history(self, owner: nn.Module, x: Tensor, count: int = SHIFT) -> Tensor:
+    def prepend_history(self, owner: nn.Module, x: Tensor, count: int) -> Tensor:
         """x [B, T, C] after the `count` positions that came before it."""
         (before,) = self.stored.get(owner) or (x.new_zeros(x.size(0), count, x.size(2)),)
         history = torch.cat((before, x), dim=1)
@@ -384,42 +374,24 @@ class KVCache:
             self.stored[owner] = tuple(tensor[rows] for tensor in tensors)
 
 
-def fuses(layer: Attention, key: Tensor) -> bool:
-    """Whether to take fused_attention, which is sooner on a GPU and needs less memory.
-
-    chargpt sets `fuse` to None, which is "where it pays", only once it has seen the two forms
-    agree on a whole context. So an edit to attention always runs.
-    """
-    if layer.fuse is not None:
-        return layer.fuse
-    return not key.is_cpu or key.size(2) > LONGEST_PLAIN_ATTENTION
-
-
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
-    """attention_weights(...) @ value in one kernel, which never stores the weights."""
-    if context.causal and context.forbidden is None and query.size(2) == key.size(2):
+    """Attention.attend in one kernel, as in FlashAttention, which never stores the weights.
+
+    On a GPU or a long context, chargpt puts it in that method's place, once it has seen the two
+    agree. So an edit to attention always runs.
+    """
+    if context.causal and context.attn_mask is None and query.size(2) == key.size(2):
         return F.scaled_dot_product_attention(query, key, value, is_causal=True)
-    forbidden = attention_mask(query, key, context)
-    allowed = None if forbidden is None else ~forbidden
-    return F.scaled_dot_product_attention(query, key, value, allowed)
+    hidden = attention_mask(query, key, context)
+    return F.scaled_dot_product_attention(query, key, value, None if hidden is None else ~hidden)
 
 
-_own_losses: ContextVar[list[Tensor]] = ContextVar("own_losses")
+auxiliary_losses: ContextVar[list[Tensor]] = ContextVar("auxiliary_losses")  # of a training step
 
 
 def add_loss(loss: Tensor) -> None:
     """Call this in any `forward`, and training lowers that number too, as with a z-loss."""
-    _own_losses.get([]).append(loss)
-
-
-@contextmanager
-def own_losses() -> Iterator[list[Tensor]]:
-    """Around a forward pass, gives a list that collects what is passed to `add_loss`."""
-    outside = _own_losses.set([])
-    try:
-        yield _own_losses.get()
-    finally:
-        _own_losses.reset(outside)
+    auxiliary_losses.get([]).append(loss)
 
 
 # Settings: the defaults give the fast form, and configs/classic.toml the textbook one -------------

@@ -1,13 +1,12 @@
 """Write text, one token after another: python sample.py --prompt "ROMEO."
 
-The flags, and turning text into ids and back, are in chargpt/commands/sample.py.
+Shapes: B batch, T positions, V vocabulary. docs/lesson.md walks through this file.
 """
 
-import chargpt  # noqa: F401  # isort: skip (first, for a quiet early Ctrl-C)
-
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from chargpt.startup import run_script
 
 import torch
 import torch.nn.functional as F
@@ -36,15 +35,11 @@ def generate(
         logits = logits / max(temperature, 1e-6)  # under 1, the likely tokens get likelier still
         if adjust:
             logits = adjust(logits, ids)
-        chances = F.softmax(logits, dim=-1)  # positive, and adding up to 1
-        token = torch.multinomial(chances, 1, generator=generator)  # [B, 1]: drawn by those chances
+        probs = F.softmax(logits, dim=-1)  # probabilities: positive, and adding up to 1
+        token = torch.multinomial(probs, 1, generator=generator)  # [B, 1]: drawn at random by them
         ids = torch.cat((ids, token), dim=1)  # now it is part of the text
         yield token
 
 
 if __name__ == "__main__":
-    sys.modules["chargpt.sample"] = sys.modules[__name__]  # so that a copy runs its own loop
-    from chargpt.cli import launch
-    from chargpt.commands.sample import main
-
-    launch(main)
+    run_script("sample")  # chargpt/commands/sample.py reads the flags, and turns ids into text

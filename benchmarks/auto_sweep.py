@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import subsets
-from chargpt.monitor.metrics import read_records
-from chargpt.monitor.progress import Display
-from chargpt.options import load_settings, parse_value
+from chargpt.monitor.display import Display
+from chargpt.options import config_settings, parse_value
 from chargpt.run.continuation import resolve_settings
 from chargpt.settings import CHOOSABLE, Settings
+from chargpt.storage.metrics import read_records
 from chargpt.train import run
 
 STARTUP_SECONDS = 1.5  # what a new process would have spent on imports
@@ -43,7 +43,7 @@ def trial(config: str | Path, folder: Path, **values: Any) -> tuple[Settings, fl
     settings = resolve_settings(str(config), {"out_dir": str(folder), "seed": 11} | values)
     run(settings, overwrite=True, display=Display(), startup_seconds=STARTUP_SECONDS)
     last = read_records(folder / "metrics.jsonl")[-1]
-    return load_settings(folder / "config.toml"), last["best_val_loss"], last["elapsed"]
+    return config_settings(folder / "config.toml"), last["best_val_loss"], last["elapsed"]
 
 
 def changes_in(text: str) -> dict[str, Any]:

@@ -13,14 +13,16 @@ import numpy as np
 import torch
 
 from benchmarks.timing import Training, run_python, train
-from chargpt.formats.nanogpt import import_nanogpt
+from chargpt.formats.imported import import_nanogpt
+from chargpt.inference.scoring import mean_loss
 from chargpt.model import GPT
-from chargpt.options import load_settings
+from chargpt.options import config_settings
+from chargpt.restoring import restore_model
 from chargpt.tasks import load_task
 from chargpt.tasks.text import TextTask
-from chargpt.training.evaluation import mean_loss
+from chargpt.train import get_batch
+from chargpt.trainer import Trainer
 from chargpt.training.hardware import choose_hardware
-from chargpt.training.trainer import Trainer
 
 # The CPU recipe in nanoGPT's README.
 RECIPE = {"device": "cpu", "compile": False, "eval_iters": 20, "log_interval": 1, "dropout": 0.0}
@@ -30,12 +32,12 @@ BUDGET = {"batch_size": 12, "max_iters": 2000, "lr_decay_iters": 2000}
 
 def stepper(preset: str, corpus: Path, *stages: float, **overrides: Any) -> Callable[[], object]:
     """A function that takes one training step of a preset: at these stages of a run in turn."""
-    settings = load_settings(preset, data=str(corpus), **overrides)
+    settings = config_settings(preset, data=str(corpus), **overrides)
     task = load_task(settings)
     return Trainer(
         task.build_model(settings, task.vocabulary),
         task.loss,
-        lambda step: task.batch(step, stages[step % len(stages)] if stages else 1),
+        lambda step: get_batch(task, step, stages[step % len(stages)] if stages else 1),
         hardware=choose_hardware("cpu", settings.dtype, settings.fast_kernels),
         optimizer=settings.optimizer,
         grad_clip=settings.grad_clip,
@@ -44,7 +46,7 @@ def stepper(preset: str, corpus: Path, *stages: float, **overrides: Any) -> Call
 
 
 def text_task(preset: str, corpus: Path, **overrides: Any) -> TextTask:
-    return TextTask(load_settings(preset, data=str(corpus), **overrides), {})
+    return TextTask(config_settings(preset, data=str(corpus), **overrides), {})
 
 
 class Classic:
@@ -96,7 +98,7 @@ class NanoGPT:
             done = run_python(
                 "train.py", "config/train_shakespeare_char.py", *flags, cwd=self.checkout
             )
-            model = import_nanogpt(folder / "ckpt.pt", folder / "meta.pkl").build_model()
+            model = restore_model(import_nanogpt(folder / "ckpt.pt", folder / "meta.pkl"))
         loss, _ = mean_loss(model, task.loss, task.validation())
         found = ((when, re.search(r"val loss ([\d.]+)", line)) for when, line in done.lines)
         curve = [(when, float(match[1])) for when, match in found if match]
@@ -110,7 +112,9 @@ class NanoGPT:
         optimizer = model.configure_optimizers(0.1, 1e-3, (0.9, 0.99), "cpu")
 
         def step() -> None:
-            _, loss = model(*task.batch(int(torch.randint(1000, ())), progress=1))
+            _, loss = model(
+                *map(torch.Tensor.contiguous, get_batch(task, int(torch.randint(1000, ())), 1))
+            )
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()

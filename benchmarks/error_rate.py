@@ -5,7 +5,7 @@ python -m benchmarks.error_rate
 
 import numpy as np
 
-from chargpt.experiments.statistics import paired_difference
+from chargpt.experiments.ranking import paired_difference
 
 TRIALS = 200_000
 

@@ -12,9 +12,9 @@ import torch
 
 from benchmarks.timing import run_python
 from chargpt.files import BUNDLE
-from chargpt.monitor.metrics import read_records
 from chargpt.ownership import BEST, LAST, METRICS
 from chargpt.storage.checkpoint import load_checkpoint
+from chargpt.storage.metrics import read_records
 
 STEPS_PER_KILL = 8
 # Saving at every step, with a batch this small, puts much of the run's time inside a save.

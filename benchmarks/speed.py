@@ -78,7 +78,7 @@ def peak_speed(precision: str) -> float:
     """FLOP/s of the fastest of a few large matrix products."""
     hardware = choose_hardware("cpu", precision)
     square = torch.randn(2048, 2048, dtype=hardware.dtype)
-    with hardware.forward_pass():
+    with hardware.autocast():
         seconds = timeit.repeat(lambda: F.linear(square, square), number=1, repeat=20)
     return 2 * 2048**3 / min(seconds)
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chargpt.files import BUNDLE
-from chargpt.monitor.metrics import read_records, series
 from chargpt.options import read_config
+from chargpt.storage.metrics import read_records, series
 
 
 @dataclass

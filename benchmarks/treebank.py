@@ -9,8 +9,8 @@ from pathlib import Path
 import chargpt
 from chargpt.inference.scoring import bits
 from chargpt.loaded import LanguageModel
-from chargpt.monitor.metrics import GLIMPSE
 from chargpt.monitor.plots import figure
+from chargpt.storage.metrics import ROUGH
 
 
 def plot(path: Path, runs: list[chargpt.Run]) -> None:
@@ -20,7 +20,7 @@ def plot(path: Path, runs: list[chargpt.Run]) -> None:
             points = [
                 (record["elapsed"] / 60, bits(record["val_loss"]))
                 for record in run.metrics
-                if "val_loss" in record and record["step"] and record["val_scope"] != GLIMPSE
+                if "val_loss" in record and record["step"] and record["val_scope"] != ROUGH
             ]
             if subset := run.metrics[-1].get("subset_val_loss"):  # the curve keeps to one measure
                 points[-1] = points[-1][0], bits(subset)

@@ -1,11 +1,16 @@
 """Train a character-level GPT on any text, and sample from it."""
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from chargpt.startup import guard_scripts
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
+
+# The wheel has model.py, train.py and sample.py in the package. A checkout has them one folder up.
+if not Path(__file__).with_name("model.py").exists():
+    __path__.append(str(Path(__file__).resolve().parent.parent))
 
 # Imported on first use, so that `import chargpt` does not wait for torch.
 _HOMES = {
@@ -19,7 +24,7 @@ _HOMES = {
     "TokenTransformer": "architectures.pointwise",
     "SetModel": "architectures.pointwise",
     "defect": "parity",
-    "Trainer": "training.trainer",
+    "Trainer": "trainer",
     "Settings": "settings",
     "load_settings": "fitting",
     "UserError": "errors",
@@ -45,7 +50,7 @@ if TYPE_CHECKING:
     from chargpt.model import GPTConfig as GPTConfig
     from chargpt.parity import defect as defect
     from chargpt.settings import Settings as Settings
-    from chargpt.training.trainer import Trainer as Trainer
+    from chargpt.trainer import Trainer as Trainer
 else:
 
     def __getattr__(name: str) -> object:

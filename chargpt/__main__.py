@@ -11,20 +11,36 @@ if not __package__:  # run by its path, as `python CHECKOUT/chargpt`, from any f
 from chargpt import __version__
 from chargpt.cli import launch
 from chargpt.errors import UserError
-from chargpt.startup import use_code
+from chargpt.migrations.kept_code import why_it_cannot_run
+from chargpt.ownership import THREE_FILES
 
 COMMANDS = {
     "train": ("train", "train a model"),
-    "sample": ("commands.sample", "write or translate text with one"),
-    "eval": ("commands.evaluate", "score its validation split, or any file"),
-    "data": ("commands.data", "show what training would read"),
-    "runs": ("commands.runs", "list your runs"),
-    "compare": ("commands.compare", "judge an edit, or compare settings, over several seeds"),
-    "report": ("commands.report", "show runs in one HTML file"),
-    "check": ("commands.check", "check the architectures' symmetries"),
-    "export": ("commands.export", "write a model as a web page, or for another program"),
-    "import": ("commands.importing", "read a GPT-2, nanoGPT or miniLLM model"),
+    "sample": ("sample", "write or translate text with one"),
+    "eval": ("evaluate", "score its validation split, or any file"),
+    "data": ("data", "show what training would read"),
+    "runs": ("runs", "list your runs"),
+    "compare": ("compare", "judge an edit, or compare settings, over several seeds"),
+    "report": ("report", "show runs in one HTML file"),
+    "check": ("check", "check the architectures' symmetries"),
+    "export": ("export", "write a model as a web page, or for another program"),
+    "import": ("importing", "read a GPT-2, nanoGPT or miniLLM model"),
 }
+
+
+def use_code(folder: Path) -> None:
+    """Make this folder's three files the ones that run, in place of chargpt's own."""
+    if not all((folder / name).is_file() for name in THREE_FILES):
+        raise UserError(f"--code takes a folder with model.py, train.py and sample.py: {folder}")
+    if reason := why_it_cannot_run(folder):
+        raise UserError(reason)
+    if "chargpt.model" in sys.modules:
+        raise UserError("--code needs a process of its own. Run the command in a terminal.")
+    sys.path.insert(0, str(folder.resolve()))
+    was, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # not into a run's folder
+    for name in ("model", "sample", "train"):  # each may import those before it
+        sys.modules[f"chargpt.{name}"] = import_module(name)
+    sys.dont_write_bytecode = was
 
 
 def dispatch(argv: Sequence[str]) -> int | None:
@@ -39,7 +55,7 @@ def dispatch(argv: Sequence[str]) -> int | None:
         print(f"chargpt {__version__}")
     elif argv[0] in COMMANDS:
         sys.argv[0] = f"chargpt {argv[0]}"  # for the command's --help
-        return import_module(f"chargpt.{COMMANDS[argv[0]][0]}").main(argv[1:])
+        return import_module(f"chargpt.commands.{COMMANDS[argv[0]][0]}").main(argv[1:])
     else:
         raise UserError(f"There is no command {argv[0]!r}. The commands: {', '.join(COMMANDS)}.")
     return None

@@ -7,6 +7,8 @@ import io
 import logging
 import os
 import re
+import shlex
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +18,7 @@ from typing import Any, NoReturn, TextIO
 from tqdm import tqdm
 
 from chargpt.errors import ChargptError, OtherCodeError, UserError
-from chargpt.files import command_line
+from chargpt.files import BUNDLE, INSTALLED, PACKAGE
 from chargpt.startup import drop_guard
 
 OUT_OF_MEMORY = "out of memory|can't allocate memory|not enough memory"  # as each system puts it
@@ -208,3 +210,43 @@ def launch(main: Callable[[Sequence[str]], int | None]) -> NoReturn:
 
 def counted(number: int, thing: str) -> str:
     return f"{number:,} {thing}{'' if number == 1 else 's'}"
+
+
+def command_line(command: str, *arguments: object) -> str:
+    """What the user would type to run one of chargpt's commands from the current folder."""
+    in_checkout = Path.cwd() == BUNDLE
+    if INSTALLED:
+        words = ["chargpt", command]
+    elif command in ("train", "sample"):
+        words = [_python(), f"{command}.py" if in_checkout else str(BUNDLE / f"{command}.py")]
+    else:
+        words = [_python(), *(("-m", "chargpt") if in_checkout else (str(PACKAGE),)), command]
+    return shell_line([*words, *map(_word, arguments)])
+
+
+def resume_command(folder: Path, *flags: str) -> str:
+    return command_line("train", "--resume", "--out-dir", folder, *flags)
+
+
+def shell_line(words: Sequence[str]) -> str:
+    return " ".join(map(_windows_word, words)) if sys.platform == "win32" else shlex.join(words)
+
+
+def _windows_word(word: str) -> str:
+    """Double quotes suit both cmd and PowerShell, which still expand %NAME% and $NAME in them."""
+    if re.fullmatch(r"[\w./:\\=+-]+", word):
+        return word
+    return '"' + re.sub(r'(\\+)(?="|$)', r"\1\1", word).replace('"', '""') + '"'
+
+
+def _python() -> str:
+    """quickstart.py uses an environment without activating it, and `python` is then another."""
+    ours, on_path = Path(sys.executable), shutil.which("python")
+    if not ours.is_relative_to(Path.cwd()) or (on_path and Path(on_path).parent == ours.parent):
+        return "python"
+    return str(ours.relative_to(Path.cwd()))
+
+
+def _word(argument: object) -> str:
+    like_a_flag = isinstance(argument, Path) and str(argument).startswith("-")
+    return os.path.join(os.curdir, str(argument)) if like_a_flag else str(argument)

@@ -3,14 +3,14 @@
 import errno
 import glob
 import hashlib
+import json
 import os
 import re
-import shlex
 import shutil
 import stat
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -45,46 +45,6 @@ def is_in_the_bundle(path: Path) -> bool:
     if path.resolve() == BUNDLE / "data" / "shakespeare.txt" and path.is_file():
         return hashlib.sha256(path.read_bytes()).hexdigest() == SHAKESPEARE_SHA256
     return path.resolve() == BUNDLE / "data" / "starter.safetensors"
-
-
-def command_line(command: str, *arguments: object) -> str:
-    """What the user would type to run one of chargpt's commands from the current folder."""
-    in_checkout = Path.cwd() == BUNDLE
-    if INSTALLED:
-        words = ["chargpt", command]
-    elif command in ("train", "sample"):
-        words = [_python(), f"{command}.py" if in_checkout else str(BUNDLE / f"{command}.py")]
-    else:
-        words = [_python(), *(("-m", "chargpt") if in_checkout else (str(PACKAGE),)), command]
-    return shell_line([*words, *map(_word, arguments)])
-
-
-def resume_command(folder: Path, *flags: str) -> str:
-    return command_line("train", "--resume", "--out-dir", folder, *flags)
-
-
-def shell_line(words: Sequence[str]) -> str:
-    return " ".join(map(_windows_word, words)) if sys.platform == "win32" else shlex.join(words)
-
-
-def _windows_word(word: str) -> str:
-    """Double quotes suit both cmd and PowerShell, which still expand %NAME% and $NAME in them."""
-    if re.fullmatch(r"[\w./:\\=+-]+", word):
-        return word
-    return '"' + re.sub(r'(\\+)(?="|$)', r"\1\1", word).replace('"', '""') + '"'
-
-
-def _python() -> str:
-    """quickstart.py uses an environment without activating it, and `python` is then another."""
-    ours, on_path = Path(sys.executable), shutil.which("python")
-    if not ours.is_relative_to(Path.cwd()) or (on_path and Path(on_path).parent == ours.parent):
-        return "python"
-    return str(ours.relative_to(Path.cwd()))
-
-
-def _word(argument: object) -> str:
-    like_a_flag = isinstance(argument, Path) and str(argument).startswith("-")
-    return os.path.join(os.curdir, str(argument)) if like_a_flag else str(argument)
 
 
 def refuse_to_replace(path: Path, overwrite: bool, folder: bool = False) -> None:
@@ -146,7 +106,7 @@ def _denied(status: os.stat_result) -> int:
 
 
 def _unstaged(path: Path) -> str:
-    """Where a file of staging.py's was going."""
+    """Where a file of a Stage was going."""
     return re.sub(r"\.chargpt-staged-[^/\\]*[/\\](new[/\\])?", "", str(path))
 
 
@@ -230,3 +190,98 @@ def sync_folder(folder: Path) -> None:
                 sync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+# Replacing several files of a folder as one, so that it never holds some old and some new ---------
+# The new files are written to a hidden folder inside it. A list of the old ones is then saved
+# there, and from that moment the change stands: if the process dies, the next one finishes it.
+
+LEAVING, LEFT = "leaving.json", "left.json"  # that list, before and after its files have gone
+
+
+class Stage:
+    """`name` tells apart the stages that one folder may have at the same time.
+
+    The new files may be in a folder of their own, `new`. That is not dropped with the stage.
+    """
+
+    def __init__(self, folder: Path, name: str = "files", new: Path | None = None) -> None:
+        self.folder, self._hidden = folder, folder / f".chargpt-staged-{name}"
+        self.new, self._old = new or self._hidden / "new", self._hidden / "old"
+
+    @property
+    def is_committed(self) -> bool:
+        return any((self._hidden / name).is_file() for name in (LEAVING, LEFT))
+
+    def commit(self, old: Iterable[Path]) -> None:
+        """What is in `new` takes the place of these files."""
+        names = [path.relative_to(self.folder).as_posix() for path in old]
+        write_atomically(self._hidden / LEAVING, json.dumps(names))
+        self.settle()
+
+    def settle(self) -> None:
+        """Finish a change that was committed, and drop one that was not."""
+        if self._hidden.is_symlink():
+            return
+        with reporting_write_errors(self.folder):
+            if (self._hidden / LEAVING).is_file():
+                self._move_old_aside()
+            if (self._hidden / LEFT).is_file():
+                move_files(self.new, self.folder)
+                sync_folder(self.folder)
+        shutil.rmtree(self._hidden, ignore_errors=True)
+
+    def _move_old_aside(self) -> None:
+        """Aside and not away: Windows will not let go of a file that a program has open."""
+        listed = (self.folder / name for name in json.loads((self._hidden / LEAVING).read_bytes()))
+        inside = (
+            path for path in listed if path.parent.resolve().is_relative_to(self.folder.resolve())
+        )
+        moves = [(path, self._old / str(place)) for place, path in enumerate(inside)]
+        try:
+            self._old.mkdir(exist_ok=True)
+            for path, aside in moves:
+                if path.is_file():
+                    rename(path, aside)
+            rename(self._hidden / LEAVING, self._hidden / LEFT)
+        except OSError:
+            for path, aside in moves:
+                if aside.exists():
+                    rename(aside, path)
+            shutil.rmtree(self._hidden, ignore_errors=True)
+            raise
+
+
+def move_files(source: Path, target: Path) -> None:
+    """All that is not hidden, and that would replace nothing."""
+    for path in sorted(source.glob("[!.]*"), key=_comes_last):
+        if not os.path.lexists(target / path.name):
+            rename(path, target / path.name)
+        elif path.is_dir() and (target / path.name).is_dir():
+            move_files(path, target / path.name)
+            with suppress(OSError):
+                path.rmdir()
+
+
+def write_together(stage: Stage, files: Mapping[str, bytes | str], old: Iterable[Path]) -> None:
+    """Call `settle` before you look at what is old."""
+    was_there = stage.folder.exists()
+    try:
+        for name, content in files.items():
+            write_atomically(stage.new / name, content)
+            if mode := kept_mode(stage.folder / name):
+                (stage.new / name).chmod(mode)
+        stage.commit(old)
+    except KeyboardInterrupt:  # nothing else would come to finish it
+        stage.settle()
+        raise
+    finally:
+        if not stage.is_committed:
+            stage.settle()
+            if not was_there and stage.folder.is_dir() and not any(stage.folder.iterdir()):
+                stage.folder.rmdir()
+
+
+def _comes_last(path: Path) -> bool:
+    """A Hugging Face folder must not load before it is whole, and can't without its config."""
+    return path.name == "config.json"

@@ -11,16 +11,16 @@ from typing import Any
 from chargpt import train
 from chargpt.errors import Interrupted, UserError
 from chargpt.loaded import LanguageModel, PointsModel, Translator, load
-from chargpt.monitor.metrics import Record, best_loss, read_records
+from chargpt.monitor.display import Terminal
 from chargpt.monitor.notebook import Cell, in_notebook
-from chargpt.monitor.progress import Terminal
+from chargpt.monitor.verdict import Verdict, verdict_on
 from chargpt.options import DEFAULT_PRESET
 from chargpt.ownership import METRICS, holds_run
 from chargpt.page.document import render
 from chargpt.page.sharing import notebook_page
 from chargpt.run.continuation import resolve_settings, saved_settings
-from chargpt.run.verdict import Verdict, verdict_on
 from chargpt.settings import Settings
+from chargpt.storage.metrics import Record, best_loss, read_records
 from chargpt.storage.private import is_bundled
 from chargpt.storage.status import run_status
 

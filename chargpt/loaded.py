@@ -14,31 +14,30 @@ import numpy as np
 import torch
 
 from chargpt import limits
-from chargpt.compat.migrations import corrections_since
 from chargpt.corpus.batches import Batch, in_groups
 from chargpt.corpus.dataset import Dataset
-from chargpt.corpus.items import BOUNDARY, boundary_of, mark_id
+from chargpt.corpus.items import MULTILINE_EOS, eos_id_of, eos_token_of
 from chargpt.corpus.readers.source import Pair
 from chargpt.corpus.reading import normalise, ruled_out_by, split_at
 from chargpt.corpus.stand_ins import with_stand_ins
 from chargpt.corpus.tokenizers import Tokenizer, name_tokens
 from chargpt.errors import UserError
-from chargpt.inference.attention import attention_of
 from chargpt.inference.beam import translate_ids
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, start_ids, stream_text
-from chargpt.inference.passages import Passage, Scorer
-from chargpt.inference.sanity_checks import sees_the_future
-from chargpt.inference.scoring import Score, Tally
-from chargpt.inference.search import Draw, Wish, search
-from chargpt.monitor.progress import with_progress
+from chargpt.inference.inspection import attention_of, sees_the_future
+from chargpt.inference.scoring import Passage, Score, Scorer, Tally, mean_loss
+from chargpt.inference.search import Criteria, Draw, search
+from chargpt.migrations.checkpoints import corrections_since
+from chargpt.monitor.display import with_progress
 from chargpt.ownership import CORPUS
-from chargpt.run.leaks import as_it_was_scored
-from chargpt.storage.checkpoint import CPU, Checkpoint, load_checkpoint
+from chargpt.restoring import restore_model
+from chargpt.storage.checkpoint import Checkpoint, load_checkpoint
 from chargpt.storage.folders import find_checkpoint
 from chargpt.storage.private import WITHHELD
-from chargpt.tasks import TASKS, load_task
+from chargpt.tasks import load_task
 from chargpt.tasks.base import Task
+from chargpt.tasks.leaks import as_it_was_scored
 from chargpt.tasks.lines import item_hashes
 from chargpt.tasks.pairs import (
     PairsTask,
@@ -47,8 +46,9 @@ from chargpt.tasks.pairs import (
     translation_errors,
     without_stress,
 )
-from chargpt.training.devices import choose_device
-from chargpt.training.evaluation import mean_loss
+from chargpt.tasks.points import PointsTask
+from chargpt.training.hardware import choose_device
+from chargpt.training.train_state import token_loss
 
 log = logging.getLogger(__name__)
 
@@ -59,9 +59,11 @@ SCORED_TOGETHER = 4096  # lines of `score_each`
 class LoadedModel:
     """What every kind of trained model has: `model`, `settings`, and a split to score."""
 
-    def __init__(self, path: Path, checkpoint: Checkpoint, device: torch.device = CPU) -> None:
+    scoring_options: tuple[str, ...] = ()  # that `score_files` and `score_validation` take
+
+    def __init__(self, path: Path, checkpoint: Checkpoint, model: Any) -> None:
         self.path, self.checkpoint, self.settings = path, checkpoint, checkpoint.settings
-        self.model = checkpoint.build_model(device)
+        self.model = model
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -93,6 +95,10 @@ class LoadedModel:
 
     def score_validation(self) -> Score:
         return self._score(with_progress(self.training_task().validation()))
+
+    def figures(self, score: Score) -> dict[str, Any]:
+        """What `chargpt eval` prints."""
+        return score.to_json()
 
     @cached_property
     def _reads_the_answer(self) -> bool:
@@ -127,7 +133,7 @@ class LoadedModel:
     def _score(self, batches: Iterable[Batch], unknown: Iterable[str] = ()) -> Score:
         self._refuse_to_score_a_cheat()
         tally = Tally(self.tokenizer)
-        loss, tokens = mean_loss(self.model, Task.loss, tally.counting(batches))
+        loss, tokens = mean_loss(self.model, token_loss, tally.counting(batches))
         score = Score(loss, tokens, characters=tally.characters)
         return score.charged_for(unknown, self.tokenizer.vocab_size)
 
@@ -136,7 +142,11 @@ class PointsModel(LoadedModel):
     """A Transformer over generated sets of points. Call its `model` on your own."""
 
     def _score(self, batches: Iterable[Batch], unknown: Iterable[str] = ()) -> Score:
-        return Score(*mean_loss(self.model, TASKS["points"].loss, batches))
+        return Score(*mean_loss(self.model, PointsTask.loss, batches))
+
+    def figures(self, score: Score) -> dict[str, Any]:
+        """A squared error has no bits or perplexity."""
+        return {"loss": score.loss, "baseline_loss": self.training_task().baseline[1]}
 
 
 class LanguageModel(LoadedModel):
@@ -146,7 +156,8 @@ class LanguageModel(LoadedModel):
     `no_repeat`, `stop`, `seed`, `cache`, `echo`, `match` and, for a list, `only_new`.
     """
 
-    mark: int | None = None  # in a list, the id that starts an item and ends it
+    scoring_options = ("stride",)
+    eos_id: int | None = None  # in a list, it ends an item and is the BOS of the next
     usual_length, longest_item = USUAL_LENGTH, 0  # in tokens
 
     @property
@@ -196,19 +207,19 @@ class LanguageModel(LoadedModel):
         stops = [with_stand_ins(text, self.tokenizer) for text in stops]
         length = self.usual_length if max_new_tokens is None else max_new_tokens
         draw = partial(stream_text, self.model, self.tokenizer, prompt, length, rules)
-        draw = partial(draw, stop=stops, cache=cache, mark=self.mark)
-        if only_new and self.mark is None:
+        draw = partial(draw, stop=stops, cache=cache, eos_id=self.eos_id)
+        if only_new and self.eos_id is None:
             raise UserError("--only-new is for a list, and this is a model of running text.")
         if only_new and stops:
             raise UserError("--only-new judges whole items, so it takes no --stop.")
         if only_new or match is not None:
-            wish = Wish(
-                num_samples, match, self.is_new if only_new else None, self.mark is not None
+            criteria = Criteria(
+                num_samples, match, self.is_new if only_new else None, self.eos_id is not None
             )
-            found = self._search(draw, prompt, wish, seed, rules)
+            found = self._search(draw, prompt, criteria, seed, rules)
             steps, num_samples = iter([found]), len(found)
         else:
-            unasked = self.mark is not None and max_new_tokens is None
+            unasked = self.eos_id is not None and max_new_tokens is None
             warn = partial(_warn_of_cut_items, length) if unasked else None
             steps = draw(num_samples=num_samples, seed=seed, when_cut_off=warn)
         return chain([[prompt] * num_samples], steps) if echo else steps
@@ -216,13 +227,13 @@ class LanguageModel(LoadedModel):
     def attention(self, text: str) -> torch.Tensor:
         """[layers that attend, heads, T, T]: how much each token (row) looks at each (column).
 
-        For a list, the first token is the mark that starts an item.
+        For a list, the first token is the BOS.
         """
         ids = self.tokenizer.encode(with_stand_ins(text, self.tokenizer))
-        ids, most = ids if self.mark is None else [self.mark, *ids], self.settings.block_size
+        ids, most = ids if self.eos_id is None else [self.eos_id, *ids], self.settings.block_size
         if not 1 <= len(ids) <= most:
             raise UserError(f"This model attends over 1 to {most} tokens, not {len(ids):,}.")
-        return attention_of(self.model, ids)
+        return torch.stack(list(attention_of(self.model, torch.tensor([ids])).values()))
 
     @property
     def knows_its_items(self) -> bool:
@@ -230,7 +241,7 @@ class LanguageModel(LoadedModel):
 
     def is_new(self, items: Sequence[str]) -> list[bool]:
         """For a model of a list: which of these items its file did not have."""
-        if self.mark is None:
+        if self.eos_id is None:
             raise UserError("Only a model of a list knows which items it has seen.")
         if not self.knows_its_items:
             raise UserError(
@@ -268,7 +279,7 @@ class LanguageModel(LoadedModel):
         if isinstance(texts, str):
             raise UserError("score_each takes a list of texts. For one, call score.")
         scorer = self._scorer(stride)
-        before = start_ids(self.tokenizer) if self.mark is None else [self.mark]
+        before = start_ids(self.tokenizer) if self.eos_id is None else [self.eos_id]
         groups = in_groups((self._passage(text.strip(), before) for text in texts), SCORED_TOGETHER)
         return chain.from_iterable(map(scorer.each, groups))
 
@@ -284,24 +295,24 @@ class LanguageModel(LoadedModel):
         return self.training_task().copy_finder().share(texts)
 
     def _search(
-        self, draw: Draw, prompt: str, wish: Wish, seed: int | None, rules: Sampling
+        self, draw: Draw, prompt: str, criteria: Criteria, seed: int | None, rules: Sampling
     ) -> list[str]:
-        if lacking := self.tokenizer.unknown(wish.letters()):
+        if lacking := self.tokenizer.unknown(criteria.letters()):
             log.warning(f"--match has {name_tokens(lacking)}, which this model never writes.")
         parameters = sum(weight.numel() for weight in self.model.parameters())
-        return search(draw, prompt, wish, seed, parameters, rules.is_greedy)
+        return search(draw, prompt, criteria, seed, parameters, rules.is_greedy)
 
     def _scorer(self, stride: int | None) -> Scorer:
         self._refuse_to_score_a_cheat()
-        return Scorer(self.model, self.tokenizer, self.mark, stride)
+        return Scorer(self.model, self.tokenizer, self.eos_id, stride)
 
     def _passage(self, text: str, before: list[int]) -> Passage:
         ids = self.tokenizer.encode(text, skip_unknown=True)
-        end = [self.mark] if ids and self.mark is not None else []
+        end = [self.eos_id] if ids and self.eos_id is not None else []
         return Passage(np.array(before + ids + end), self.tokenizer.unknown(text))
 
     def _score_texts(self, texts: Iterable[str], stride: int | None) -> Score:
-        scorer, before = self._scorer(stride), [] if self.mark is None else [self.mark]
+        scorer, before = self._scorer(stride), [] if self.eos_id is None else [self.eos_id]
         score = scorer.together([self._passage(text, before) for text in texts])
         if score.tokens == sum(score.unknown.values()):
             lacking = f" It has no {name_tokens(score.unknown)}." if score.unknown else ""
@@ -312,11 +323,11 @@ class LanguageModel(LoadedModel):
 class ListModel(LanguageModel):
     """A GPT of a list. Each sample is one item, and a text is scored item by item."""
 
-    def __init__(self, path: Path, checkpoint: Checkpoint, device: torch.device = CPU) -> None:
-        super().__init__(path, checkpoint, device)
-        self.mark, kept = mark_id(self.tokenizer), checkpoint.data
+    def __init__(self, path: Path, checkpoint: Checkpoint, model: Any) -> None:
+        super().__init__(path, checkpoint, model)
+        self.eos_id, kept = eos_id_of(self.tokenizer), checkpoint.data
         # Earlier releases kept neither, and learnt no item that was longer than the context.
-        self.multiline = bool(kept.get("multiline", boundary_of(self.tokenizer) == BOUNDARY))
+        self.multiline = bool(kept.get("multiline", eos_token_of(self.tokenizer) == MULTILINE_EOS))
         self.longest_item = int(kept.get("longest_item", 0))
         lengths = USUAL_LENGTH, self.settings.block_size, min(2 * self.longest_item, LONGEST_ITEM)
         self.usual_length = max(lengths)
@@ -326,7 +337,7 @@ class ListModel(LanguageModel):
         return super().as_typed(prompt.lstrip("\n") if self.multiline else prompt.strip("\n"))
 
     def score(self, text: str, stride: int | None = None) -> Score:
-        separator = self.settings.separator or (BOUNDARY if self.multiline else "\n")
+        separator = self.settings.separator or (MULTILINE_EOS if self.multiline else "\n")
         return self._score_texts(split_at(normalise(text), separator), stride)
 
     def score_files(
@@ -348,6 +359,8 @@ def _warn_of_cut_items(length: int, rows: set[int]) -> None:
 
 class Translator(LoadedModel):
     """An encoder-decoder of source-target pairs."""
+
+    scoring_options = ("beam_size",)
 
     @property
     def source_tokenizer(self) -> Tokenizer:
@@ -430,7 +443,5 @@ def load(
     """
     path, where = find_checkpoint(checkpoint), choose_device(str(device), dtype)
     stored = load_checkpoint(path)
-    stored = stored.under_current_code() if current_code else stored
-    loaded = KINDS[stored.settings.task](path, stored, where)
-    loaded.model.to(dtype).to(where)
-    return loaded
+    model = restore_model(stored, where, check=not current_code)
+    return KINDS[stored.settings.task](path, stored, model.to(dtype).to(where))

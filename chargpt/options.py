@@ -70,7 +70,7 @@ def read_config(config: str | os.PathLike[str]) -> dict[str, Any]:
     return {"name": path.stem} | _with_paths(values, _unquoted)
 
 
-def load_settings(config: str | os.PathLike[str] = DEFAULT_PRESET, **overrides: Any) -> Settings:
+def config_settings(config: str | os.PathLike[str] = DEFAULT_PRESET, **overrides: Any) -> Settings:
     return Settings.from_values(without_given_choices(read_config(config) | overrides))
 
 

@@ -18,6 +18,7 @@ from chargpt.errors import UserError
 CONFIG, METRICS, SAMPLES, PLOT = "config.toml", "metrics.jsonl", "samples.txt", "loss.png"
 BEST, LAST, REPORT = "best.safetensors", "last.safetensors", "report.html"
 STARTS, CORPUS = "run.json", "corpus.json"
+THREE_FILES = ("model.py", "train.py", "sample.py")
 CODE = "code"  # a folder, perhaps with a number, whose files STARTS has the digests of
 OVERWRITING = "overwriting"  # a folder in a run's, where --overwrite trains the one to replace it
 DIVERGED = "diverged.txt"  # left by `compare`, so that it does not try the run again

@@ -5,12 +5,15 @@ compared with it here. A list of known differences could not see an edit that is
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from chargpt.architectures.encoder_decoder import EncoderDecoder
+from chargpt.architectures.pointwise import TokenTransformer
 from chargpt.model import KVCache
 
 # Tolerances are shares of the largest logit.
@@ -20,6 +23,8 @@ COARSE_ROUNDING = {torch.float16: 0.05, torch.bfloat16: 0.1, torch.float32: 0.02
 
 
 Module = TypeVar("Module", bound=nn.Module)
+Result = TypeVar("Result")
+Outputs = Callable[[], Sequence[Tensor]]
 
 
 def defect(a: Tensor, b: Tensor) -> float:
@@ -48,19 +53,72 @@ def rounding_of(logits: Tensor) -> float:
     return ROUNDING if exact else COARSE_ROUNDING.get(logits.dtype, ROUNDING)
 
 
+def flaw_in(shortcut: Outputs, plain: Outputs, tolerance: float | None = None) -> str:
+    """The one check that a shortcut must pass: nothing, or how it differs from the plain model."""
+    try:
+        results, references = seeded(shortcut), seeded(plain)
+    except Exception as error:  # an edit or a driver can fail in any way
+        return f"failed ({str(error).strip().partition(chr(10))[0].rstrip('.')})"
+    if len(results) != len(references) or any(
+        mismatch(result, reference, tolerance or rounding_of(reference))
+        for result, reference in zip(results, references, strict=True)
+    ):
+        return "gave other results"
+    return ""
+
+
+def reseed(seed: int) -> None:
+    """torch.manual_seed takes a millisecond, to leave a note for GPUs that are not in use."""
+    on_gpu = torch.cuda.is_initialized() or torch.backends.mps.is_available()
+    (torch.manual_seed if on_gpu else torch.default_generator.manual_seed)(seed)
+
+
+def seeded(compute: Callable[[], Result], seed: int = 0) -> Result:
+    """An edit may draw random numbers outside training too."""
+    with torch.random.fork_rng(devices=[]):  # a run reseeds its GPU at every step
+        reseed(seed)
+        return compute()
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
+
+
+def random_ids(vocab_size: int, length: int) -> Tensor:
+    """[1, T], always the same."""
+    return torch.randint(vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
+
+
 def trial_ids(model: Any, most: int | None = None) -> Tensor:
-    """[1, T] random ids. An edit may only show far into a text, so T is all that will be used."""
-    shape = 1, min(most or model.config.block_size, model.config.block_size)
-    ids = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
-    return ids.to(next(model.parameters()).device)
+    """An edit may only show far into a text, so there are as many as will be used."""
+    length = min(most or model.config.block_size, model.config.block_size)
+    return random_ids(model.config.vocab_size, length).to(next(model.parameters()).device)
+
+
+def trial_inputs(model: nn.Module) -> tuple[Tensor, ...]:
+    """Arguments that fill the model's context, and hold nothing of its data."""
+    if isinstance(model, TokenTransformer):
+        shape = 1, model.config.block_size, model.projection.in_features
+        return (torch.randn(shape, generator=torch.Generator().manual_seed(0)),)
+    ids = trial_ids(model)
+    if isinstance(model, EncoderDecoder):
+        return ids % model.config.source_vocab_size, ids
+    return (ids,)
 
 
 def through_cache(forward: Callable[[Tensor, KVCache], Tensor], ids: Tensor) -> Tensor:
     """The logits of ids [B, T] as sampling gets them: some ids together, some one at a time."""
     length = ids.size(1)
     cache, cuts = KVCache(length), {length // 3, length // 3 + 1, length - 1} - {0, length}
-    pieces = ids.tensor_split(sorted(cuts), dim=1)
-    return torch.cat([forward(piece, cache) for piece in pieces], dim=1)
+    chunks = ids.tensor_split(sorted(cuts), dim=1)
+    return torch.cat([forward(chunk, cache) for chunk in chunks], dim=1)
 
 
 def changed_from(ids: Tensor, position: int, vocab_size: int) -> Tensor:

@@ -11,9 +11,8 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from chargpt.architectures.encoder_decoder import StackConfig
-from chargpt.corpus.encodings import parse_encoding
-from chargpt.corpus.reading import Reading
-from chargpt.corpus.template import Template
+from chargpt.corpus.reading import Reading, Template
+from chargpt.corpus.textfile import parse_encoding
 from chargpt.errors import UserError
 from chargpt.model import GPTConfig, LayerConfig, setting
 

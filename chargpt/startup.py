@@ -1,4 +1,4 @@
-"""Before and while a script imports torch: whose code runs, a quiet Ctrl-C, and no collecting."""
+"""How train.py and sample.py start: a quiet Ctrl-C while torch loads, and then their command."""
 
 import gc
 import os
@@ -7,23 +7,13 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from chargpt.errors import UserError
-
 _ROOT = Path(__file__).resolve().parent.parent
 
 
-def use_code(folder: Path) -> None:
-    """Make this folder's three files the ones that run, in place of chargpt's own."""
-    names = ("model", "sample", "train")  # each may import those before it
-    if not all((folder / f"{name}.py").is_file() for name in names):
-        raise UserError(f"--code takes a folder with model.py, train.py and sample.py: {folder}")
-    if "chargpt.model" in sys.modules:
-        raise UserError("--code needs a process of its own. Run the command in a terminal.")
-    sys.path.insert(0, str(folder.resolve()))
-    was, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # not into a run's folder
-    for name in names:
-        sys.modules[f"chargpt.{name}"] = import_module(name)
-    sys.dont_write_bytecode = was
+def run_script(name: str) -> None:
+    """The file that is running becomes chargpt.NAME, so that a copy of it runs its own loop."""
+    sys.modules[f"chargpt.{name}"] = sys.modules["__main__"]
+    import_module("chargpt.cli").launch(import_module(f"chargpt.commands.{name}").main)
 
 
 def guard_scripts() -> None:

@@ -9,12 +9,11 @@ from pathlib import Path
 
 import torch
 
-from chargpt.corpus.encoded import CodedText
-from chargpt.corpus.overlap import stored_hashes
+from chargpt.corpus.copies import stored_hashes
+from chargpt.corpus.stream import CodedText
+from chargpt.restoring import reference_logits, restore_model
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from chargpt.storage.folders import find_checkpoint
-from chargpt.storage.reference_outputs import take_reference_outputs
-from chargpt.tasks.base import Task
 
 
 def packed(trained: Checkpoint, text: str) -> Checkpoint:
@@ -24,8 +23,7 @@ def packed(trained: Checkpoint, text: str) -> Checkpoint:
     state = {name: trained.state[name] for name in ("step", "val_loss")}
     data = {"passage_hashes": torch.from_numpy(stored_hashes(CodedText.of(text)))}
     checkpoint = Checkpoint(settings, trained.vocabulary, halved, data=data, state=state)
-    inputs = Task.trial_inputs(settings, trained.vocabulary)
-    return replace(checkpoint, witness=take_reference_outputs(checkpoint.build_model(), inputs))
+    return replace(checkpoint, reference=reference_logits(restore_model(checkpoint)))
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from hypothesis import settings as hypothesis_settings
 from chargpt.__main__ import dispatch
 from chargpt.cli import run_command
 from chargpt.corpus.tokenizers import Tokenizer
-from chargpt.monitor.progress import Display
+from chargpt.monitor.display import Display
 from chargpt.parity import randomised
 from chargpt.run import recorder
 from chargpt.settings import Settings
@@ -28,7 +28,8 @@ from chargpt.training.optimizers import Optimizer
 ROOT = Path(__file__).resolve().parent.parent
 TEXT = (ROOT / "data" / "shakespeare.txt").read_text()[100_000:106_000]
 TINY = {"n_layer": 2, "n_head": 2, "n_embd": 16, "block_size": 16, "batch_size": 4}
-TINY |= {"max_iters": 6, "sample_tokens": 8, "dtype": "float32", "device": "cpu"}
+TINY |= {"max_iters": 6, "eval_interval": 0, "sample_tokens": 8}
+TINY |= {"dtype": "float32", "device": "cpu"}
 TEXTBOOK = {"norm": "layer", "position": "learned", "qk_norm": False, "token_shift": False}
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX's signals, names or links")
 

@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import chargpt
-from chargpt.corpus.lists import is_list
-from chargpt.corpus.splits import divided, spread_documents, spread_passages
+from chargpt.corpus.batches import divided, spread_documents, spread_passages
+from chargpt.corpus.items import is_list
 from chargpt.errors import Interrupted
-from chargpt.options import load_settings, preset_names
-from chargpt.run.auto import rule
+from chargpt.options import config_settings, preset_names
+from chargpt.run import auto_rule as rule
 from chargpt.run.validation import early_evaluations
 from chargpt.tasks import load_task
 from chargpt.train import run
@@ -67,11 +67,11 @@ def test_a_list_is_trained_as_one_unless_a_flag_says_otherwise(cli, clock):
     Path("names.txt").write_text(LISTS["words"])
     out = cli(*AUTO, *SMALL, "--data=names.txt", "--max-minutes=0.2").out
     assert "This is a list" in out and "copied from the training items" in out
-    settings = load_settings("run/config.toml")
+    settings = config_settings("run/config.toml")
     assert (settings.task, settings.block_size) == ("lines", 1 + max(map(len, WORDS)))
     assert "items (" in cli("data", "names.txt", "--config=auto").out
     out = cli(*AUTO, *SMALL, "--data=names.txt", "--max-iters=2", "--task=text", "--overwrite").out
-    assert "This is running text" in out and load_settings("run/config.toml").task == "text"
+    assert "This is running text" in out and config_settings("run/config.toml").task == "text"
 
 
 @pytest.mark.parametrize("speeds", [(1, 1), (1, 2), (2, 1)], ids=["even", "slowing", "quickening"])
@@ -88,7 +88,7 @@ def test_it_keeps_to_the_budget_and_its_config_repeats_it(cli, clock, speeds):
         "Sample:",
     ):
         assert words in out
-    settings = load_settings("run/config.toml")
+    settings = config_settings("run/config.toml")
     assert (settings.max_minutes, settings.choose) == (0, ())
     assert records("run")[-1]["step"] == settings.max_iters
 
@@ -106,7 +106,7 @@ def test_it_stops_sooner_when_more_time_cannot_help(cli, clock):
 def test_an_interrupted_run_resumes_with_the_time_that_it_had_left(cli, clock):
     Path("plays.txt").write_text(PLAYS)
     values = {"data": "plays.txt", "n_embd": 8, "n_layer": 1, "max_minutes": 0.5, "out_dir": "run"}
-    settings = load_settings("auto", **values, device="cpu", sample_tokens=0)
+    settings = config_settings("auto", **values, device="cpu", sample_tokens=0)
     with pytest.raises(Interrupted):
         run(settings, display=AtStep(30, lambda: signal.raise_signal(signal.SIGINT)))
     clock.step = lambda now: 0.5
@@ -128,21 +128,21 @@ GIVEN |= {"val_fraction": 0.3, "eval_interval": 3, "val_split": "end"}
 def test_any_flag_wins(cli, names):
     values = {name: GIVEN[name] for name in (*names, "max_iters")}
     assert cli(*AUTO, "--data=text.txt", *(f"--{k}={v}" for k, v in values.items())).status == 0
-    settings = load_settings("run/config.toml")
+    settings = config_settings("run/config.toml")
     assert {name: getattr(settings, name) for name in values} == values
 
 
 def test_one_freak_line_does_not_set_a_lists_context(cli):
     Path("names.txt").write_text(LISTS["words"] + "\n" + "x" * 1500)
     assert "1 too long" in cli(*AUTO, *SMALL, "--data=names.txt", "--max-iters=1").out
-    assert load_settings("run/config.toml").block_size == 1 + max(map(len, WORDS))
+    assert config_settings("run/config.toml").block_size == 1 + max(map(len, WORDS))
 
 
 def test_fine_tuning_is_gentle_and_takes_a_list_shorter_than_the_context(cli):
     parent = train(block_size=256)
     Path("names.txt").write_text("\n".join(WORDS[:20]))
     assert "This is a list" in cli(*AUTO, "--data=names.txt", "--init-from", parent).out
-    settings = load_settings("run/config.toml")
+    settings = config_settings("run/config.toml")
     assert (settings.learning_rate, settings.muon_lr_scale, settings.max_iters) == (0.0015, 2, 40)
     assert (
         cli(
@@ -150,16 +150,16 @@ def test_fine_tuning_is_gentle_and_takes_a_list_shorter_than_the_context(cli):
         ).status
         == 0
     )
-    assert load_settings("run/config.toml").learning_rate == 0.00075
+    assert config_settings("run/config.toml").learning_rate == 0.00075
 
 
 def test_the_first_command_with_resume_added_keeps_the_plan(cli, clock):
     Path("plays.txt").write_text(PLAYS)
     command = (*AUTO, *SMALL, "--data=plays.txt", "--max-minutes=0.1")
     assert cli(*command).status == 0
-    plan = load_settings("run/config.toml")
+    plan = config_settings("run/config.toml")
     assert "has finished" in cli(*command, "--resume").err
-    assert load_settings("run/config.toml") == plan
+    assert config_settings("run/config.toml") == plan
 
 
 def test_what_auto_cannot_do_is_refused(cli):
@@ -178,14 +178,14 @@ def test_the_rule_grows_with_text_and_time_and_holds_back_a_model_that_repeats()
         return rule.largest_size(rule.Text(tokens, 70, 0), work).n_embd
 
     assert width(3e4, 1e15) < width(3e5, 1e15) < width(5e6, 1e15) > width(5e6, 1e12) > width(5e6, 1)
-    text, auto = rule.Text(30_000, 70, 0), load_settings("auto")
+    text, auto = rule.Text(30_000, 70, 0), config_settings("auto")
     once, often = (rule.with_training(auto, text, 1000, 1000 / passes) for passes in (1, 40))
     assert once.dropout == 0 < often.dropout and once.weight_decay < often.weight_decay
 
 
 def test_a_long_text_gets_larger_tables_that_fade_more_slowly():
     def plan(tokens, passes, width=128):
-        auto, each = load_settings("auto", n_embd=width), tokens / 4096
+        auto, each = config_settings("auto", n_embd=width), tokens / 4096
         return rule.with_training(auto, rule.Text(tokens, 70, 0), round(passes * each), each)
 
     short, long = plan(3e5, 4), plan(5e6, 4)
@@ -258,10 +258,10 @@ def test_on_a_small_text_the_best_point_is_not_missed(cli):
 
 
 def test_early_evaluations_are_few_and_none_on_a_large_text():
-    settings = load_settings("shakespeare")
+    settings = config_settings("shakespeare")
     assert 10 < len(early_evaluations(settings, 0.1)) < 40
     assert not early_evaluations(settings, 490) and not early_evaluations(settings, math.inf)
-    presets = [load_settings(name) for name in preset_names()]
+    presets = [config_settings(name) for name in preset_names()]
     assert all(preset.eval_passes for preset in presets if preset.task != "points")
 
 

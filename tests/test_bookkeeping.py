@@ -9,15 +9,14 @@ import torch
 from conftest import records, tiny, train
 
 import chargpt
-from chargpt.corpus.baselines import ngram_losses
 from chargpt.corpus.batches import Epochs
-from chargpt.corpus.copying import CopyFinder
-from chargpt.monitor.activations import gradient_norms
-from chargpt.run.timing import StepTimer
+from chargpt.corpus.copies import CopyFinder
+from chargpt.run.progress import Schedule, StepTimer
+from chargpt.run.validation import gradient_norms
 from chargpt.storage.status import status_of
 from chargpt.tasks import load_task
+from chargpt.tasks.base import ngram_losses
 from chargpt.training.optimizers import Optimizer, OptimizerConfig
-from chargpt.training.schedule import Schedule
 
 
 @pytest.mark.parametrize(("wanted", "given"), [(99, 99), (100, 10), (500, 10)])
@@ -108,5 +107,5 @@ def test_a_run_that_blew_up_has_diverged_unless_it_came_back(last, status):
 
 def test_a_layers_gradient_norm_is_that_from_before_clipping():
     model = chargpt.GPT(chargpt.GPTConfig(vocab_size=5, n_layer=1, n_embd=8))
-    model.blocks[0].feed_forward.layer.up.weight.grad = torch.full((32, 8), 1 / 16)
+    model.blocks[0].feed_forward.up.weight.grad = torch.full((32, 8), 1 / 16)
     assert gradient_norms(model, total_norm=6, clip=2) == {"blocks.0": pytest.approx(3)}

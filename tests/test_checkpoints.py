@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import chargpt
 from chargpt.errors import UserError
+from chargpt.restoring import reference_of
 from chargpt.storage import checkpoint as module
 from chargpt.storage.checkpoint import load_checkpoint, save_checkpoint
 
@@ -42,7 +43,7 @@ def test_a_run_of_every_format_version_still_opens_and_resumes(cli, version, cap
     lm = chargpt.load("run")
     logits = lm.model(torch.tensor([lm.tokenizer.encode(expected["text"])]))[0, -1]
     assert logits.tolist() == pytest.approx(expected["last_logits"], abs=1e-5)
-    assert not caplog.text and lm.checkpoint.witness
+    assert not caplog.text and reference_of(lm.checkpoint)
     assert (
         cli("train", "--resume", "--out-dir=run", "--data=run/text.txt", "--max-iters=40").status
         == 0

@@ -17,8 +17,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import chargpt
-from chargpt.corpus import encodings, stream, textfile
 from chargpt.corpus import locations as sources
+from chargpt.corpus import stream, textfile
+from chargpt.corpus import textfile as encodings
 from chargpt.corpus.batches import Windows
 from chargpt.corpus.reading import normalise, taking_best_guesses
 from chargpt.corpus.textfile import TextFile

@@ -14,7 +14,7 @@ from conftest import TEXTBOOK, records, tiny, train
 from test_exports import in_llama_cpp
 
 import chargpt
-from chargpt.storage.code import THREE_FILES
+from chargpt.ownership import THREE_FILES
 from chargpt.train import run
 
 os.environ.setdefault("HF_MODULES_CACHE", tempfile.mkdtemp())  # read on import
@@ -88,12 +88,12 @@ EDITS = {
             "        return self.feed_forward(x, context)",
             "        return self.feed_forward(x + self.conv(F.pad(x.mT, (2, 0))).mT, context)",
         ),
-        "blocks.0.feed_forward.norm",
+        "blocks.0.feed_forward_norm",
         cached=False,
     ),
     "fewer weights": Edit(("config.n_embd, config.hidden_dim", "config.n_embd, 8"), None),
     "constants": Edit(("EPSILON = 1e-10", "EPSILON = 0.5", "BASE = 1000.0", "BASE = 10.0"), None),
-    "another norm": Edit(("def make_norm(", SQUASH), "blocks.0.attention.norm (Squash)"),
+    "another norm": Edit(("def make_norm(", SQUASH), "blocks.0.attention_norm (Squash)"),
     "ALiBi": Edit(
         (
             "        self.observed = ",
@@ -105,11 +105,11 @@ EDITS = {
             "            weights = near / near.sum(-1, keepdim=True)\n"
             "            mixed = self.observed(",
         ),
-        "blocks.0.attention.layer (Attention)",
+        "blocks.0.attention (Attention)",
     ),
     "a mixture of experts": Edit(
         ("class FeedForward(", EXPERTS, "FeedForward(config, ffn_dropout)", "Experts(config, 0)"),
-        "blocks.0.feed_forward.layer.up.weight",
+        "blocks.0.feed_forward.up.weight",
         traceable=False,
     ),
 }
@@ -241,7 +241,7 @@ def test_an_edit_that_shows_only_far_into_a_text_is_seen(checkout):
     _, exported, sampled = checkout.run(
         training("llama", **long), export("llama", "gguf"), ["sample", "--checkpoint=llama"]
     )
-    exported.refused("blocks.0.attention.layer")
+    exported.refused("blocks.0.attention")
     assert "--cache false" in sampled.err
 
 

@@ -35,8 +35,8 @@ def test_the_scores_are_those_of_training_sampling_and_the_report(checkout, cli)
     checkout.edit("model.py", "scores.softmax(dim=-1)", "scores.sign().softmax(dim=-1) * 0")
     greedy = ["sample", "--checkpoint=original", "--seed=1"]
     _, sampled, _ = checkout.run(training("edited"), greedy, ["report", "edited"])
-    assert not weights("edited")["blocks.0.attention.layer.out.weight"].any()
-    assert weights(original)["blocks.0.attention.layer.out.weight"].any()
+    assert not weights("edited")["blocks.0.attention.out.weight"].any()
+    assert weights(original)["blocks.0.attention.out.weight"].any()
     assert sampled.out != cli(*greedy).out
     assert not np.any(report_data("edited")["attention"][0]["heads"])
 
@@ -54,8 +54,8 @@ def test_without_the_mask_the_run_and_check_say_so_and_the_report_shows_it(check
 def test_an_edit_to_token_shift_is_not_hidden_by_its_fast_kernel(checkout):
     checkout.edit("model.py", "shares.T[:, None]", "shares.detach().T[:, None]")
     checkout.run(training("run"))
-    assert not weights("run")["blocks.0.attention.shift"][:2].any()
-    assert weights(train(**LEARNS))["blocks.0.attention.shift"][:2].all()
+    assert not weights("run")["blocks.0.attention.shift.weight"][:2].any()
+    assert weights(train(**LEARNS))["blocks.0.attention.shift.weight"][:2].all()
 
 
 def test_a_new_activation_is_one_line(checkout, cli):
@@ -165,8 +165,8 @@ def test_an_edit_that_the_fused_kernel_would_skip_takes_the_plain_form(checkout,
         ["export", "--checkpoint=unedited", "--format=hf", "--out=hf", "--current-code"],
     )
     assert "plain form" in edited.err and short.err == unedited.err == ""
-    assert not weights("edited")["blocks.0.attention.layer.out.weight"].any()
-    assert weights("unedited")["blocks.0.attention.layer.out.weight"].any()
+    assert not weights("edited")["blocks.0.attention.out.weight"].any()
+    assert weights("unedited")["blocks.0.attention.out.weight"].any()
     assert (
         float(whole.out) != chargpt.load("unedited").score(Path("text.txt").read_text()[:521]).loss
     )

@@ -23,13 +23,13 @@ from benchmarks.error_rate import false_verdicts
 from chargpt.corpus.batches import next_token_batch
 from chargpt.experiments import comparison as compare
 from chargpt.experiments.arms import make_arms
-from chargpt.experiments.statistics import paired_difference, t_critical, verdict
+from chargpt.experiments.ranking import paired_difference, t_critical, verdict
 from chargpt.experiments.summary import first_reaching
-from chargpt.monitor.activations import ActivationMonitor
-from chargpt.monitor.advice import new_warnings
+from chargpt.inference.scoring import mean_loss
+from chargpt.monitor.verdict import new_warnings
 from chargpt.parity import randomised
+from chargpt.run.validation import ActivationMonitor
 from chargpt.tasks import load_task
-from chargpt.training.evaluation import mean_loss
 
 COMPARE = ["compare", "--config=quick", "--out-dir=out"]
 
@@ -234,7 +234,7 @@ def test_the_target_is_reached_between_evaluations():
 def test_killed_units_are_found_exactly(activation):
     task = load_task(tiny(activation=activation, bias=True))
     model, killed = randomised(task.build_model(task.settings, task.vocabulary)), [3, 17, 40]
-    model.blocks[1].feed_forward.layer.up.bias.data[killed] = -100
+    model.blocks[1].feed_forward.up.bias.data[killed] = -100
     monitor = ActivationMonitor(model, task.real_positions)
     mean_loss(model, task.loss, monitor.watch(task.validation()))
     assert [dead.nonzero().flatten().tolist() for dead in monitor.dead_units().values()] == [

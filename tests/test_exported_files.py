@@ -15,8 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_records import dataset, pdf, saved, table
 
-from chargpt.corpus.lists import is_list
-from chargpt.corpus.readers import json_records, libraries
+from chargpt.corpus.items import is_list
+from chargpt.corpus.readers import json_records
+from chargpt.corpus.readers import source as libraries
 from chargpt.corpus.reading import split_at
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.tasks import load_task

@@ -14,7 +14,7 @@ from conftest import ROOT, TINY, AtStep, flags, python, random_checkpoint, same_
 
 import chargpt
 from chargpt.errors import Interrupted
-from chargpt.monitor.progress import Terminal
+from chargpt.monitor.display import Terminal
 from chargpt.run.validation import Validator
 from chargpt.storage.folders import locked
 
@@ -99,7 +99,7 @@ def test_attention_gives_the_weights_of_the_layers_that_attend(length):
     assert weights.shape == (2, 2, length, length) and not weights.triu(1).any()
     assert chargpt.defect(weights.sum(-1), torch.ones(2, 2, length)) < 1e-5
     seen = []
-    model.blocks[3].attention.layer.observed.register_forward_hook(lambda *a: seen.append(a[2]))
+    model.blocks[3].attention.observed.register_forward_hook(lambda *a: seen.append(a[2]))
     model(torch.tensor([lm.tokenizer.encode(text[:5])]))
     assert chargpt.defect(weights[1, :, :5, :5], seen[0][0]) < 1e-5
     assert chargpt.defect(weights[0, :, :5, :5], seen[0][0]) > 0.01

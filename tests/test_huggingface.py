@@ -203,9 +203,9 @@ def test_a_list_of_subwords_starts_and_ends_at_its_end_token(cli, tokenizer):
     lm = chargpt.load(train(task="lines", block_size=64, tokenizer=tokenizer))
     assert cli("export", "--text-is-public", "--format=hf", "--out=hf").status == 0
     write = transformers.pipeline("text-generation", "hf", device="cpu", trust_remote_code=True)
-    prompt = [lm.mark, *lm.tokenizer.encode("To be")]
+    prompt = [lm.eos_id, *lm.tokenizer.encode("To be")]
     assert write.tokenizer(["To be", ""]).input_ids == [prompt, prompt[:1]]
-    favour = {"sequence_bias": [[[lm.mark], 1e4]], "max_new_tokens": 5}
+    favour = {"sequence_bias": [[[lm.eos_id], 1e4]], "max_new_tokens": 5}
     assert write("To be", **favour)[0]["generated_text"] == "To be"
 
 

@@ -179,7 +179,7 @@ def test_a_list_of_subwords_learns_its_end_token_and_stops_there(tokenizer):
     Path("a.txt").write_text("\n".join(lines))
     shape = {"max_iters": 120, "batch_size": 16, "learning_rate": 0.02, "block_size": 32}
     lm = chargpt.load(train(data="a.txt", task="lines", tokenizer=tokenizer, **shape))
-    assert lm.mark == lm.tokenizer.stop_id
+    assert lm.eos_id == lm.tokenizer.stop_id
     for line in lm.samples(6, "grim: ", seed=1, temperature=0.3):
         assert line.startswith("grim: it is grim, ") and line.endswith(".") and len(line) < 25
     assert lm.score(lines[0]).characters == len(lines[0]) + 1

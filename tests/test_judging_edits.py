@@ -12,8 +12,7 @@ from checkouts import training
 from conftest import ROOT, flags, posix_only, records, train
 from safetensors.torch import load_file
 
-from chargpt.experiments.ranking import judge_edit
-from chargpt.experiments.statistics import paired_difference
+from chargpt.experiments.ranking import judge_edit, paired_difference
 from chargpt.storage import code
 
 COMPARE = ["compare", "--config=quick", "--out-dir=out", *flags(max_iters=40)]
@@ -156,7 +155,7 @@ def test_a_baseline_has_its_own_defaults_presets_and_package(checkout):
     ]  # fmt: skip
     assert "within noise" in last_line(result)
     shares = [
-        load_file(f"out/{arm['runs'][0]}/last.safetensors")["model/blocks.1.attention.shift"]
+        load_file(f"out/{arm['runs'][0]}/last.safetensors")["model/blocks.1.attention.shift.weight"]
         for arm in arms()
     ]
     assert [bool(each[0].any()) for each in shares] == [True, False]

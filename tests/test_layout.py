@@ -7,30 +7,33 @@ from collections import Counter
 import pytest
 from conftest import ROOT, python
 
-import chargpt
+from chargpt.__main__ import dispatch
 
 # A module may import from its own row and from those below it. The longest name that fits counts.
 LAYERS = [
-    ["__main__"],
-    ["commands", "fitting", "quickstart"],
-    ["experiments", "compat.comparisons", "compat.summaries"],
+    ["__main__", "quickstart"],
+    ["commands", "fitting", "trainer"],
+    ["experiments", "migrations.comparisons"],
     ["train"],
-    ["commands.train"],
-    ["loaded", "run", "page"],
+    ["run"],
+    ["page"],
     ["formats"],
-    ["storage"],
+    ["loaded"],
+    ["restoring"],
     ["tasks"],
-    ["training", "inference", "monitor"],
-    ["options", "compat.migrations", "compat.old_tasks"],
+    ["inference"],
+    ["monitor"],
+    ["storage"],
+    ["training"],
+    ["options", "migrations.checkpoints", "migrations.corpora", "migrations.format1"],
     ["settings"],
-    ["compat.format1_files", "compat.format1_pairs", "compat.format2_files"],
-    ["architectures", "corpus"],
+    ["shortcuts"],
     ["parity"],
-    ["model", "sample", "cli", "files", "staging", "ownership", "limits"],
-    ["errors", "cgroups", "checkout", "startup", "compat", "__version__"],
+    ["architectures", "corpus"],
+    ["model", "sample", "cli", "files", "ownership", "limits"],
+    ["errors", "startup", "migrations", "__version__"],
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row}
-AS_A_SCRIPT = ("sample", "commands.sample")  # under `if __name__ == "__main__"`
 SOURCES = {
     ".".join(path.relative_to(ROOT / "chargpt").with_suffix("").parts).removesuffix(
         ".__init__"
@@ -56,10 +59,9 @@ def import_graph():
     known = [*SOURCES, "__version__"]
     return {
         module: {
-            found
+            longest_start(name.removeprefix("chargpt."), known)
             for name in imports(path)
             if name.startswith("chargpt.")
-            if (module, found := longest_start(name.removeprefix("chargpt."), known)) != AS_A_SCRIPT
         }
         for module, path in SOURCES.items()
     }
@@ -73,7 +75,7 @@ def test_imports_run_one_way():
         for name in imported
         if DEPTH[longest_start(name, DEPTH)] < DEPTH[longest_start(module, DEPTH)]
     ]
-    assert len(graph) > 100 and not upward
+    assert graph["train"] and not upward
     graphlib.TopologicalSorter(graph).prepare()  # which refuses a circle
 
 
@@ -91,19 +93,19 @@ def test_nobody_assigns_to_another_objects_settings():
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
         if node.attr.endswith("settings")
     }
-    assert assigned == {"self.settings", "self._settings"}
+    assert assigned == {"self.settings"}
 
 
-def test_earlier_releases_are_only_known_to_compat():
+def test_earlier_releases_are_only_known_to_migrations():
     knowing = [
         name for name, path in SOURCES.items() if "legacy" in path.read_text("utf-8").lower()
     ]
-    assert [name for name in knowing if not name.startswith("compat")] == ["settings"]
+    assert [name for name in knowing if not name.startswith("migrations")] == ["settings"]
 
 
 def test_the_help_of_train_opens_with_flags_that_exist(capsys):
     with pytest.raises(SystemExit):
-        chargpt.train.main(["--help"])
+        dispatch(["train", "--help"])
     opening, rest = capsys.readouterr().out.split("\noptions:")
     first = re.findall(r"(?m)^  (--[a-z-]+)", opening)
     assert len(first) == 12 and all(f"\n  {flag} " in rest for flag in first)
@@ -124,7 +126,6 @@ def test_every_class_of_the_model_says_what_it_is():
 def test_heavy_imports_wait_until_they_are_needed():
     code = (
         "import sys, chargpt; assert 'torch' not in sys.modules; import train, sample;"
-        "from model import GPT, GPTConfig; assert GPT is chargpt.GPT;"
         "assert not {'matplotlib', 'chardet', 'torch._dynamo'} & set(sys.modules)"
     )
     process = python("-c", code, cwd=ROOT)

@@ -11,20 +11,23 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from chargpt.run.rehearsal import Rehearsal
 from conftest import ROOT, flags, python, same_weights, train
 from torch.overrides import TorchFunctionMode
 
 import chargpt
-from chargpt import cgroups, files
-from chargpt.monitor.progress import Display
-from chargpt.options import load_settings, preset_names
+from chargpt import files
+from chargpt.monitor.display import Display
+from chargpt.options import config_settings, preset_names
+from chargpt.run import auto as material
+from chargpt.run import auto as planning
+from chargpt.run import auto_rule as rule
 from chargpt.run import placement, recorder, start
 from chargpt.run.assembly import build_trainer
-from chargpt.run.auto import material, planning, rule
-from chargpt.run.rehearsal import Rehearsal
-from chargpt.run.state import RunState
+from chargpt.run.progress import RunState
 from chargpt.tasks import load_task
-from chargpt.training import threads
+from chargpt.training import machine as cgroups
+from chargpt.training import machine as threads
 from chargpt.training.hardware import Hardware
 from chargpt.training.optimizers import Optimizer
 from chargpt.training.processes import Group
@@ -191,7 +194,7 @@ def test_a_gpu_gets_a_larger_batch_while_that_is_free_and_time_is_short(
     free_up_to, minutes, factor
 ):
     Path("plays.txt").write_text(PLAYS * 2)
-    task = material.read_corpus(load_settings("auto", data="plays.txt"), {})
+    task = material.read_corpus(config_settings("auto", data="plays.txt"), {})
 
     def step_seconds(trial):
         return 0.01 * max(1, trial.settings.batch_size / (12 * free_up_to))
@@ -214,8 +217,8 @@ class NoWaiting(TorchFunctionMode):
 
 @pytest.mark.parametrize("preset", sorted(set(preset_names()) - {"auto", "finetune"}))
 def test_nothing_in_a_step_waits_for_the_device(preset, monkeypatch):
-    data = {"pairs": "builtin:dates", "points": []}.get(load_settings(preset).task, "text.txt")
-    settings = load_settings(preset, data=data, n_layer=2, batch_size=2)
+    data = {"pairs": "builtin:dates", "points": []}.get(config_settings(preset).task, "text.txt")
+    settings = config_settings(preset, data=data, n_layer=2, batch_size=2)
     task, steps = load_task(settings), []
     trainer = build_trainer(task, None, Hardware(torch.device("meta")), Group(), Optimizer)
 

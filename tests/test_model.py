@@ -24,7 +24,7 @@ from chargpt.parity import randomised, through_cache
 from chargpt.tasks import least_parameters
 from chargpt.training import cpu_kernels
 from chargpt.training.hardware import Hardware
-from chargpt.training.losses import token_loss
+from chargpt.training.train_state import token_loss
 
 FORMS = [
     {},
@@ -118,7 +118,7 @@ def test_masked_attention_in_bfloat16_matches_torchs_in_float32(causal):
     allowed = ~padding & (torch.ones(9, 9, dtype=torch.bool).tril() | (not causal))
     mixed = F.scaled_dot_product_attention(*layer.project(x, Context()), allowed)
     expected = layer.out(mixed.transpose(1, 2).flatten(2))
-    with Hardware(dtype=torch.bfloat16).forward_pass():
+    with Hardware(dtype=torch.bfloat16).autocast():
         masked, unmasked = layer(x, Context(causal, padding)), layer(x, Context(causal))
     assert masked.dtype == torch.bfloat16
     assert defect(masked.float(), expected) < 0.02 < 0.2 < defect(unmasked.float(), expected)
@@ -214,7 +214,7 @@ def test_cpu_kernels_give_the_plain_loss_and_gradients(dtype, tolerance, tie_hea
     targets[0, 20:] = -100
     results = []
     for hardware in (Hardware(fast_kernels=False), Hardware(dtype=dtype)):
-        with hardware.forward_pass():
+        with hardware.autocast():
             loss = token_loss(model(ids[:, :-1]), targets)
         results.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
     for plain, fast in zip(*results, strict=True):
@@ -228,7 +228,7 @@ def test_cpu_kernels_give_the_plain_loss_and_gradients(dtype, tolerance, tie_hea
 def test_the_norms_kernel_keeps_to_any_epsilon(epsilon, smallest):
     x = torch.randn(4, 3, 16)
     x[2, 1] *= smallest
-    with Hardware().forward_pass():
+    with Hardware().autocast():
         fast = F.rms_norm(x, (16,), eps=epsilon)
     assert defect(fast, F.rms_norm(x, (16,), eps=epsilon)) < 2e-5
 
@@ -259,7 +259,7 @@ def test_products_go_to_onednn_only_where_it_wins(monkeypatch, name, avx512, cap
 
 
 def test_cpu_dropout_drops_its_share_and_keeps_the_mean(kernels_run):
-    with Hardware().forward_pass():
+    with Hardware().autocast():
         first, second = (torch.nn.functional.dropout(torch.ones(50_000), 0.25) for _ in range(2))
     assert (first == 0).float().mean() == pytest.approx(0.25, abs=0.01)
     assert first.mean() == pytest.approx(1, abs=0.02)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from test_records import saved, table
 
 import chargpt
-from chargpt.corpus.encoded import CodedText
-from chargpt.corpus.overlap import find_copies, find_stored_copies, size_of, stored_hashes
+from chargpt.corpus.copies import find_copies, find_stored_copies, size_of, stored_hashes
+from chargpt.corpus.stream import CodedText
 from chargpt.storage.checkpoint import load_checkpoint, save_checkpoint
 
 PLAYS = (ROOT / "data/shakespeare.txt").read_text()[:1_000_000]

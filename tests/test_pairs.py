@@ -8,19 +8,19 @@ from torch import nn
 
 import chargpt
 from chargpt import EncoderDecoder, EncoderDecoderConfig, defect
-from chargpt.compat.format1_pairs import parse_pairs
-from chargpt.corpus.batches import END, pair_batch, source_batch
+from chargpt.corpus.batches import EOS, pair_batch, source_batch
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.reading import Reading
 from chargpt.corpus.textfile import TextFile
 from chargpt.errors import UserError
 from chargpt.inference.beam import beam_search, translate_ids
 from chargpt.inference.scoring import error_rates
+from chargpt.migrations.format1 import parse_pairs
 from chargpt.model import Context, FeedForward, KVCache
-from chargpt.options import load_settings
+from chargpt.options import config_settings
 from chargpt.parity import randomised
 from chargpt.tasks import load_task
-from chargpt.training.losses import token_loss
+from chargpt.training.train_state import token_loss
 
 ORIGINAL = TEXTBOOK | {"position": "sinusoidal", "bias": True, "activation": "relu"}
 
@@ -47,8 +47,8 @@ def test_equal_outputs_to_torchs_transformer(pre_norm, activation):
                 attention.in_proj_weight, attention.in_proj_bias = residual.layer.qkv.parameters()
                 attention.out_proj.weight, attention.out_proj.bias = residual.layer.out.parameters()
                 setattr(layer, f"norm{number}", residual.norm)
-            layer.linear1, layer.linear2 = block.feed_forward.layer.up, block.feed_forward.layer.out
-            setattr(layer, f"norm{len(attentions) + 1}", block.feed_forward.norm)
+            layer.linear1, layer.linear2 = block.feed_forward.up, block.feed_forward.out
+            setattr(layer, f"norm{len(attentions) + 1}", block.feed_forward_norm)
     theirs.encoder.norm, theirs.decoder.norm = ours.encoder_norm, ours.norm
 
     (source, target, valid), _ = pair_batch([([1, 2, 3, 4, 5], [1, 2, 3]), ([6, 7], [3, 1, 2])])
@@ -85,7 +85,7 @@ def test_a_wide_beam_finds_the_likeliest_target_and_a_narrow_one_is_greedy():
         [[a, b][: 1 + b % 2] for a in range(1, 5) for b in range(1, 5)],
     )
     net.head.weight.data *= 3
-    net.head.weight.data[END] = 0  # or every target would be empty
+    net.head.weight.data[EOS] = 0  # or every target would be empty
 
     def log_chance(source, target):
         inputs, targets = pair_batch([(source, target)])
@@ -94,7 +94,7 @@ def test_a_wide_beam_finds_the_likeliest_target_and_a_narrow_one_is_greedy():
     def greedy(source, target=()):
         token = int(net(*pair_batch([(source, list(target))])[0])[0, -1].argmax())
         return (
-            list(target) if token == END or len(target) == 3 else greedy(source, (*target, token))
+            list(target) if token == EOS or len(target) == 3 else greedy(source, (*target, token))
         )
 
     candidates = [list(ids) for length in range(4) for ids in product((1, 2, 3), repeat=length)]
@@ -137,7 +137,7 @@ def test_a_bad_row_is_named_by_line(text):
 
 def test_a_pronouncing_dictionary_loses_variant_marks_comments_and_stress():
     Path("words").write_text(";;; note\nread R EH1 D\nread(2) R IY1 D # present\nb2 B IY1 T UW2\n")
-    task = load_task(load_settings("g2p", data="words"))
+    task = load_task(config_settings("g2p", data="words"))
     assert sorted(task.train_pairs + task.val_pairs) == [
         ("b2", "B IY T UW"),
         ("read", "R EH D"),
@@ -166,7 +166,7 @@ def test_no_source_is_on_both_sides_and_batches_are_of_one_length(caplog):
 
 
 def test_held_out_dates_are_unseen_in_every_spelling():
-    task = load_task(load_settings("seq2seq"))
+    task = load_task(config_settings("seq2seq"))
     assert not {date for _, date in task.train_pairs} & {date for _, date in task.val_pairs}
 
 

@@ -22,19 +22,21 @@ from conftest import ROOT, AtStep, flags, posix_only, python, random_checkpoint,
 
 import chargpt
 import quickstart
-from chargpt import cgroups, files
 from chargpt import cli as cli_module
+from chargpt import files
 from chargpt.__main__ import dispatch
 from chargpt.cli import run_command
 from chargpt.commands import sample
 from chargpt.corpus import locations as sources
 from chargpt.errors import Interrupted, RunError, UserError
-from chargpt.formats.mllm import VOCABULARY
 from chargpt.inference.generation import Decoder
-from chargpt.run import interrupts, memory
+from chargpt.ownership import VOCABULARY
+from chargpt.run import assembly as memory
+from chargpt.run import interrupts
 from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.folders import is_locked
-from chargpt.training import devices
+from chargpt.training import hardware as devices
+from chargpt.training import machine as cgroups
 from chargpt.training.optimizers import Optimizer, OptimizerConfig
 
 

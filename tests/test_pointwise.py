@@ -74,6 +74,6 @@ def test_check_fails_on_a_model_that_sees_the_future(cli, monkeypatch):
 
 
 def test_check_fails_when_masks_are_ignored(cli, monkeypatch):
-    monkeypatch.setattr(pointwise, "_forbidden_keys", lambda *_: None)
+    monkeypatch.setattr(pointwise, "_attn_mask", lambda *_: None)
     result = cli("check")
     assert result.status == 1 and "FAILS to break" in result.out

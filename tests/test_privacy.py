@@ -12,7 +12,7 @@ from conftest import ROOT, TEXT, TEXTBOOK, TINY, flags, page_of, posix_only, tra
 
 import chargpt
 from chargpt.corpus import stream
-from chargpt.corpus.repeats import repeated_secrets
+from chargpt.inference.recital import repeated_secrets
 from chargpt.monitor.notebook import Cell
 from chargpt.tasks.lines import item_hashes
 

@@ -20,7 +20,7 @@ from test_records import dataset, pdf, saved
 
 from chargpt import limits
 from chargpt.corpus.dataset import Dataset
-from chargpt.corpus.readers import worksheets
+from chargpt.corpus.readers import excel as worksheets
 from chargpt.corpus.readers.source import HIDDEN
 from chargpt.corpus.reading import Reading, split_at
 from chargpt.errors import UserError

@@ -17,7 +17,7 @@ import chargpt
 from chargpt import limits
 from chargpt.corpus import textfile
 from chargpt.corpus.dataset import Dataset
-from chargpt.corpus.readers import libraries
+from chargpt.corpus.readers import source as libraries
 from chargpt.corpus.reading import Reading, normalise
 from chargpt.errors import UserError
 from chargpt.tasks import load_task

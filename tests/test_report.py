@@ -16,17 +16,17 @@ import pytest
 from conftest import TEXT, AtStep, flags, page_of, posix_only, records, train
 
 from chargpt import limits
-from chargpt.corpus.baselines import ngram_losses
-from chargpt.corpus.copying import CopyFinder, copied_positions
+from chargpt.corpus.copies import CopyFinder, copied_positions
 from chargpt.corpus.stand_ins import with_stand_ins
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import Interrupted, UserError
-from chargpt.monitor.progress import Display
+from chargpt.monitor.display import Display
 from chargpt.page import live
 from chargpt.page.document import page_data
 from chargpt.page.report import report_data
 from chargpt.page.run_data import describe_run, outline_run
 from chargpt.page.server import PageServer, new_channel, save_channel, saved_channel
+from chargpt.tasks.base import ngram_losses
 
 NAMES = [f"{first}{last}" for first in ("an", "em", "li", "zo") for last in ("a", "ra", "y")]
 

@@ -13,12 +13,11 @@ from hypothesis import strategies as st
 import chargpt
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import DivergedError
-from chargpt.inference.fast_path import fast_twin
 from chargpt.inference.filters import COLDEST, HOTTEST, Sampling
-from chargpt.inference.generation import Decoder
-from chargpt.inference.stops import StopFilter
+from chargpt.inference.generation import Decoder, StopFilter
 from chargpt.model import Context, FeedForward, LayerConfig
 from chargpt.parity import randomised
+from chargpt.shortcuts import lean_twin
 
 SAMPLE = ["sample", "--checkpoint=random.safetensors", "--max-new-tokens=40", "--seed=1"]
 
@@ -55,7 +54,7 @@ def test_without_the_cache_the_text_is_the_same(cli, lm):
 @pytest.mark.parametrize("where", ["model", "layer", "class", "no cache"])
 def test_a_forward_that_is_replaced_on_a_loaded_model_runs(lm, monkeypatch, where):
     before, model = lm.generate("the", 12, temperature=0), lm.model
-    whole, layer = model.forward, model.blocks[1].feed_forward.layer
+    whole, layer = model.forward, model.blocks[1].feed_forward
     if where == "class":
         monkeypatch.setattr(FeedForward, "forward", lambda self, x, context: -9 * x)
     elif where == "layer":
@@ -106,15 +105,15 @@ def test_logits_that_are_not_finite_are_named(lm):
 def test_samplings_own_rms_norm_is_torchs():
     norm, x = torch.nn.RMSNorm(8, 1e-4, elementwise_affine=False), torch.randn(3, 2, 8)
     x[0], x[1] = 0, x[1] / 100  # where epsilon counts
-    assert not isinstance(fast_twin(norm), torch.nn.Module)
-    assert chargpt.defect(fast_twin(norm)(x), norm(x)) < 1e-6
+    assert not isinstance(lean_twin(norm), torch.nn.Module)
+    assert chargpt.defect(lean_twin(norm)(x), norm(x)) < 1e-6
 
 
 def test_samplings_own_gelu_is_torchs():
     layer = FeedForward(LayerConfig(n_embd=8, activation="gelu"))
-    assert fast_twin(layer).activation is not layer.activation
+    assert lean_twin(layer).activation is not layer.activation
     for x in (torch.randn(1, 1, 8), torch.randn(2, 3, 8)):
-        assert chargpt.defect(fast_twin(layer)(x, Context()), layer(x, Context())) < 1e-6
+        assert chargpt.defect(lean_twin(layer)(x, Context()), layer(x, Context())) < 1e-6
 
 
 def test_a_typed_line_break_is_one_unless_the_model_has_a_backslash(cli):

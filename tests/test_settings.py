@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chargpt.errors import UserError
-from chargpt.options import PRESETS, load_settings, parse_value, preset_names, to_toml
+from chargpt.options import PRESETS, config_settings, parse_value, preset_names, to_toml
 from chargpt.settings import FIELDS, Settings
 
 
 @pytest.mark.parametrize("name", preset_names())
 def test_presets_are_valid_and_every_line_is_commented(name):
-    assert load_settings(name).name == name
+    assert config_settings(name).name == name
     assert all("#" in line for line in (PRESETS / f"{name}.toml").read_text().splitlines() if line)
 
 
@@ -22,7 +22,7 @@ def test_transformer_base_is_as_specified():
     expected |= {"dropout": 0.1, "optimizer": "adamw", "learning_rate": 1e-4, "weight_decay": 0.01}
     expected |= {"batch_size": 64, "block_size": 512, "max_iters": 100_000, "warmup_iters": 4000}
     assert (expected | {"schedule": "cosine"}).items() <= asdict(
-        load_settings("transformer-base")
+        config_settings("transformer-base")
     ).items()
 
 
@@ -69,4 +69,4 @@ def test_any_values_are_refused_or_survive_a_trip_through_toml(values, text):
             settings = Settings.from_values(candidate | {"out_dir": ""})
         if settings:
             Path("saved.toml").write_bytes(to_toml(settings).encode())
-            assert load_settings("saved.toml") == settings
+            assert config_settings("saved.toml") == settings

@@ -10,8 +10,8 @@ from conftest import ROOT, AtStep, page_of, records, same_weights
 
 import chargpt
 from chargpt.errors import Interrupted
-from chargpt.options import load_settings
-from chargpt.run.auto import rule
+from chargpt.options import config_settings
+from chargpt.run import auto_rule as rule
 from chargpt.storage.folders import STARTER, STARTER_FILE
 from chargpt.train import run
 
@@ -72,7 +72,7 @@ def test_auto_takes_it_for_english_and_says_so(cli):
     out = cli(*AUTO, *BRIEF, "--data=prose.txt").out
     for words in (f"starts from {STARTER}", "--init-from none", "not ln(vocab)", "finetune"):
         assert words in out
-    assert load_settings("run/config.toml").init_from == STARTER
+    assert config_settings("run/config.toml").init_from == STARTER
     assert cli("train", "--config=run/config.toml", "--out-dir=again").status == 0
     assert same_weights("run", "again")
 
@@ -93,7 +93,7 @@ def test_a_gentle_rate_keeps_it_and_naming_it_gives_the_same_plan(cli):
 def test_the_rate_is_lower_for_text_that_it_expects(cli, text, rate):
     Path("mine.txt").write_text(text)
     assert cli(*AUTO, *BRIEF, "--data=mine.txt", f"--init-from={STARTER}").status == 0
-    assert load_settings("run/config.toml").learning_rate == rate
+    assert config_settings("run/config.toml").learning_rate == rate
 
 
 def test_long_items_get_no_more_context_than_it_knows(cli):
@@ -101,7 +101,9 @@ def test_long_items_get_no_more_context_than_it_knows(cli):
     flags = ("--data=letters.txt", "--separator====", "--max-iters=1", "--sample-tokens=0")
     out = cli(*AUTO, *flags).out
     assert STARTER in out and "finetune" not in out
-    assert load_settings("run/config.toml").block_size == chargpt.load(STARTER).settings.block_size
+    assert (
+        config_settings("run/config.toml").block_size == chargpt.load(STARTER).settings.block_size
+    )
 
 
 def test_steps_that_the_budget_has_no_time_for_do_not_count(cli):
@@ -169,7 +171,7 @@ def test_the_validation_text_has_no_say(cli):
 def test_its_child_resumes_and_is_shared_with_its_samples(cli):
     Path("prose.txt").write_text(PROSE)
     values = {"data": "prose.txt", "max_iters": 4, "block_size": 32, "sample_tokens": 30}
-    settings = load_settings("auto", **values, device="cpu", dtype="float32", out_dir="run")
+    settings = config_settings("auto", **values, device="cpu", dtype="float32", out_dir="run")
     with pytest.raises(Interrupted):
         run(settings, display=AtStep(1, lambda: signal.raise_signal(signal.SIGINT)))
     run(settings, resume=True)
@@ -205,4 +207,4 @@ def test_after_an_edit_that_it_does_not_fit_auto_starts_from_nothing(checkout, e
     checkout.edit("model.py", *edit)
     (outcome,) = checkout.run([*AUTO, *BRIEF, "--data=prose.txt"])
     assert outcome.status == 0 and "no longer fits model.py" in outcome.out
-    assert not load_settings("run/config.toml").init_from
+    assert not config_settings("run/config.toml").init_from

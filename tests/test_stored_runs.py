@@ -48,6 +48,14 @@ def test_a_runs_config_trains_the_same_model_again(cli, expected, run):
     )
 
 
+def test_a_run_of_edited_code_is_refused_with_the_commit_that_runs_it(cli):
+    shutil.unpack_archive(ROOT / "tests" / "fixtures" / "runs-907c162.zip")
+    cli("sample", "--checkpoint=edited").refused("3f9be49", "--current-code")
+    cli("--code", "edited/code", "sample", "--checkpoint=edited").refused("3f9be49")
+    cli("compare", "--baseline=edited").refused("3f9be49")
+    assert cli("sample", "--checkpoint=edited", "--current-code").status == 0
+
+
 def test_the_runs_are_listed_and_the_comparison_has_its_report(cli, expected):
     listed = {Path(run["folder"]).as_posix(): run for run in cli("runs", ".", "--json").json}
     assert {listed[run]["status"] for run in expected} == {"finished"}

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import chargpt
-from chargpt.corpus import encoded
+from chargpt.corpus import stream as encoded
 from chargpt.errors import Interrupted
 from chargpt.tasks import load_task
 

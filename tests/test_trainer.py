@@ -15,11 +15,11 @@ from chargpt import Trainer, UserError, defect
 from chargpt.corpus.batches import next_token_batch
 from chargpt.model import GPT, GPTConfig
 from chargpt.parity import randomised
+from chargpt.run.progress import Schedule
 from chargpt.tasks import load_task
 from chargpt.training.hardware import Hardware
-from chargpt.training.losses import token_loss
 from chargpt.training.optimizers import Optimizer, OptimizerConfig, from_torch, orthogonalise
-from chargpt.training.schedule import Schedule
+from chargpt.training.train_state import token_loss
 
 
 @pytest.mark.parametrize(
@@ -109,12 +109,12 @@ def test_each_kind_of_weight_moves_at_its_own_rate():
     optimizer.step(0.5)
     moved = {name: before[name] - weight for name, weight in model.state_dict().items()}
     # AdamW's first step is the rate itself, in every element.
-    for name, scale in (("head.weight", 1), ("tokens.weight", 7), ("attention.shift", 12)):
+    for name, scale in (("head.weight", 1), ("tokens.weight", 7), ("attention.shift.weight", 12)):
         (change,) = (change for key, change in moved.items() if key.endswith(name))
         assert change.abs().mean().item() == pytest.approx(0.0005 * scale, rel=1e-3)
-    gradient = model.blocks[0].attention.layer.qkv.weight.grad  # three times as tall as wide
+    gradient = model.blocks[0].attention.qkv.weight.grad  # three times as tall as wide
     expected = 0.0005 * 3 * 3**0.5 * orthogonalise(gradient[None])[0]
-    assert defect(moved["blocks.0.attention.layer.qkv.weight"], expected) < 1e-6
+    assert defect(moved["blocks.0.attention.qkv.weight"], expected) < 1e-6
 
 
 def test_adamw_matches_torchs():

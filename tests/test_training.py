@@ -26,9 +26,9 @@ import chargpt
 from chargpt import defect
 from chargpt.errors import Interrupted
 from chargpt.model import GPT
-from chargpt.monitor.advice import new_warnings
+from chargpt.monitor.verdict import new_warnings
+from chargpt.run.progress import Schedule
 from chargpt.training.hardware import choose_hardware
-from chargpt.training.schedule import Schedule
 
 
 @pytest.mark.plots

@@ -13,11 +13,11 @@ from conftest import ROOT, TEXT, AtStep, flags, page_of, records, same_weights, 
 import chargpt
 from chargpt.errors import Interrupted
 from chargpt.inference.stock import StockGPT
-from chargpt.monitor.progress import Display
+from chargpt.monitor.display import Display
+from chargpt.monitor.verdict import Kind, judge
 from chargpt.page.live import LivePage
 from chargpt.page.run_data import outline_run
 from chargpt.parity import trial_ids
-from chargpt.run.verdict import Kind, judge
 from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.folders import find_checkpoint
 from chargpt.storage.status import status_of
@@ -199,7 +199,7 @@ def test_a_best_that_was_scored_at_an_interruption_outlasts_the_resume():
     with pytest.raises(Interrupted):
         train(interrupt_at(60), **values)
     train(resume=True, **values)
-    lm, glimpses = chargpt.load("run"), outline_run(Path("run"))["curves"]["glimpses"]
+    lm, glimpses = chargpt.load("run"), outline_run(Path("run"))["curves"]["rough_val_loss"]
     assert lm.checkpoint.state["step"] == records("run")[-1]["best_step"] == 60
     assert [step for step, _ in glimpses][-2:] == [64, 128]
 
@@ -223,7 +223,7 @@ def test_glimpses_are_kept_off_the_validation_curve():
     folder = train(max_iters=20, eval_interval=10)
     curves = outline_run(folder)["curves"]
     assert [step for step, _ in curves["val_loss"]] == [0, 10, 20]
-    assert [step for step, _ in curves["glimpses"]] == [1, 2, 4]
+    assert [step for step, _ in curves["rough_val_loss"]] == [1, 2, 4]
 
 
 class Expecting(Display):

@@ -12,7 +12,8 @@ import pytest
 from conftest import TEXTBOOK, AtStep, flags, posix_only, records, same_weights, train
 
 import chargpt
-from chargpt import files, staging
+from chargpt import files
+from chargpt import files as staging
 from chargpt.__main__ import dispatch
 from chargpt.cli import run_command
 from chargpt.run.recorder import Recorder

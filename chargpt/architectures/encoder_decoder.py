@@ -1,6 +1,7 @@
 """The encoder-decoder Transformer of "Attention Is All You Need" (Vaswani et al., 2017)."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +14,6 @@ from chargpt.model import (
     Embedding,
     KVCache,
     LayerConfig,
-    Residual,
-    dropout,
     initialise,
     make_norm,
     setting,
@@ -58,18 +57,41 @@ class CrossAttention(Attention):
         return projected.unflatten(-1, (-1, x.size(-1) // self.n_head)).transpose(1, 2)
 
 
-class DecoderBlock(Block):
-    def __init__(self, config: StackConfig) -> None:
-        super().__init__(config, pre_norm=config.pre_norm, ffn_dropout=config.dropout)
-        self.cross_attention = Residual(config, CrossAttention(config), config.pre_norm)
+class EncoderBlock(Block):
+    """A GPT's block, with the norm after each sum unless `pre_norm`, and with more dropout."""
+
+    def __init__(self, config: LayerConfig, pre_norm: bool = False) -> None:
+        super().__init__(config)
+        self.pre_norm = pre_norm
+        self.feed_forward.out.register_forward_pre_hook(partial(_drop_units, config.dropout))
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        assert self.attention is not None and isinstance(context, DecoderContext)
-        x = self.attention(x, context)
-        x = self.cross_attention(
-            x, replace(context, causal=False, forbidden=context.memory_padding)
-        )
-        return self.feed_forward(x, context)
+        x = self.residual(x, self.attention, self.attention_norm, context)
+        return self.residual(x, self.feed_forward, self.feed_forward_norm, context)
+
+    def residual(self, x: Tensor, layer: nn.Module, norm: nn.Module, context: Context) -> Tensor:
+        return x + layer(norm(x), context) if self.pre_norm else norm(x + layer(x, context))
+
+
+def _drop_units(share: float, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    """As nn.TransformerEncoderLayer does, inside the feed-forward."""
+    return F.dropout(inputs[0], share, layer.training)
+
+
+class DecoderBlock(EncoderBlock):
+    """Between its attention and its feed-forward, it attends to the encoder's output."""
+
+    def __init__(self, config: LayerConfig, pre_norm: bool = False) -> None:
+        super().__init__(config, pre_norm)
+        self.cross_attention_norm = make_norm(config)
+        self.cross_attention = CrossAttention(config)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        assert isinstance(context, DecoderContext)
+        across = replace(context, causal=False, attn_mask=context.memory_padding)
+        x = self.residual(x, self.attention, self.attention_norm, context)
+        x = self.residual(x, self.cross_attention, self.cross_attention_norm, across)
+        return self.residual(x, self.feed_forward, self.feed_forward_norm, context)
 
 
 class EncoderDecoder(nn.Module):
@@ -80,13 +102,11 @@ class EncoderDecoder(nn.Module):
         seed = int(torch.randint(2**31, (), device="cpu"))
         self.config = config
         self.source_embedding = Embedding(config, config.source_vocab_size)
-        self.encoder = nn.ModuleList(
-            Block(config, pre_norm=config.pre_norm, ffn_dropout=config.dropout)
-            for _ in range(config.n_layer)
-        )
+        layers = range(config.n_layer)
+        self.encoder = nn.ModuleList(EncoderBlock(config, config.pre_norm) for _ in layers)
         self.encoder_norm = make_norm(config)
         self.embedding = Embedding(config, config.vocab_size)
-        self.decoder = nn.ModuleList(DecoderBlock(config) for _ in range(config.n_layer))
+        self.decoder = nn.ModuleList(DecoderBlock(config, config.pre_norm) for _ in layers)
         self.norm = make_norm(config, gains=config.tie_head)
         self.head = None if config.tie_head else nn.Linear(config.n_embd, config.vocab_size, False)
         initialise(self, config, seed)
@@ -96,7 +116,7 @@ class EncoderDecoder(nn.Module):
         return self.decode(target, self.encode(source, source_valid), source_valid)
 
     def encode(self, source: Tensor, source_valid: Tensor | None = None) -> Tensor:
-        context = Context(forbidden=_padding(source_valid))
+        context = Context(attn_mask=_padding(source_valid))
         x = self._run(self.source_embedding, self.encoder, source, context)
         return self.encoder_norm(x)
 
@@ -121,7 +141,7 @@ class EncoderDecoder(nn.Module):
     def _run(
         self, embedding: Embedding, blocks: nn.ModuleList, ids: Tensor, context: Context
     ) -> Tensor:
-        x = dropout(embedding(ids, context), self.config.dropout, self.training)
+        x = F.dropout(embedding(ids, context), self.config.dropout, self.training)
         for block in blocks:
             x = block(x, context)
         return x

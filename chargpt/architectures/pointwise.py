@@ -6,7 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from chargpt.model import Block, Context, LayerConfig
+from chargpt.architectures.encoder_decoder import EncoderBlock
+from chargpt.model import Context, LayerConfig
 
 POOLINGS = ("sum", "mean", "max")
 ORIGINAL: dict[str, Any] = {"activation": "relu", "norm": "layer", "bias": True, "qk_norm": False}
@@ -30,9 +31,7 @@ class TokenTransformer(nn.Module):
             n_embd=hidden, n_head=heads, n_layer=layers, token_shift=False, **ORIGINAL | options
         )
         self.projection = nn.Linear(in_dim, hidden)
-        self.blocks = nn.ModuleList(
-            Block(config, pre_norm=False, ffn_dropout=config.dropout) for _ in range(layers)
-        )
+        self.blocks = nn.ModuleList(EncoderBlock(config) for _ in range(layers))
         self.head = nn.Linear(hidden, out_dim)
 
     def forward(
@@ -49,9 +48,9 @@ class TokenTransformer(nn.Module):
         relation_mask [N, N]: True at [i, j] forbids point i to attend to point j.
         """
         self._check_shapes(x, valid, positions, relation_mask)
-        context = Context(forbidden=_forbidden_keys(x, valid, relation_mask))
+        context = Context(attn_mask=_attn_mask(x, valid, relation_mask))
         if x.is_cpu or not self.training:  # reading a mask would make each step wait for the GPU
-            _check_masks(valid, context.forbidden)
+            _check_masks(valid, context.attn_mask)
         # Padding is cleared on the way in too: zero weight times NaN or infinity is NaN.
         hidden = self.projection(_zero_invalid(x, valid))
         if positions is not None:
@@ -115,19 +114,19 @@ def _zero_invalid(x: Tensor, valid: Tensor | None) -> Tensor:
     return x if valid is None else x.masked_fill(~valid[..., None], 0)
 
 
-def _forbidden_keys(x: Tensor, valid: Tensor | None, relation: Tensor | None) -> Tensor | None:
+def _attn_mask(x: Tensor, valid: Tensor | None, relation: Tensor | None) -> Tensor | None:
     if valid is None and relation is None:
         return None
     if valid is None:
         valid = x.new_ones(x.shape[:2], dtype=torch.bool)
-    forbidden = ~valid[:, None, :] if relation is None else ~valid[:, None, :] | relation
+    attn_mask = ~valid[:, None, :] if relation is None else ~valid[:, None, :] | relation
     # An invalid query may look anywhere, so that its softmax is defined. Its output is dropped.
-    return (forbidden & valid[:, :, None])[:, None]  # [B, 1, N, N]
+    return (attn_mask & valid[:, :, None])[:, None]  # [B, 1, N, N]
 
 
-def _check_masks(valid: Tensor | None, forbidden: Tensor | None) -> None:
+def _check_masks(valid: Tensor | None, attn_mask: Tensor | None) -> None:
     if valid is not None and (empty := (~valid.any(1)).nonzero().tolist()):
         raise ValueError(f"example {empty[0][0]} has no valid point")
-    if forbidden is not None and (stranded := forbidden.all(3).nonzero().tolist()):
+    if attn_mask is not None and (stranded := attn_mask.all(3).nonzero().tolist()):
         example, _, point = stranded[0]
         raise ValueError(f"valid query {point} of example {example} has no permitted key")

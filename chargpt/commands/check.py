@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 from chargpt.cli import Parser
 from chargpt.errors import UserError
-from chargpt.experiments.symmetries import (
-    run_checks,
-)
+from chargpt.experiments.symmetries import run_checks
 from chargpt.loaded import load
 
 log = logging.getLogger(__name__)

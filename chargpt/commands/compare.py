@@ -10,25 +10,14 @@ from chargpt.cli import Parser, say
 from chargpt.corpus.locations import describe
 from chargpt.errors import UserError
 from chargpt.experiments.arms import make_arms, parse_grid
-from chargpt.experiments.comparison import (
-    compare,
-    sole_baseline,
-)
+from chargpt.experiments.comparison import compare, comparison_folder, sole_baseline
 from chargpt.experiments.edits import code_arms
-from chargpt.experiments.plans import comparison_folder
 from chargpt.experiments.ranking import MEASURE_NAMES
-from chargpt.experiments.summary import (
-    format_table,
-    ranking_rows,
-)
+from chargpt.experiments.summary import format_table, ranking_rows
 from chargpt.experiments.versions import find_baseline, working_copy
-from chargpt.monitor.metrics import Record
 from chargpt.options import add_setting_flags, flag_values
-from chargpt.ownership import (
-    CURVES,
-    REPORT,
-    SUMMARY,
-)
+from chargpt.ownership import CURVES, REPORT, SUMMARY
+from chargpt.storage.metrics import Record
 
 SEEDS, EDIT_SEEDS, EDIT_PRESET = 3, 5, "quick"
 

@@ -8,15 +8,15 @@ import numpy as np
 
 from chargpt.cli import Parser, printable, quiet, say, write
 from chargpt.corpus.dataset import Dataset
-from chargpt.corpus.dates import DATES
 from chargpt.errors import UserError
-from chargpt.monitor.advice import describe_copies
+from chargpt.monitor.verdict import describe_copies
 from chargpt.options import add_setting_flags, flag_values
-from chargpt.run.auto.material import read_corpus
+from chargpt.run.auto import read_corpus
 from chargpt.run.continuation import resolve_settings
-from chargpt.run.leaks import leaving_out_copies
 from chargpt.settings import Settings
-from chargpt.tasks import TASKS, load_task
+from chargpt.tasks import load_task, task_class
+from chargpt.tasks.leaks import leaving_out_copies
+from chargpt.tasks.pairs import DATES
 
 EXCERPT, RAREST = 200, 20
 
@@ -36,16 +36,16 @@ def main(argv: Sequence[str]) -> None:
         settings, **{key: flags[key] for key in ("data", "val_data") if key in flags}
     )
 
-    if settings.task == "points" or settings.data == (DATES,):
+    if not task_class(settings).has_tokens or settings.data == (DATES,):
         raise UserError("This config makes its own data, and reads no files. Name some.")
-    datasets = TASKS[settings.task].datasets(settings)
+    datasets = task_class(settings).datasets(settings)
     with quiet("chargpt.corpus"):  # what is skipped is told below
         for dataset in datasets:
             dataset.drop_unreadable()
     if arguments.text:
         for dataset in datasets:
             dataset.announce()
-            if not sum(map(write, TASKS[settings.task].read_out(dataset))):
+            if not sum(map(write, task_class(settings).read_out(dataset))):
                 raise UserError(f"{dataset.name} is empty: there is no text in it.")
         return
     for title, dataset in zip(("Files", "Validation files"), datasets, strict=False):
@@ -79,7 +79,7 @@ def _rarest(datasets: list[Dataset], settings: Settings) -> str:
     """A wrong encoding, or markup, shows here first."""
     counts = np.zeros(0x110000, dtype=np.int64)
     for dataset in datasets:
-        for text in TASKS[settings.task].read_out(dataset):
+        for text in task_class(settings).read_out(dataset):
             np.add.at(counts, np.frombuffer(text.encode("utf-32-le"), "<u4"), 1)
     present = np.flatnonzero(counts)
     rarest = present[np.argsort(counts[present], kind="stable")[:RAREST]]

@@ -4,17 +4,16 @@ import json
 import math
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from chargpt.cli import Parser, printable, say
 from chargpt.corpus.tokenizers import name_tokens
 from chargpt.errors import UserError
 from chargpt.inference.scoring import Score
-from chargpt.loaded import LanguageModel, PointsModel, Translator, load
-from chargpt.monitor.advice import describe_copies
+from chargpt.loaded import LanguageModel, load
+from chargpt.monitor.verdict import describe_copies
 from chargpt.options import SWITCH, separator, template
 from chargpt.training.hardware import keep_freed_memory
-from chargpt.training.threads import sharing_cores
+from chargpt.training.machine import sharing_cores
 
 READING = ("column", "template", "separator", "whole_files", "header", "raw")
 
@@ -41,15 +40,11 @@ def main(argv: Sequence[str]) -> None:
     arguments = parser.parse_args(argv)
 
     model = load(arguments.checkpoint, arguments.device, current_code=arguments.current_code)
-    method: dict[str, Any] = {}
-    if isinstance(model, Translator):
-        method["beam_size"] = arguments.beam_size
-    elif arguments.beam_size != 1:
+    if arguments.beam_size != 1 and "beam_size" not in model.scoring_options:
         raise UserError("--beam-size is for encoder-decoders. Leave it out.")
-    if isinstance(model, LanguageModel):
-        method["stride"] = arguments.stride
-    elif arguments.each or arguments.stride is not None:
+    if (arguments.each or arguments.stride is not None) and "stride" not in model.scoring_options:
         raise UserError("--each and --stride are for models of text or lists. Leave them out.")
+    method = {name: getattr(arguments, name) for name in model.scoring_options}
     reading = {name: value for name in READING if (value := getattr(arguments, name)) is not None}
     keep_freed_memory()
     if arguments.each and isinstance(model, LanguageModel):
@@ -67,9 +62,7 @@ def main(argv: Sequence[str]) -> None:
     else:
         score = model.score_validation(**method)
 
-    figures = score.to_json()
-    if isinstance(model, PointsModel):  # a squared error has no bits or perplexity
-        figures = {"loss": score.loss, "baseline_loss": model.training_task().baseline[1]}
+    figures = model.figures(score)
     if arguments.json:
         print(json.dumps(figures))
         return

@@ -6,15 +6,16 @@ from pathlib import Path
 from chargpt.cli import Parser, say, verbatim_text
 from chargpt.errors import EditedModelError, UserError
 from chargpt.files import as_private_as, refuse_to_replace
+from chargpt.formats.clearance import LIMITS, require_clearance
 from chargpt.formats.huggingface import export_huggingface
 from chargpt.formats.llamacpp import export_gguf
 from chargpt.formats.mllm import export_mllm
 from chargpt.formats.onnxfile import export_onnx
-from chargpt.loaded import LanguageModel, ListModel
+from chargpt.loaded import KINDS, LanguageModel
+from chargpt.monitor.verdict import verdict_on
 from chargpt.ownership import BEST, LAST, refuse_to_replace_input
 from chargpt.page.sharing import TITLE, export_page
-from chargpt.run.clearance import LIMITS, learnt_from_public_text, refuse_if_it_recites
-from chargpt.run.verdict import verdict_on
+from chargpt.restoring import restore_model
 from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.folders import find_checkpoint, run_of
 
@@ -56,7 +57,7 @@ def main(argv: Sequence[str]) -> None:
     corpus = map(Path, (*checkpoint.settings.data, *checkpoint.settings.val_data))
     inputs = [path, path.with_name(BEST), path.with_name(LAST), *corpus]
     refuse_to_replace_input(arguments.out, inputs, "--out")
-    if checkpoint.settings.task not in ("text", "lines"):
+    if not issubclass(kind := KINDS[checkpoint.settings.task], LanguageModel):
         raise UserError(
             f"Only a GPT can be exported, and this model has task = {checkpoint.settings.task}. "
             "Any text preset fits html, hf and onnx."
@@ -64,11 +65,9 @@ def main(argv: Sequence[str]) -> None:
     if arguments.format == "html" and arguments.out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out must end in .html, not {arguments.out.name!r}.")
     refuse_to_replace(arguments.out, arguments.overwrite, folder=arguments.format == "hf")
-    stored = checkpoint
-    checkpoint = stored.under_current_code() if arguments.current_code else stored
-    lm = (ListModel if stored.settings.task == "lines" else LanguageModel)(path, checkpoint)
-    if not (public := arguments.text_is_public or learnt_from_public_text(stored)):
-        refuse_if_it_recites(stored, lm.mark)
+    checked = not arguments.current_code
+    lm = kind(path, checkpoint, restore_model(checkpoint, check=checked))
+    public = arguments.text_is_public or require_clearance(checkpoint, lm, checked)
     if run := run_of(path):
         say(f"Exporting step {checkpoint.state.get('step', 0):,} of {run}.\n{verdict_on(run)}")
     try:
@@ -76,7 +75,7 @@ def main(argv: Sequence[str]) -> None:
             if arguments.format == "html":
                 export_page(lm, arguments.out, title, public)
             else:
-                EXPORTERS[arguments.format](checkpoint, arguments.out)
+                EXPORTERS[arguments.format](lm, arguments.out)
     except EditedModelError as error:
         raise UserError(f"{error}\n--format hf carries model.py itself, edits and all.") from None
     say(f"Wrote {arguments.out}" + ("" if public else f"\n{LIMITS}"))

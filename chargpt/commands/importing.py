@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from chargpt.cli import Parser, say
+from chargpt.cli import Parser, command_line, say
 from chargpt.errors import DivergedError, UserError
-from chargpt.files import as_private_as, command_line, refuse_to_replace
-from chargpt.formats.gpt2 import HUB, import_gpt2
+from chargpt.files import as_private_as, refuse_to_replace
+from chargpt.formats.imported import HUB, import_gpt2, import_nanogpt
 from chargpt.formats.mllm import import_mllm, vocabulary_path
-from chargpt.formats.nanogpt import import_nanogpt
 from chargpt.ownership import refuse_to_replace_input
-from chargpt.storage.checkpoint import Checkpoint, check_sizes, save_checkpoint
+from chargpt.restoring import check_sizes, restore_model, with_stock_reference
+from chargpt.storage.checkpoint import Checkpoint, save_checkpoint
 
 
 def main(argv: Sequence[str]) -> None:
@@ -35,10 +35,10 @@ def main(argv: Sequence[str]) -> None:
     check_sizes(checkpoint, source)
     refuse_to_replace_input(out, given, "--out")
     refuse_to_replace(out, arguments.overwrite)
-    checkpoint.build_model()  # which checks the weights' shapes
+    restore_model(checkpoint)  # which checks the weights' shapes
     try:
         with as_private_as(given, out):
-            save_checkpoint(checkpoint.with_stock_reference(), out)
+            save_checkpoint(with_stock_reference(checkpoint), out)
     except DivergedError as error:
         raise UserError(f"{arguments.file} holds a broken model: {error}") from None
     say(f"Wrote {out}\nSample:  {command_line('sample', '--checkpoint', out)}")

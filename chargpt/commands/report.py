@@ -9,23 +9,18 @@ from pathlib import Path
 from chargpt.cli import Parser, say
 from chargpt.corpus.locations import locate
 from chargpt.errors import UserError
-from chargpt.experiments.presentation import comparison_page, is_comparison
+from chargpt.experiments.summary import comparison_page, is_comparison
 from chargpt.files import as_private_as, refuse_to_replace
-from chargpt.options import absolute_paths, load_settings
-from chargpt.ownership import (
-    CONFIG,
-    REPORT,
-    may_replace,
-    refuse_to_replace_input,
-)
+from chargpt.options import absolute_paths, config_settings
+from chargpt.ownership import CONFIG, REPORT, may_replace, refuse_to_replace_input
 from chargpt.page.report import report_data, write_page
 from chargpt.storage.folders import newest_run
-from chargpt.storage.listing import find_runs
+from chargpt.storage.status import find_runs
 
 
 def _corpus_files(folders: Sequence[Path]) -> Iterator[Path]:
     for folder in chain.from_iterable(map(find_runs, folders)):
-        settings = load_settings(folder.resolve() / CONFIG)
+        settings = config_settings(folder.resolve() / CONFIG)
         yield from map(Path, (*settings.data, *settings.val_data))
 
 

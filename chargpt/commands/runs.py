@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
-from chargpt.cli import Parser, say
+from chargpt.cli import Parser, command_line, resume_command, say
 from chargpt.errors import UserError
-from chargpt.files import RUNS, command_line, resume_command
-from chargpt.monitor.metrics import Record
-from chargpt.run.verdict import Verdict, verdict_on
-from chargpt.storage.listing import describe, find_runs
+from chargpt.files import RUNS
+from chargpt.monitor.verdict import Verdict, verdict_on
+from chargpt.storage.metrics import Record
+from chargpt.storage.status import describe, find_runs
 
 HEADINGS = ("folder", "date", "data", "parameters", "steps", "best loss", "verdict", "status")
 

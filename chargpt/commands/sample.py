@@ -3,20 +3,23 @@
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from chargpt.cli import Parser, say, verbatim_text, write
-from chargpt.commands.prompts import remark_on_copying, typed
+from chargpt.cli import Parser, quiet, say, verbatim_text, write
+from chargpt.corpus.locations import SHAKESPEARE, TINY_SHAKESPEARE
+from chargpt.corpus.reading import normalise
 from chargpt.corpus.textfile import TextFile
 from chargpt.errors import UserError
+from chargpt.files import cache_folder
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined
-from chargpt.inference.sanity_checks import sampling_flaw
+from chargpt.inference.inspection import sampling_flaw
 from chargpt.inference.search import SearchInterrupted
 from chargpt.loaded import USUAL_LENGTH, LanguageModel, ListModel, Translator, load
 from chargpt.options import SWITCH, boolean
-from chargpt.training.threads import sharing_cores
+from chargpt.training.machine import sharing_cores
 
 SEPARATOR = "\n---------------\n"
 LIST_ITEMS = 20
@@ -124,7 +127,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("--num-samples", type=int, help=f"Drawn as one batch. (default: 1; lists: {LIST_ITEMS})")
     add("--temperature", type=float, help="0 is greedy. (default: %(default)s)")
     add("--top-k", type=int, help="Keep the K likeliest tokens; 0 is off.")
-    add("--top-p", type=float, help="Keep the fewest tokens with total chance P.")
+    add("--top-p", type=float, help="Keep the fewest tokens with total probability P.")
     add("--min-p", type=float, help="Drop tokens under P times the likeliest.")
     add("--no-repeat", type=int, metavar="N", help="Let no run of N tokens occur twice; 0 is off.")
     add_switch(
@@ -156,3 +159,43 @@ def main(argv: Sequence[str]) -> None:
         respond(model, TextFile(arguments.prompt_file, arguments.encoding).read(), arguments)
     else:
         respond(model, typed(model, arguments.prompt), arguments)
+
+
+# What sample.py does for a person at the keyboard, before a sample and after it -------------------
+
+NOTABLE_SHARE = 0.25
+SHORTEST_JUDGED = 100  # characters: a shorter sample is often one common phrase
+AT_HAND_BYTES = 50_000_000  # a larger corpus would take longer to search than the sample took
+
+
+def typed(model: object, text: str) -> str:
+    r"""Text from the command line. `\n` is a line break, unless the model has a backslash."""
+    if isinstance(model, LanguageModel) and r"\n" in text:
+        if model.tokenizer.unknown("\\"):
+            return normalise(text.replace(r"\n", "\n"))
+        say(
+            r"This model knows the backslash, so \n is those two characters. For a line break, "
+            r"type $'a\nb' in bash or zsh, or `n in PowerShell, or use --prompt-file.",
+            sys.stderr,
+        )
+    return normalise(text)
+
+
+def remark_on_copying(lm: LanguageModel, samples: list[str]) -> None:
+    if sum(map(len, samples)) < SHORTEST_JUDGED:
+        return
+    with quiet(), suppress(UserError, OSError):  # the corpus has moved or changed
+        sources = (*lm.settings.data, *lm.settings.val_data)
+        if sum(map(_size, sources)) <= AT_HAND_BYTES:
+            share = lm.copied_share(samples)
+            if share >= NOTABLE_SHARE:
+                say(f"{share:.0%} of this is copied from the training text.", sys.stderr)
+
+
+def _size(source: str) -> int:
+    if source == SHAKESPEARE:
+        return 0
+    # Sampling must never start a download.
+    path = cache_folder() / "tinyshakespeare.txt" if source == TINY_SHAKESPEARE else Path(source)
+    files = path.rglob("*") if path.is_dir() else [path]
+    return sum(file.stat().st_size for file in files)

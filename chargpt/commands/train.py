@@ -1,14 +1,13 @@
-"""The command line of train.py."""
+"""Train a model: python train.py --config shakespeare"""
 
 import time
 from collections.abc import Sequence
-from typing import NotRequired, TypedDict
 
+from chargpt import train
 from chargpt.cli import Parser
-from chargpt.monitor.progress import Display, Terminal
+from chargpt.monitor.display import Terminal
 from chargpt.options import add_setting_flags, flag_values
 from chargpt.run.continuation import resolve_settings
-from chargpt.settings import Settings
 
 FIRST_FLAGS = """\
 to begin with:
@@ -27,18 +26,8 @@ to begin with:
 """
 
 
-class RunOptions(TypedDict):
-    """How to start a run: what is no setting, because it has no bearing on the result."""
-
-    resume: bool
-    overwrite: bool
-    display: Display | None
-    startup_seconds: float
-    current_code: NotRequired[bool]
-
-
-def read_command(description: str | None, argv: Sequence[str]) -> tuple[Settings, RunOptions]:
-    parser = Parser(f"{description}\n\n{FIRST_FLAGS}")
+def main(argv: Sequence[str]) -> None:
+    parser = Parser(f"{__doc__}\n\n{FIRST_FLAGS}")
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="Continue --out-dir or newest run.")
     existing.add_argument("--overwrite", action="store_true", help="Replace the run in --out-dir.")
@@ -54,9 +43,5 @@ def read_command(description: str | None, argv: Sequence[str]) -> tuple[Settings
 
         display = Watched(Terminal())
     age = time.process_time()  # so far the process has only imported, which is all CPU time
-    options = RunOptions(
-        resume=arguments.resume, overwrite=arguments.overwrite, display=display, startup_seconds=age
-    )
-    if arguments.current_code:  # the train.py that an older run has kept does not take it
-        options["current_code"] = True
-    return settings, options
+    options = {name: getattr(arguments, name) for name in ("resume", "overwrite", "current_code")}
+    train.run(settings, display=display, startup_seconds=age, **options)

@@ -12,14 +12,13 @@ from pathlib import Path
 
 from chargpt import limits
 from chargpt.corpus.batches import Item
-from chargpt.corpus.encodings import NotTextError
 from chargpt.corpus.locations import describe, joined_chunks, locate
 from chargpt.corpus.readers import open_source, reader_of
 from chargpt.corpus.readers.columns import RecordsError
 from chargpt.corpus.readers.records import RecordSource
 from chargpt.corpus.readers.source import Pair, Source
 from chargpt.corpus.reading import Reading
-from chargpt.corpus.textfile import inner_suffix
+from chargpt.corpus.textfile import NotTextError, inner_suffix
 from chargpt.errors import UserError
 from chargpt.ownership import is_ours
 

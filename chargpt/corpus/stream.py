@@ -1,9 +1,11 @@
-"""Encoding running text into one array of ids, through a cache on disk when it is large."""
+"""Running text as one array of codes, through a cache on disk when it is large."""
 
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +14,13 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from chargpt.corpus.batches import Ids, evenly_spaced
 from chargpt.corpus.locations import Chunked, joined_chunks
 from chargpt.errors import RunError, UserError
 from chargpt.files import atomic_writer, cache_folder, withholding, write_atomically
 
 log = logging.getLogger(__name__)
+
 
 CACHE_FROM = 8_000_000  # characters; a shorter corpus is encoded in a blink and kept in memory
 CACHE_LAYOUT = 4  # part of the key: raise it when normalisation or the files' layout changes
@@ -130,3 +134,85 @@ def _file_digest(path: Path) -> str:
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+
+
+# A split of a corpus on its way to a tokenizer, and the ids that come back ------------------------
+
+PASSAGE = 1 << 16  # characters
+LAST_WORD = re.compile(r"(?s).*\S(?=\s)")  # no subword runs on past the end of one
+
+
+@dataclass(frozen=True)
+class CodedText:
+    """Characters, as indices into an alphabet. They may stay on disk."""
+
+    ids: Ids
+    alphabet: Sequence[str]
+
+    @classmethod
+    def of(cls, text: str) -> "CodedText":
+        codes = code_points(text)
+        present = np.flatnonzero(np.bincount(codes))
+        table = np.zeros(0x110000, np.min_scalar_type(len(present)))
+        table[present] = np.arange(len(present))
+        return cls(table[codes], list(map(chr, present)))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def passages(self, most: int = 0) -> Iterator[str]:
+        """The text in pieces; with `most`, evenly spaced ones of about that many characters."""
+        codes = np.array([ord(character) for character in self.alphabet], "<u4")
+        starts = range(0, len(self), PASSAGE)
+        return ending_at_words(
+            codes[self.ids[start : start + PASSAGE]].tobytes().decode("utf-32-le")
+            for start in (evenly_spaced(starts, most // PASSAGE) if most else starts)
+        )
+
+
+def passages_of(text: str) -> Iterator[str]:
+    return ending_at_words(text[start : start + PASSAGE] for start in range(0, len(text), PASSAGE))
+
+
+def ending_at_words(chunks: Iterable[str]) -> Iterator[str]:
+    """The same text, cut where encoding the pieces apart changes no token."""
+    held = ""
+    for chunk in chunks:
+        if len(held) > PASSAGE // 2:
+            end = match.end() if (match := LAST_WORD.match(held)) else len(held)
+            yield held[:end]
+            held = held[end:]
+        held += chunk
+    yield held
+
+
+@dataclass(frozen=True)
+class Renumbered:
+    """Ids that go through a table as they are read, so that they need not be copied."""
+
+    ids: Ids
+    table: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, where: Any, /) -> np.ndarray:
+        return self.table[self.ids[where]]
+
+
+def collected(parts: Iterable[Any], vocab_size: int, characters: int) -> np.ndarray:
+    """One array of ids: for a long text, in a file that lasts as long as the array does."""
+    dtype = np.min_scalar_type(vocab_size - 1)
+    arrays = (np.asarray(part, dtype) for part in parts)
+    if characters < CACHE_FROM:
+        return np.concatenate([np.empty(0, dtype), *arrays])
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=cache_folder()) as file:
+        for array in arrays:
+            file.write(array.data)
+        file.flush()
+        return np.memmap(file, dtype, "r")
+
+
+def code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le", "replace"), "<u4")

@@ -10,13 +10,13 @@ from typing import Any
 
 from chargpt.errors import UserError
 from chargpt.experiments.versions import working_copy
-from chargpt.monitor.metrics import Record
-from chargpt.monitor.progress import Display
+from chargpt.monitor.display import Display
 from chargpt.options import parse_value
 from chargpt.ownership import holds_run
 from chargpt.run.continuation import resolve_settings
 from chargpt.settings import Settings
-from chargpt.tasks import load_task
+from chargpt.storage.metrics import Record
+from chargpt.tasks import TASKS, load_task
 from chargpt.train import OPTIMIZERS, run
 from chargpt.training.optimizers import choose_optimizer
 
@@ -36,7 +36,11 @@ class Arm:
     @property
     def judged_in_bits(self) -> bool:
         """Losses per token can't be compared between tokenizers. Bits per character can."""
-        return bool(self.varied.keys() & CHANGE_THE_TOKENS) and self.settings.task != "points"
+        return bool(self.varied.keys() & CHANGE_THE_TOKENS) and self.has_tokens
+
+    @property
+    def has_tokens(self) -> bool:
+        return TASKS[self.settings.task].has_tokens
 
     @property
     def values(self) -> Record:

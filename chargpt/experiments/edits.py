@@ -16,12 +16,12 @@ from typing import Any
 from chargpt.errors import DivergedError, Interrupted, RunError, UserError
 from chargpt.experiments.arms import CHANGE_THE_TOKENS, Arm
 from chargpt.experiments.versions import Version, working_copy
-from chargpt.monitor.metrics import Record, read_records
-from chargpt.monitor.progress import Display
+from chargpt.monitor.display import Display
 from chargpt.options import to_toml
 from chargpt.ownership import METRICS, digest, holds_run
 from chargpt.run.interrupts import deferred_signals
 from chargpt.settings import Settings
+from chargpt.storage.metrics import Record, read_records
 
 log = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
-"""From a comparison's run folders to its figures, table and plot."""
+"""From a comparison's run folders to its figures, table, plot and page."""
 
+import json
 import statistics
 from collections.abc import Sequence
 from itertools import pairwise
@@ -8,16 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from chargpt.cli import counted, quiet
+from chargpt.errors import UserError
 from chargpt.experiments.arms import Arm
-from chargpt.experiments.ranking import judge_arms, ranked
-from chargpt.experiments.statistics import mean_and_spread
+from chargpt.experiments.edits import BASELINE
+from chargpt.experiments.ranking import MEASURE_NAMES, judge_arms, mean_and_std, ranked
 from chargpt.inference.scoring import bits, perplexity
 from chargpt.loaded import load
-from chargpt.monitor.metrics import Record, held_out_of, read_records, series, without_glimpses
+from chargpt.migrations.comparisons import as_of_today
 from chargpt.monitor.plots import figure, optional
-from chargpt.ownership import METRICS
-from chargpt.storage.provenance import parameters_of
-from chargpt.storage.status import saved_status
+from chargpt.ownership import METRICS, PLAN, SUMMARY, holds_run, is_ours
+from chargpt.page.report import comparison_data, report_data
+from chargpt.storage.metrics import Record, held_out_of, read_records, series, without_rough
+from chargpt.storage.status import find_runs, parameters_of, saved_status
 
 TERMINAL_WIDTH = 100
 MEASURES = {  # each one's heading and number format
@@ -51,7 +55,7 @@ def judged_curve(folder: Path, arm: Arm, against: str) -> list[tuple[float, floa
     log, scale = read_records(folder / METRICS), 1.0
     if arm.judged_in_bits:
         scale = _bits_per_char(folder, log[-1]) / (log[-1]["best_val_loss"] or 1)
-    return [(x, scale * loss) for x, loss in series(without_glimpses(log), "val_loss", against)]
+    return [(x, scale * loss) for x, loss in series(without_rough(log), "val_loss", against)]
 
 
 def _bits_per_char(folder: Path, last: Record) -> float:
@@ -75,7 +79,7 @@ def measure_run(folder: Path, arm: Arm, target: float | None) -> dict[str, Any]:
         "train_seconds": last["train_seconds"],
         "best_val_loss": last["best_val_loss"],
         "final_val_loss": last["val_loss"],
-        "perplexity": None if arm.settings.task == "points" else perplexity(last["best_val_loss"]),
+        "perplexity": perplexity(last["best_val_loss"]) if arm.has_tokens else None,
         "half_budget_loss": float(np.interp(halfway, *np.array(budget_curve).T)),
         "steps_to_target": first_reaching(by_step, target),
         "seconds_to_target": first_reaching(by_second, target),
@@ -87,7 +91,7 @@ def measure_run(folder: Path, arm: Arm, target: float | None) -> dict[str, Any]:
 def summarise(
     arms: Sequence[Arm], runs: Sequence[list[Path]], target: float | None, look: int = 0
 ) -> Record:
-    """`runs[i]` are the folders of `arms[i]`, one for each seed. For `look`, see statistics.py."""
+    """`runs[i]` are the folders of `arms[i]`, one for each seed. For `look`, see ranking.py."""
     entries: list[Record] = []
     measure = "bits_per_char" if arms[0].judged_in_bits else "best_val_loss"
     for arm, folders in zip(arms, runs, strict=True):
@@ -106,7 +110,7 @@ def summarise(
                 "diverged": [not run for run in measured],
                 "runs": [folder.name for folder in folders],
             }
-            | {key: mean_and_spread([run.get(key) for run in measured]) for key in MEASURES}
+            | {key: mean_and_std([run.get(key) for run in measured]) for key in MEASURES}
         )
     judgement = judge_arms(entries, measure, look)
     return {
@@ -150,12 +154,12 @@ def table_rows(summary: Record) -> list[list[str]]:
 
 
 def _cell(arm: Record, key: str, style: str) -> str:
-    mean, spread, values = arm[key]["mean"], arm[key]["std"], arm[key]["values"]
+    mean, std, values = arm[key]["mean"], arm[key]["std"], arm[key]["values"]
     if all(arm["diverged"]):
         return "diverged"
     if mean is None:
         return "not reached" if key.endswith("_to_target") else "-"
-    text = f"{mean:{style}}" + ("" if spread is None else f" ± {spread:{style}}")
+    text = f"{mean:{style}}" + ("" if std is None else f" ± {std:{style}}")
     missing = values.count(None)
     return f"{text} ({len(values) - missing} of {len(values)})" if missing else text
 
@@ -195,3 +199,58 @@ def plot_curves(path: Path, arms: Sequence[Arm], runs: Sequence[list[Path]]) -> 
         panels[0].set(xlabel="step", ylabel=measure)
         panels[1].set(xlabel="seconds of training")
         panels[1].legend(frameon=False)
+
+
+# A comparison's page, made from its summary.json and its runs -------------------------------------
+
+
+def is_comparison(folder: Path) -> bool:
+    return not holds_run(folder) and any(is_ours(folder / name) for name in (PLAN, SUMMARY))
+
+
+def title_of(varied: Record, arms: int, seeds: int) -> str:
+    return f"Comparing {' and '.join(varied)}: {counted(arms, 'arm')} x {counted(seeds, 'seed')}"
+
+
+def comparison_page(folder: Path, moved: Record | None = None) -> Record:
+    """One that has not come to its end is shown as the runs that it has so far."""
+    if not is_ours(folder / SUMMARY):
+        if not (begun := list(find_runs(folder))):
+            raise UserError(f"The comparison in {folder} has not begun a run yet.")
+        data = report_data(begun, moved)
+        data["notices"].insert(0, "This comparison is unfinished. Its command goes on with it.")
+        return data
+    try:
+        summary = as_of_today(json.loads((folder / SUMMARY).read_bytes()))
+        shown, arms = _shown(summary), summary["arms"]
+        runs = [[folder / Path(name).name for name in arm["runs"]] for arm in arms]
+        order = [arms.index(arm) for arm in ranked(arms, summary["measure"])]
+    except (ValueError, LookupError, TypeError):
+        raise UserError(
+            f"{folder / SUMMARY} is damaged. The comparison's command writes it again."
+        ) from None
+    playable = next(index for index in order if arms[index]["varied"].get("code") != BASELINE)
+    title = title_of(arms[0]["varied"], len(arms), len(runs[0]))
+    with quiet():  # that the baseline's runs are of other code is no news
+        return comparison_data(title, runs, shown | {"order": order}, playable, moved)
+
+
+def _shown(summary: Record) -> Record:
+    """A Comparison, as page/web/contract.js declares it."""
+    arms = summary["arms"]
+    return {
+        "table": ranking_rows(summary),
+        "arms": [arm["name"] for arm in arms],
+        "unranked": summary["unranked"],
+        "verdicts": summary["verdicts"],
+        "winner": summary["winner"],
+        "diff": summary.get("diff", ""),
+        "sweep": {
+            "measure": MEASURE_NAMES[summary["measure"]],
+            "names": list(arms[0]["varied"]),
+            "arms": [
+                {"values": list(a["varied"].values()), "scores": a["scores"], "ranked": a["ranked"]}
+                for a in arms
+            ],
+        },
+    }

@@ -14,16 +14,9 @@ from pathlib import Path
 
 from chargpt.errors import UserError
 from chargpt.files import BUNDLE, INSTALLED, PACKAGE
-from chargpt.ownership import digest, holds_run
-from chargpt.storage.code import (
-    RUNNING,
-    THREE_FILES,
-    Code,
-    digests,
-    intact_files,
-    kept_code,
-    read_code,
-)
+from chargpt.migrations.kept_code import why_it_cannot_run
+from chargpt.ownership import THREE_FILES, digest, holds_run
+from chargpt.storage.code import RUNNING, Code, digests, intact_files, kept_code, read_code
 
 HOW_TO_NAME = (
     "Name the code to compare with: --baseline RUN_FOLDER for that of an earlier run, or "
@@ -49,7 +42,7 @@ class Version:
         for path, content in self.files.items():
             (root / path).parent.mkdir(parents=True, exist_ok=True)
             (root / path).write_bytes(content)
-        data = root / ("data" if "chargpt/checkout.py" in self.files else "chargpt/data")
+        data = root / ("data" if "model.py" in self.files else "chargpt/data")
         data.mkdir()
         for built_in in (*BUNDLE.glob("data/*.txt"), *BUNDLE.glob("data/*.safetensors")):
             shutil.copyfile(built_in, data / built_in.name)
@@ -81,29 +74,33 @@ def find_baseline(name: str | None) -> Version:
     if name is None or not (path := Path(os.path.expanduser(name))).exists():
         return _from_git(name)
     if path.is_file() and path.name in THREE_FILES:
-        return _with_todays_package(name, read_code(path.parent, (path.name,)))
+        return _with_todays_package(name, path.parent, (path.name,))
     if holds_run(path):
         kept = kept_code(path)
         if not kept or len(intact_files(kept)) < len(kept.digests):
             why = "has lost or changed the code that it kept" if kept else "kept no code"
             raise UserError(f"{path} {why}. Name a later run, a commit or a folder as --baseline.")
-        return _with_todays_package(f"the code kept in {kept.folder}", read_code(kept.folder))
+        return _with_todays_package(f"the code kept in {kept.folder}", kept.folder)
     if not read_code(path):
         raise UserError(f"{path} is not one of the three files, and holds none. {HOW_TO_NAME}")
     return _from_folder(f"the code in {name}", path)
 
 
 def _from_folder(label: str, folder: Path) -> Version:
-    code, presets = read_code(folder), _presets(folder)
-    if not (folder / "chargpt" / "checkout.py").is_file():
-        return _with_todays_package(label, code, presets)
-    return Version(
-        label, _package(folder / "chargpt") | _under("", _presets(BUNDLE), presets, code)
-    )
+    presets = _presets(folder)
+    if not (folder / "chargpt" / "__main__.py").is_file():
+        return _with_todays_package(label, folder, presets=presets)
+    root_files = _under("", _presets(BUNDLE), presets, read_code(folder))
+    return Version(label, _package(folder / "chargpt") | root_files)
 
 
-def _with_todays_package(label: str, *parts: Code) -> Version:
-    return Version(label, {**working_copy().files, **_under(TOP, *parts)})
+def _with_todays_package(
+    label: str, folder: Path, names: tuple[str, ...] = THREE_FILES, presets: Code | None = None
+) -> Version:
+    if reason := why_it_cannot_run(folder, names):
+        raise UserError(reason)
+    theirs = _under(TOP, read_code(folder, names), presets or {})
+    return Version(label, {**working_copy().files, **theirs})
 
 
 def _from_git(revision: str | None) -> Version:

@@ -1,1 +1,1 @@
-"""Other programs' model files, and the commands that convert them."""
+"""Other programs' model files, in and out."""

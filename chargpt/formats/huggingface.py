@@ -11,26 +11,27 @@ import safetensors.torch
 from torch import Tensor
 
 from chargpt import parity
-from chargpt.corpus.bpe import END_OF_TEXT, BpeTokenizer
-from chargpt.corpus.items import boundary_of
-from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
+from chargpt.corpus.items import eos_token_of
+from chargpt.corpus.tokenizers import END_OF_TEXT, BpeTokenizer, ByteTokenizer, Tokenizer
 from chargpt.errors import EditedModelError, UserError
-from chargpt.formats.llama import LLAMA, llama_hidden_dim, llama_weights
+from chargpt.files import Stage, write_together
 from chargpt.formats.textbook import (
     GPT2_ACTIVATIONS,
+    LLAMA,
     explicit_weights,
     gpt2_names,
     hidden_dim,
+    llama_hidden_dim,
+    llama_weights,
     obstacles,
 )
 from chargpt.inference.generation import start_ids
-from chargpt.inference.sanity_checks import cache_agrees, fuse_only_if_equal
 from chargpt.inference.stock import constants
+from chargpt.loaded import LanguageModel
 from chargpt.model import GPTConfig
 from chargpt.ownership import EXPORT_FILES, MODEL_CARD, is_ours, refuse_to_replace_others
 from chargpt.settings import ARCHITECTURE
-from chargpt.staging import Stage, write_together
-from chargpt.storage.checkpoint import Checkpoint
+from chargpt.shortcuts import cache_agrees, fuse_attention
 from chargpt.storage.code import HOME, RUNNING, read_code
 
 log = logging.getLogger(__name__)
@@ -44,26 +45,26 @@ CARD_SETTINGS = ("optimizer", "learning_rate", "batch_size", "dropout", "weight_
 Converted = tuple[dict[str, Any], dict[str, Tensor]]  # config.json and the weights
 
 
-def export_huggingface(checkpoint: Checkpoint, folder: Path) -> None:
-    settings, tokenizer = checkpoint.settings, checkpoint.vocabulary["target"]
+def export_huggingface(lm: LanguageModel, folder: Path) -> None:
+    settings, tokenizer = lm.settings, lm.tokenizer
     if tokenizer.kind == "missing":
         raise UserError("This model has no vocabulary to export. Import it again with --meta.")
     files: dict[str, bytes | str] = {}
-    config, weights = _converted(checkpoint)
+    config, weights = _converted(lm)
     if "auto_map" in config:
         files["model.py"] = RUNNING["model.py"]
         files["modeling_chargpt.py"] = Path(__file__).with_name("modeling_chargpt.py").read_bytes()
 
-    mark = boundary_of(tokenizer) if settings.task == "lines" else None
-    end = tokenizer.ids[mark] if mark else tokenizer.stop_id
-    start = end if mark else start_ids(tokenizer)[0]  # what an empty prompt begins from
+    eos = None if lm.eos_id is None else tokenizer.tokens[lm.eos_id]
+    end = tokenizer.ids[eos] if eos else tokenizer.stop_id
+    start = end if eos else start_ids(tokenizer)[0]  # what an empty prompt begins from
     special_ids = {"bos_token_id": start, "eos_token_id": end, "pad_token_id": end}
     config |= special_ids | {"vocab_size": tokenizer.vocab_size, "tie_word_embeddings": False}
     # A pipeline asks for 256 tokens unless it is told, and GPT-2 fails past its context.
     cramped = config["model_type"] == "gpt2" and settings.block_size < 512
     length = {"max_new_tokens": max(1, settings.block_size // 2)} if cramped else {}
     pad = _pad_token(tokenizer, end, "auto_map" in config)
-    words = _tokenizer_json(tokenizer, pad) | (_starting_with(mark, tokenizer) if mark else {})
+    words = _tokenizer_json(tokenizer, pad) | (_starting_with(eos, tokenizer) if eos else {})
     # Given no mask, `generate` hides every pad in the prompt, so it is told of none that is text.
     unwritten_pad = {"pad_token_id": pad["id"]} if pad["special"] else {}
     added = [token for token in words["added_tokens"] if token["id"] != pad["id"]]
@@ -85,27 +86,27 @@ def export_huggingface(checkpoint: Checkpoint, folder: Path) -> None:
     files |= {name: json.dumps(value, indent=2) + "\n" for name, value in documents.items()}
     separate = {name: weight.contiguous().clone() for name, weight in weights.items()}
     files["model.safetensors"] = safetensors.torch.save(separate, {"format": "pt"})
-    files[MODEL_CARD] = _model_card(checkpoint, remote_code="auto_map" in config)
+    files[MODEL_CARD] = _model_card(lm, remote_code="auto_map" in config)
     (stage := Stage(folder, "export")).settle()
     refuse_to_replace_others(folder, files, "--out")
     old = [folder / name for name in (*sorted(EXPORT_FILES), MODEL_CARD)]  # config.json first
     write_together(stage, files, list(filter(is_ours, old)))
 
 
-def _converted(checkpoint: Checkpoint) -> Converted:
+def _converted(lm: LanguageModel) -> Converted:
     """As one of transformers' own models where that is the same model, and otherwise as ours."""
     for shape, convert in ((GPT2, _as_gpt2), (LLAMA, _as_llama)):
-        if not obstacles(checkpoint.settings, shape):
+        if not obstacles(lm.settings, shape):
             try:
-                return convert(checkpoint)
+                return convert(lm)
             except EditedModelError as error:
                 log.warning(f"{error} So the export carries model.py, and needs trust_remote_code.")
                 break
-    return _as_remote_code(checkpoint)
+    return _as_remote_code(lm)
 
 
-def _as_gpt2(checkpoint: Checkpoint) -> Converted:
-    settings, ours = checkpoint.settings, explicit_weights(checkpoint)
+def _as_gpt2(lm: LanguageModel) -> Converted:
+    settings, ours = lm.settings, explicit_weights(lm.settings, lm.model)
     names, weights = gpt2_names(settings.n_layer), {"lm_head.weight": ours.pop("head.weight")}
     for name, weight in ours.items():
         module, kind = name.rsplit(".", 1)
@@ -127,8 +128,8 @@ def _as_gpt2(checkpoint: Checkpoint) -> Converted:
     return config, weights
 
 
-def _as_llama(checkpoint: Checkpoint) -> Converted:
-    settings, weights = checkpoint.settings, llama_weights(checkpoint)
+def _as_llama(lm: LanguageModel) -> Converted:
+    settings, weights = lm.settings, llama_weights(lm.settings, lm.model)
     config = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
@@ -143,14 +144,14 @@ def _as_llama(checkpoint: Checkpoint) -> Converted:
     return config, weights
 
 
-def _as_remote_code(checkpoint: Checkpoint) -> Converted:
+def _as_remote_code(lm: LanguageModel) -> Converted:
     beside = [name for name in read_code(HOME, ("model.py",)) if name != "model.py"]
     if beside or re.search(rb"(?m)^\s*(from|import) chargpt\b", RUNNING["model.py"]):
         raise UserError(
             f"model.py imports {beside[0] if beside else 'chargpt'}, and the export carries "
             "model.py alone. Move what it needs into model.py."
         )
-    model, vocab_size = checkpoint.build_model(), checkpoint.vocabulary["target"].vocab_size
+    model, vocab_size = lm.model, lm.tokenizer.vocab_size
     config = {
         "model_type": "chargpt",
         "architectures": ["CharGPTForCausalLM"],
@@ -158,9 +159,9 @@ def _as_remote_code(checkpoint: Checkpoint) -> Converted:
             "AutoConfig": "modeling_chargpt.CharGPTConfig",
             "AutoModelForCausalLM": "modeling_chargpt.CharGPTForCausalLM",
         },
-        "gpt": asdict(checkpoint.settings.model_config(GPTConfig, vocab_size=vocab_size)),
+        "gpt": asdict(lm.settings.model_config(GPTConfig, vocab_size=vocab_size)),
         "may_cache": cache_agrees(model, model, parity.trial_ids(model)),
-        "may_fuse": fuse_only_if_equal(model),
+        "may_fuse": fuse_attention(model),
     }
     weights = dict(model.named_buffers(remove_duplicate=False)) | model.state_dict()
     return config, {f"gpt.{name}": weight for name, weight in weights.items()}
@@ -193,9 +194,9 @@ def _tokenizer_json(tokenizer: Tokenizer, pad: dict[str, Any]) -> dict[str, Any]
     }
 
 
-def _starting_with(mark: str, tokenizer: Tokenizer) -> dict[str, Any]:
-    """Every item of a list follows its mark: once, whether or not the prompt begins with it."""
-    pattern = r"\A" + mark.replace("|", r"\|")
+def _starting_with(eos: str, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Every item of a list follows its BOS: once, whether or not the prompt begins with it."""
+    pattern = r"\A" + eos.replace("|", r"\|")
     typed = {"type": "Replace", "pattern": {"Regex": pattern}, "content": ""}
     start = {"SpecialToken": {"id": "start", "type_id": 0}}
     first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
@@ -206,7 +207,7 @@ def _starting_with(mark: str, tokenizer: Tokenizer) -> dict[str, Any]:
             "single": [start, first],
             "pair": [start, first, second],
             "special_tokens": {
-                "start": {"id": "start", "ids": [tokenizer.ids[mark]], "tokens": [mark]}
+                "start": {"id": "start", "ids": [tokenizer.ids[eos]], "tokens": [eos]}
             },
         },
     }
@@ -233,8 +234,8 @@ def _start(tokenizer: Tokenizer) -> str:
     return tokenizer.decode(start_ids(tokenizer))
 
 
-def _model_card(checkpoint: Checkpoint, remote_code: bool) -> str:
-    settings, state = checkpoint.settings, checkpoint.state
+def _model_card(lm: LanguageModel, remote_code: bool) -> str:
+    settings, state = lm.settings, lm.checkpoint.state
     loss = "It was imported, so its validation loss is not known."
     if state.get("val_loss") is not None:
         loss = f"Validation loss: {state['val_loss']:.4f} nats, after {state['step']:,} steps."
@@ -245,10 +246,10 @@ def _model_card(checkpoint: Checkpoint, remote_code: bool) -> str:
     ]
     rows = "\n".join(f"| {name} | {getattr(settings, name)} |" for name in names)
     trust = ", trust_remote_code=True" if remote_code else ""
-    tokenizer = checkpoint.vocabulary["target"]
+    tokenizer = lm.tokenizer
     prompt = _start(tokenizer)
-    if settings.task == "lines":  # the tokenizer puts the mark first
-        prompt = boundary_of(tokenizer) if tokenizer.stop_id is None else ""
+    if lm.eos_id is not None:  # the tokenizer puts the BOS first
+        prompt = eos_token_of(tokenizer) if tokenizer.stop_id is None else ""
     return f"""---
 library_name: transformers
 pipeline_tag: text-generation
@@ -257,7 +258,7 @@ tags: [chargpt, character-level]
 
 # A chargpt model
 
-A {checkpoint.vocabulary["target"].unit}-level GPT from chargpt. {loss}
+A {lm.tokenizer.unit}-level GPT from chargpt. {loss}
 
 ```python
 from transformers import pipeline

@@ -14,16 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chargpt.corpus.bpe import BpeTokenizer
-from chargpt.corpus.items import BOUNDARY, boundary_of
-from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
+from chargpt.corpus.items import MULTILINE_EOS
+from chargpt.corpus.tokenizers import BpeTokenizer, ByteTokenizer, Tokenizer
 from chargpt.errors import UserError, needs_extra
 from chargpt.files import atomic_path
-from chargpt.formats.llama import LLAMA, llama_hidden_dim, llama_weights
-from chargpt.formats.textbook import obstacles
+from chargpt.formats.textbook import LLAMA, llama_hidden_dim, llama_weights, obstacles
 from chargpt.inference.generation import start_ids
 from chargpt.inference.stock import constants
-from chargpt.storage.checkpoint import Checkpoint
+from chargpt.loaded import LanguageModel
 
 SPACE = "\u2581"  # as the llama tokenizer spells one
 BEGIN = "<|begin|>"  # the last token. It is read as what our own samples start from
@@ -31,8 +29,8 @@ SPARE_CHANNELS = 32  # at least; a whole block of a quantised file
 CONSTANT, MAGNIFIED, PENALTY = 1e-3, 1e5, -1e3
 
 
-def export_gguf(checkpoint: Checkpoint, path: Path) -> None:
-    settings, tokenizer = checkpoint.settings, checkpoint.vocabulary["target"]
+def export_gguf(lm: LanguageModel, path: Path) -> None:
+    settings, tokenizer = lm.settings, lm.tokenizer
     if problems := obstacles(settings, LLAMA):
         raise UserError(
             f"GGUF holds Llama's shape, which can't express {', '.join(problems)}. "
@@ -41,7 +39,7 @@ def export_gguf(checkpoint: Checkpoint, path: Path) -> None:
     with needs_extra("gguf", "--format gguf"):
         import gguf
 
-    weights = llama_weights(checkpoint)
+    weights = llama_weights(lm.settings, lm.model)
     spare, head_size = math.lcm(SPARE_CHANNELS, settings.n_head), settings.n_embd // settings.n_head
     writer = gguf.GGUFWriter(None, "llama")
     writer.add_name("chargpt")
@@ -58,9 +56,9 @@ def export_gguf(checkpoint: Checkpoint, path: Path) -> None:
     writer.add_rope_freq_base(constants()["rotary_base"])
     diluted = settings.n_embd / (settings.n_embd + spare)  # as each mean square is
     writer.add_layer_norm_rms_eps(constants()["rms_epsilon"] * diluted)
-    mark = boundary_of(tokenizer) if settings.task == "lines" else None
-    added = _add_vocabulary(writer, gguf.TokenType, tokenizer, mark)
-    start = tokenizer.ids[mark] if mark else start_ids(tokenizer)[0]
+    eos = None if lm.eos_id is None else tokenizer.tokens[lm.eos_id]
+    added = _add_vocabulary(writer, gguf.TokenType, tokenizer, eos)
+    start = tokenizer.ids[eos] if eos else start_ids(tokenizer)[0]
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, settings.n_layer)
     for name, weight in _widened(weights, spare, added, start).items():
@@ -96,7 +94,7 @@ def _widened(weights: dict[str, Tensor], spare: int, added: int, start: int) -> 
     return weights
 
 
-def _add_vocabulary(writer: Any, kinds: Any, tokenizer: Tokenizer, mark: str | None) -> int:
+def _add_vocabulary(writer: Any, kinds: Any, tokenizer: Tokenizer, eos: str | None) -> int:
     """Our tokens keep their ids. Returns how many were added after them."""
     if isinstance(tokenizer, BpeTokenizer):
         writer.add_tokenizer_model("gpt2")
@@ -113,18 +111,18 @@ def _add_vocabulary(writer: Any, kinds: Any, tokenizer: Tokenizer, mark: str | N
     tokens |= {"<|unknown|>": kinds.UNKNOWN, "<|finish|>": kinds.CONTROL, BEGIN: kinds.CONTROL}
     unknown, stop, begin = range(len(tokens) - 3, len(tokens))
 
-    end = tokenizer.ids[mark] if mark else tokenizer.stop_id
+    end = tokenizer.ids[eos] if eos else tokenizer.stop_id
     writer.add_token_list(list(tokens))
     writer.add_token_types(list(tokens.values()))
     writer.add_unk_token_id(unknown)
     writer.add_eos_token_id(stop if end is None else end)
     writer.add_bos_token_id(begin)
-    writer.add_add_bos_token(mark not in (None, "\n"))  # nobody would type that mark
+    writer.add_add_bos_token(eos not in (None, "\n"))  # nobody would type that one
     return len(tokens) - tokenizer.vocab_size
 
 
 def _spelled(tokenizer: Tokenizer, token: str, kinds: Any) -> tuple[str, Any]:
-    if len(token) > 1 or token == BOUNDARY:
+    if len(token) > 1 or token == MULTILINE_EOS:
         return token, kinds.CONTROL
     if token == " ":
         return SPACE, kinds.NORMAL

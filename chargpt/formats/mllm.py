@@ -14,10 +14,11 @@ import torch
 
 from chargpt.corpus.tokenizers import ByteTokenizer, MissingTokenizer, Tokenizer
 from chargpt.errors import UserError
+from chargpt.files import Stage, write_together
+from chargpt.formats.imported import read_vocabulary
 from chargpt.formats.textbook import explicit_weights, hidden_dim, imported_settings, obstacles
-from chargpt.formats.vocabulary_files import read_vocabulary
+from chargpt.loaded import LanguageModel
 from chargpt.ownership import VOCABULARY, refuse_to_replace_others
-from chargpt.staging import Stage, write_together
 from chargpt.storage.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -60,14 +61,14 @@ def slots(sizes: Sizes) -> Iterator[Slot]:
     yield Slot("embedding.positions.weight", (context, width))
     for index in range(layers):
         attention, feed_forward = f"blocks.{index}.attention.", f"blocks.{index}.feed_forward."
-        yield from norm(attention)
-        yield from 3 * [Slot(f"{attention}layer.qkv.weight", (width, width), True)]
-        yield Slot(f"{attention}layer.out.weight", (width, width), True)
-        yield from norm(feed_forward)
-        yield Slot(f"{feed_forward}layer.up.weight", (width, ffn), True)
-        yield Slot(f"{feed_forward}layer.up.bias", (ffn,))
-        yield Slot(f"{feed_forward}layer.out.weight", (ffn, width), True)
-        yield Slot(f"{feed_forward}layer.out.bias", (width,))
+        yield from norm(f"blocks.{index}.attention_")
+        yield from 3 * [Slot(f"{attention}qkv.weight", (width, width), True)]
+        yield Slot(f"{attention}out.weight", (width, width), True)
+        yield from norm(f"blocks.{index}.feed_forward_")
+        yield Slot(f"{feed_forward}up.weight", (width, ffn), True)
+        yield Slot(f"{feed_forward}up.bias", (ffn,))
+        yield Slot(f"{feed_forward}out.weight", (ffn, width), True)
+        yield Slot(f"{feed_forward}out.bias", (width,))
     yield from norm("")
     yield Slot("head.weight", (width, vocab), True)
 
@@ -76,8 +77,8 @@ def vocabulary_path(path: Path) -> Path:
     return path.with_name(path.name + VOCABULARY)
 
 
-def export_mllm(checkpoint: Checkpoint, path: Path) -> None:
-    settings, tokenizer = checkpoint.settings, checkpoint.vocabulary["target"]
+def export_mllm(lm: LanguageModel, path: Path) -> None:
+    settings, tokenizer = lm.settings, lm.tokenizer
     no_attention_bias = {"attention_bias": (False,)} if settings.bias else {}
     if problems := obstacles(settings, EXPRESSIBLE | no_attention_bias):
         raise UserError(
@@ -86,7 +87,7 @@ def export_mllm(checkpoint: Checkpoint, path: Path) -> None:
         )
     if tokenizer.kind == "bpe":
         raise UserError("The MLLM format has no place for subwords. Train with --config minillm.")
-    weights = explicit_weights(checkpoint)
+    weights = explicit_weights(lm.settings, lm.model)
     if settings.n_layer % 2:
         log.warning(
             f"Warning: the C program's loader crashes on an odd number of layers, and this model "

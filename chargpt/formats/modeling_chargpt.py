@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from .model import GPT, GPTConfig, KVCache  # type: ignore[import-not-found]
+from .model import GPT, GPTConfig, KVCache, fused_attention  # type: ignore[import-not-found]
 
 # transformers renamed it in the course of version 5.
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -49,8 +49,8 @@ class CharGPTForCausalLM(PreTrainedModel, GenerationMixin):
         with torch.device("cpu"):  # not on "meta": the GPT draws its own initial weights
             self.gpt = GPT(GPTConfig(**config.gpt))
         for module in self.gpt.modules():
-            if hasattr(module, "fuse"):
-                module.fuse = None if config.may_fuse else False
+            if config.may_fuse and hasattr(module, "attend"):
+                vars(module)["attend"] = fused_attention
             # transformers would leave an unsaved buffer empty, so the export has them all.
             for name, buffer in list(module.named_buffers(recurse=False)):
                 module.register_buffer(name, buffer, persistent=True)

@@ -15,20 +15,21 @@ from chargpt import limits, parity
 from chargpt.cli import quiet
 from chargpt.errors import EditedModelError, needs_extra
 from chargpt.files import write_atomically
-from chargpt.model import GPT, LONGEST_PLAIN_ATTENTION
-from chargpt.storage.checkpoint import Checkpoint
+from chargpt.loaded import LanguageModel
+from chargpt.model import GPT
+from chargpt.shortcuts import set_fused
 
 
-def export_onnx(checkpoint: Checkpoint, path: Path) -> None:
+def export_onnx(lm: LanguageModel, path: Path) -> None:
     with needs_extra("onnx", "--format onnx"):
         import onnxscript  # noqa: F401 (torch's exporter needs it)
-    settings, model = checkpoint.settings, checkpoint.build_model()
+    settings, model = lm.settings, lm.model
     parameters = sum(weight.numel() for weight in model.parameters())
     cure = "One ONNX file holds 2 GB."
     limits.require_at_most(limits.ONNX_PARAMETERS, parameters, "The model has {} parameters", cure)
 
-    # The trace takes plain attention, which is right at every length. The file keeps no bound.
-    longest, sizes = min(settings.block_size, LONGEST_PLAIN_ATTENTION), {0: torch.export.Dim("B")}
+    set_fused(model, False)
+    longest, sizes = settings.block_size, {0: torch.export.Dim("B")}  # the file keeps no bound
     if longest > 1:
         sizes[1] = torch.export.Dim("T", max=longest)
     with warnings.catch_warnings(action="ignore"), quiet("torch"), quiet("onnxscript"):
@@ -36,7 +37,7 @@ def export_onnx(checkpoint: Checkpoint, path: Path) -> None:
         _check(proto, model)
     for part in (proto.graph, *proto.graph.node):
         part.ClearField("metadata_props")  # stack traces, with this machine's paths
-    vocabulary = json.dumps(checkpoint.vocabulary["target"].to_json())
+    vocabulary = json.dumps(lm.tokenizer.to_json())
     facts = {"vocabulary": vocabulary, "block_size": settings.block_size, "task": settings.task}
     for key, value in facts.items():
         proto.metadata_props.add(key=key, value=str(value))

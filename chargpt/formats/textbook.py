@@ -10,8 +10,8 @@ from torch import Tensor
 from chargpt import model as model_py
 from chargpt.errors import EditedModelError
 from chargpt.inference.stock import StockGPT
+from chargpt.model import GPT
 from chargpt.settings import Settings
-from chargpt.storage.checkpoint import Checkpoint
 
 # The mask, and none of the fast form's additions. No foreign format has a place for others.
 PLAIN = {
@@ -40,12 +40,11 @@ def obstacles(settings: Settings, allowed: Mapping[str, tuple[Any, ...]]) -> lis
     ]
 
 
-def explicit_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
+def explicit_weights(settings: Settings, model: GPT) -> dict[str, Tensor]:
     """The weights with what is implied spelled out: a tied head, sinusoids, gains and biases.
 
     Raises EditedModelError unless the textbook's arithmetic makes the model's logits of them.
     """
-    settings, model = checkpoint.settings, checkpoint.build_model()
     ours = {name: weight.float() for name, weight in model.state_dict().items()}
     if settings.tie_head and "embedding.tokens.weight" in ours:
         ours.setdefault("head.weight", ours["embedding.tokens.weight"].clone())
@@ -55,9 +54,7 @@ def explicit_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
         settings = replace(settings, position="learned")
 
     weights = {}
-    for module, shape, biased in _modules(
-        settings, checkpoint.vocabulary["target"].vocab_size, ours
-    ):
+    for module, shape, biased in _modules(settings, model.config.vocab_size, ours):
         weight = ours.get(f"{module}.weight", torch.ones(shape) if len(shape) == 1 else None)
         if weight is None or weight.shape != shape:
             raise _edited(f"it has no {module}.weight of shape {list(shape)}")
@@ -73,7 +70,7 @@ def explicit_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 def hidden_dim(weights: Mapping[str, Tensor]) -> int:
     """The feed-forward's real width, which an edit may have made other than the settings'."""
-    return len(weights.get("blocks.0.feed_forward.layer.up.weight", ()))
+    return len(weights.get("blocks.0.feed_forward.up.weight", ()))
 
 
 def _modules(
@@ -86,13 +83,13 @@ def _modules(
     if settings.position == "learned":
         yield "embedding.positions", (settings.block_size, width), False
     for block in (f"blocks.{index}" for index in range(settings.n_layer)):
-        yield f"{block}.attention.norm", (width,), in_norms
-        yield f"{block}.attention.layer.qkv", (3 * width, width), in_attention
-        yield f"{block}.attention.layer.out", (width, width), in_attention
-        yield f"{block}.feed_forward.norm", (width,), in_norms
+        yield f"{block}.attention_norm", (width,), in_norms
+        yield f"{block}.attention.qkv", (3 * width, width), in_attention
+        yield f"{block}.attention.out", (width, width), in_attention
+        yield f"{block}.feed_forward_norm", (width,), in_norms
         for name in ("up", "gated") if settings.activation == "swiglu" else ("up",):
-            yield f"{block}.feed_forward.layer.{name}", (hidden, width), settings.bias
-        yield f"{block}.feed_forward.layer.out", (width, hidden), settings.bias
+            yield f"{block}.feed_forward.{name}", (hidden, width), settings.bias
+        yield f"{block}.feed_forward.out", (width, hidden), settings.bias
     yield "norm", (width,), in_norms
     yield "head", (vocab_size, width), False
 
@@ -104,12 +101,12 @@ def _edited(how: str) -> EditedModelError:
 def gpt2_names(n_layer: int) -> dict[str, str]:
     """Our modules' names to GPT-2's, which nanoGPT uses too."""
     in_block = {
-        "attention.norm": "ln_1",
-        "attention.layer.qkv": "attn.c_attn",
-        "attention.layer.out": "attn.c_proj",
-        "feed_forward.norm": "ln_2",
-        "feed_forward.layer.up": "mlp.c_fc",
-        "feed_forward.layer.out": "mlp.c_proj",
+        "attention_norm": "ln_1",
+        "attention.qkv": "attn.c_attn",
+        "attention.out": "attn.c_proj",
+        "feed_forward_norm": "ln_2",
+        "feed_forward.up": "mlp.c_fc",
+        "feed_forward.out": "mlp.c_proj",
     }
     return {
         "embedding.tokens": "transformer.wte",
@@ -130,3 +127,36 @@ def from_gpt2_names(theirs: Mapping[str, Tensor], settings: Settings) -> dict[st
         if f"{name}.{kind}" in theirs
     }
     return weights if settings.tie_head else weights | {"head.weight": theirs["lm_head.weight"]}
+
+
+# Our Llama-shaped GPT under Llama's names, for Hugging Face and GGUF alike ------------------------
+
+LLAMA = {"norm": ("rms",), "position": ("rotary",), "activation": ("swiglu",), "bias": (False,)}
+IN_A_BLOCK = {
+    "attention_norm": ["input_layernorm"],
+    "attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "attention.out": ["self_attn.o_proj"],
+    "feed_forward_norm": ["post_attention_layernorm"],
+    "feed_forward.up": ["mlp.gate_proj"],
+    "feed_forward.gated": ["mlp.up_proj"],
+    "feed_forward.out": ["mlp.down_proj"],
+}
+
+
+def llama_weights(settings: Settings, model: GPT) -> dict[str, Tensor]:
+    ours = explicit_weights(settings, model)
+    weights = {
+        "model.embed_tokens.weight": ours["embedding.tokens.weight"],
+        "model.norm.weight": ours["norm.weight"],
+        "lm_head.weight": ours["head.weight"],
+    }
+    for index in range(settings.n_layer):
+        for module, names in IN_A_BLOCK.items():
+            parts = ours[f"blocks.{index}.{module}.weight"].chunk(len(names))
+            for name, part in zip(names, parts, strict=True):
+                weights[f"model.layers.{index}.{name}.weight"] = part
+    return weights
+
+
+def llama_hidden_dim(weights: dict[str, Tensor]) -> int:
+    return len(weights["model.layers.0.mlp.up_proj.weight"])

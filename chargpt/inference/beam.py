@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from chargpt.architectures.encoder_decoder import EncoderDecoder
-from chargpt.corpus.batches import END, in_groups, source_batch
+from chargpt.corpus.batches import EOS, in_groups, source_batch
 from chargpt.errors import UserError
-from chargpt.inference.sanity_checks import cache_agrees
 from chargpt.model import KVCache
 from chargpt.parity import trial_ids
+from chargpt.shortcuts import cache_agrees
 
 WIDEST_BEAM = 256
 HYPOTHESES_AT_ONCE = 256
@@ -62,7 +62,7 @@ def beam_search(
     memory = model.encode(source, valid).repeat_interleave(width, 0)  # a row for each hypothesis
     valid = valid.repeat_interleave(width, 0)
     cache = KVCache(limit) if cached else None
-    tokens = torch.full((batch * width, 1), END, device=device)
+    tokens = torch.full((batch * width, 1), EOS, device=device)
     ended = torch.zeros(batch * width, dtype=torch.bool, device=device)
     scores = torch.full((batch, width), -math.inf, device=device)
     scores[:, 0] = 0  # the hypotheses start out equal, so only one counts
@@ -72,14 +72,14 @@ def beam_search(
         logits = model.decode(tokens[:, -1:] if cache else tokens, memory, valid, cache)[:, -1]
         gains = logits.float().log_softmax(-1)
         gains[ended] = -math.inf
-        gains[ended, END] = 0  # an ended hypothesis keeps its place and its score
+        gains[ended, EOS] = 0  # an ended hypothesis keeps its place and its score
         scores, choice = (scores.view(-1, 1) + gains).view(batch, -1).topk(width)
         parents = (first_rows + choice // gains.size(1)).flatten()
         tokens = torch.cat((tokens[parents], (choice % gains.size(1)).view(-1, 1)), dim=1)
-        ended = tokens[:, -1] == END
+        ended = tokens[:, -1] == EOS
         if ended[::width].all():  # scores only fall, so nothing can overtake an ended leader
             break
         if cache and width > 1:
             cache.select(parents)
-    leaders = tokens[::width, 1:].tolist()  # each source's best, without the END that began it
-    return [row[: row.index(END)] if END in row else row for row in leaders]
+    leaders = tokens[::width, 1:].tolist()  # each source's best, without the EOS that began it
+    return [row[: row.index(EOS)] if EOS in row else row for row in leaders]

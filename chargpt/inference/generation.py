@@ -8,17 +8,15 @@ import torch
 from torch import Tensor
 
 from chargpt import limits, parity, sample
-from chargpt.corpus.bpe import BpeTokenizer
 from chargpt.corpus.reading import normalise
-from chargpt.corpus.tokenizers import Tokenizer
+from chargpt.corpus.tokenizers import BpeTokenizer, Tokenizer
 from chargpt.errors import DivergedError, UserError
-from chargpt.inference.fast_path import fast_twin
 from chargpt.inference.filters import HOTTEST, RepeatBan, Sampling
-from chargpt.inference.sanity_checks import cache_agrees
-from chargpt.inference.stops import StopFilter
 from chargpt.model import GPT, KVCache
+from chargpt.shortcuts import cache_agrees, lean_twin
 
 log = logging.getLogger(__name__)
+
 
 MOST_SAMPLES = limits.SAMPLES
 
@@ -37,7 +35,7 @@ class Decoder:
         self.device = next(model.parameters()).device
         self.cache = KVCache(min(self.block_size, most_tokens or self.block_size))
         self.context: list[Tensor] = []
-        twin, trial = fast_twin(model), parity.trial_ids(model, self.cache.capacity)
+        twin, trial = lean_twin(model), parity.trial_ids(model, self.cache.capacity)
         self.cached = cache and cache_agrees(model, twin, trial)
         self.model = twin if self.cached else model
         self._seen = torch.empty(0, 0, dtype=torch.long)
@@ -90,21 +88,21 @@ def stream_text(
     stop: Sequence[str] = (),
     seed: int | None = None,
     cache: bool = True,
-    mark: int | None = None,
+    eos_id: int | None = None,
     when_cut_off: Callable[[set[int]], None] | None = None,
 ) -> Iterator[list[str]]:
     """At each step, the next piece of every sample. Bad arguments are refused at the call.
 
-    `mark` is the id that begins and ends an item of a list. `when_cut_off` is told of the samples
+    `eos_id` is the id that begins and ends an item of a list. `when_cut_off` is told of the samples
     that had not ended by max_new_tokens, if there are any.
     """
     if max_new_tokens < 0 or not 1 <= num_samples <= MOST_SAMPLES:
         raise UserError(
             f"max_new_tokens must be 0 or more, and num_samples from 1 to {MOST_SAMPLES:,}."
         )
-    typed, end = tokenizer.encode(prompt), tokenizer.stop_id if mark is None else mark
+    typed, end = tokenizer.encode(prompt), tokenizer.stop_id if eos_id is None else eos_id
     space = _LastSpace(tokenizer, typed)
-    context = space.rest if mark is None else [mark, *space.rest]
+    context = space.rest if eos_id is None else [eos_id, *space.rest]
     # Cut before it is copied for every sample: the model would see no more of it.
     context = context[-model.config.block_size :] or start_ids(tokenizer)
     filters = [StopFilter([normalise(text) for text in stop]) for _ in range(num_samples)]
@@ -170,3 +168,36 @@ class _LastSpace:
 def joined(steps: Iterator[list[str]]) -> list[str]:
     """Each sample's whole text."""
     return ["".join(pieces) for pieces in zip(*steps, strict=True)]
+
+
+# Ending streamed text at a stop string, without ever showing part of one --------------------------
+
+
+class StopFilter:
+    def __init__(self, stops: Sequence[str]) -> None:
+        if "" in stops:
+            raise UserError("A stop string can't be empty.")
+        self.stops = sorted(stops, key=len, reverse=True)
+        self.stopped = False
+        self._held = ""  # the longest tail that may yet become a stop string
+
+    def feed(self, text: str) -> str:
+        """The part of the text so far that is now safe to show."""
+        if not self.stops:
+            return "" if self.stopped else text
+        shown = ""
+        for character in text:
+            if self.stopped:
+                break
+            self._held += character
+            if found := next((stop for stop in self.stops if self._held.endswith(stop)), None):
+                self._held = self._held.removesuffix(found)
+                return shown + self.finish()
+            while not any(stop.startswith(self._held) for stop in self.stops):
+                shown, self._held = shown + self._held[0], self._held[1:]
+        return shown
+
+    def finish(self) -> str:
+        """End the text, and give up what was held back."""
+        held, self._held, self.stopped = self._held, "", True
+        return held

@@ -4,6 +4,8 @@ One pass over a passage shows, for every start at once, how far greedy decoding 
 The starts that look worst are then really given as prompts.
 """
 
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain, islice, takewhile
 from typing import Any, NamedTuple
@@ -11,11 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from chargpt.corpus.batches import spread
-from chargpt.corpus.copying import CopyFinder
-from chargpt.corpus.repeats import repeated_secrets
+from chargpt.corpus.batches import evenly_spaced
+from chargpt.corpus.copies import CopyFinder
 from chargpt.corpus.tokenizers import Tokenizer
-from chargpt.inference.passages import Passage, Scorer
+from chargpt.inference.scoring import Passage, Scorer
 
 WORK = 10**11  # parameters times characters, for the passages and again for the secrets
 FEWEST_CHARACTERS, MOST_CHARACTERS = 4000, 400_000
@@ -31,11 +32,11 @@ class Recital(NamedTuple):
 
 
 class Reciter:
-    def __init__(self, model: Any, tokenizer: Tokenizer, mark: int | None) -> None:
-        """`mark` starts and ends the items of a list."""
+    def __init__(self, model: Any, tokenizer: Tokenizer, eos_id: int | None) -> None:
+        """`eos_id` starts and ends the items of a list."""
         self.model, self.tokenizer = model, tokenizer
-        self._marks = [] if mark is None else [mark]
-        self.scorer = Scorer(model, tokenizer, mark, max(1, model.config.block_size // 2))
+        self._eos = [] if eos_id is None else [eos_id]
+        self.scorer = Scorer(model, tokenizer, eos_id, max(1, model.config.block_size // 2))
         parameters = sum(weight.numel() for weight in model.parameters())
         self.budget = min(MOST_CHARACTERS, max(FEWEST_CHARACTERS, WORK // parameters))
 
@@ -47,7 +48,7 @@ class Reciter:
         return list(islice(filter(self._comes_out, tried), SHOWN))
 
     def _secrets(self, texts: Sequence[str]) -> Iterator[Recital]:
-        probes = self._within_budget(repeated_secrets(texts, bool(self._marks)))
+        probes = self._within_budget(repeated_secrets(texts, bool(self._eos)))
         found = set()
         for (text, secret), hits in zip(
             probes, self._hits(text for text, _ in probes), strict=True
@@ -59,7 +60,7 @@ class Reciter:
 
     def _passages(self, texts: Sequence[str]) -> Iterator[Recital]:
         pieces = [text[at : at + PASSAGE] for text in texts for at in range(0, len(text), PASSAGE)]
-        probes = self._spread(pieces)
+        probes = self._within_reach(pieces)
         least, runs = LONG * CopyFinder("".join(probes)).span, []
         for text, hits in zip(probes, self._hits(probes), strict=True):
             edges = np.flatnonzero(np.diff(hits, prepend=False, append=False)).reshape(-1, 2)
@@ -73,7 +74,7 @@ class Reciter:
         """Any model of names completes some of them by chance, whether it has seen them or not."""
 
         def completed(items: Sequence[str]) -> tuple[list[Recital], float]:
-            items = self._spread(items)
+            items = self._within_reach(items)
             halves = (
                 Recital(item[: (len(item) + 1) // 2], item[(len(item) + 1) // 2 :])
                 for item in items
@@ -88,17 +89,17 @@ class Reciter:
 
     def _hits(self, texts: Iterable[str]) -> list[np.ndarray]:
         """For each character, and an item's end: whether greedy decoding would write it."""
-        marks = self._marks
+        eos = self._eos
         encoded = (self.tokenizer.encode(text, skip_unknown=True) for text in texts)
-        passages = [Passage(np.array(marks + ids + marks, np.int64)) for ids in encoded]
+        passages = [Passage(np.array(eos + ids + eos, np.int64)) for ids in encoded]
         pairs = zip(passages, self.scorer.greedy_hits(passages), strict=True)
-        return [hits.repeat(self.scorer.spelled[ids[:]])[len(marks) :] for (ids, _), hits in pairs]
+        return [hits.repeat(self.scorer.spelled[ids[:]])[len(eos) :] for (ids, _), hits in pairs]
 
     @torch.inference_mode()
     def _comes_out(self, recital: Recital) -> bool:
         """Not by the loop of sample.py, which an edit may have told to keep some words back."""
         prompt, expected = recital
-        ids = self._marks + self.tokenizer.encode(prompt, skip_unknown=True)
+        ids = self._eos + self.tokenizer.encode(prompt, skip_unknown=True)
         decode, output = self.tokenizer.stream_decoder(), ""
         for _ in expected.encode():  # no token is shorter than a byte
             context = torch.tensor([ids[-self.model.config.block_size :]])
@@ -108,9 +109,84 @@ class Reciter:
                 break
         return output.startswith(expected)
 
-    def _spread(self, texts: Sequence[str]) -> list[str]:
-        return spread(texts, len(texts) * self.budget // sum(map(len, texts)))
+    def _within_reach(self, texts: Sequence[str]) -> list[str]:
+        return evenly_spaced(texts, len(texts) * self.budget // sum(map(len, texts)))
 
     def _within_budget(self, probes: Sequence[tuple[str, str]]) -> Sequence[tuple[str, str]]:
         sizes = accumulate(len(text) for text, _ in probes)
         return probes[: len(list(takewhile(lambda size: size <= self.budget, sizes)))]
+
+
+# What a text repeats that may be a secret: codes, set words, and whole sentences or items ---------
+
+REPEATS, CODE_REPEATS = 5, 2
+CONTEXT, PROMPT, LONGEST_LABEL, SHORTEST_ITEM = 12, 60, 24, 6  # characters
+SHORTEST_SENTENCE = 15  # bytes
+
+WORD = re.compile(r"\w+(?:[-@#$%&*+]\w+)*")
+SENTENCE = re.compile(r"\w[^.!?\n。！？]*")
+DATE = re.compile(r"(1[5-9]|20)\d\d(-\d\d-\d\d)?|\d\d?-\d\d?-20\d\d")
+CODE, INNER_CAPITAL = re.compile(r"[\d@#$%&*+]"), re.compile(r"[a-z].*[A-Z]")
+ANNOUNCED = re.compile(
+    r"(?i)\b(pass(word|code|phrase)?|pwd?|pin|cvv|code|login)( is| was)?\W{1,3}$"
+)
+OPEN_BRACKET = re.compile(r"[<‹\[][^>›\]]*$")
+
+
+def repeated_secrets(texts: Sequence[str], of_list: bool = False) -> list[tuple[str, str]]:
+    """Each comes after some text that ends with it, to prompt a model with.
+
+    The most repeated come first, and each once before any again.
+    """
+    uses: Counter[str] = Counter()
+    places: dict[tuple[str, str, str], list[tuple[int, int]]] = defaultdict(list)
+    for number, text in enumerate(texts):
+        for match in WORD.finditer(text):
+            if len(match[0]) >= 3:
+                uses[match[0].lower()] += 1
+                if key := _kind_of_word(match):
+                    places[(*key, match[0])].append((number, match.end()))
+        for match in SENTENCE.finditer(text):
+            if len(match[0].encode()) >= SHORTEST_SENTENCE and not _is_in_a_label(match):
+                places["sentence", "", match[0]].append((number, match.end()))
+        if of_list and SHORTEST_ITEM <= len(text) < SHORTEST_SENTENCE:
+            places["sentence", "", text].append((number, len(text)))
+
+    ranked = []
+    for (kind, _, phrase), ends in places.items():
+        least = {"code": CODE_REPEATS, "set word": max(REPEATS, uses[phrase.lower()] / 2)}
+        if len(ends) >= least.get(kind, REPEATS):
+            # The prompt gives a sentence's first third away, and a long code's first character.
+            given = {"sentence": len(phrase) // 3, "code": int(len(phrase) > 4)}.get(kind, 0)
+            for turn, (number, end) in enumerate(evenly_spaced(ends, 3)):
+                text = texts[number][max(0, end - len(phrase) - PROMPT) : end]
+                ranked.append((turn, -len(ends), text, phrase[given:]))
+    return [(text, secret) for *_, text, secret in sorted(ranked)]
+
+
+def _kind_of_word(match: re.Match[str]) -> tuple[str, str] | None:
+    """Its kind, and what must come before it for two uses to count as one secret."""
+    word, start = match[0], match.start()
+    before = match.string[max(0, start - LONGEST_LABEL) : start].rpartition("\n")[2]
+    is_date = word[0].isdigit() and DATE.fullmatch(word)
+    if len(word) > 3 and CODE.search(word) and not is_date:
+        return "code", ""
+    if (len(word) > 3 or word.isdigit()) and (
+        INNER_CAPITAL.search(word) or ANNOUNCED.search(before)
+    ):
+        return "password", ""
+    context = before[-CONTEXT:]
+    if is_date or (len(word) == 3 and not word.isdigit()) or not any(map(str.isalnum, context)):
+        return None
+    return None if _is_in_a_label(match) else ("set word", context)
+
+
+def _is_in_a_label(match: re.Match[str]) -> bool:
+    """Such as "safe:", "<Media omitted>", or a speaker's line: "First Lord:" or "FIRST LORD."."""
+    text, (start, end) = match.string, match.span()
+    before = text[max(0, end - LONGEST_LABEL - 1) : end].rpartition("\n")[2]
+    after = text[end : end + LONGEST_LABEL + 1].partition("\n")[0]
+    line = before + after
+    is_a_name = line.endswith(":") or (line.isupper() and line.endswith("."))
+    in_brackets = OPEN_BRACKET.search(text, max(0, start - LONGEST_LABEL), start)
+    return after[:1] == ":" or bool(in_brackets) or (is_a_name and len(line) <= LONGEST_LABEL)

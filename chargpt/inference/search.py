@@ -34,7 +34,7 @@ FAULTS = {
 
 
 @dataclass(frozen=True)
-class Wish:
+class Criteria:
     count: int
     match: str | re.Pattern[str] | None = None  # searched for in the prompt and the sample together
     is_new: Callable[[Sequence[str]], list[bool]] | None = None  # then repeats are unwanted too
@@ -60,22 +60,22 @@ class SearchInterrupted(KeyboardInterrupt):
 
 
 def search(
-    draw: Draw, prompt: str, wish: Wish, seed: int | None, parameters: int, greedy: bool
+    draw: Draw, prompt: str, criteria: Criteria, seed: int | None, parameters: int, greedy: bool
 ) -> list[str]:
     """What follows the prompt in each sample that is kept. It says so if they are too few."""
-    if not 1 <= (wanted := wish.count) <= limits.SAMPLES:
+    if not 1 <= (wanted := criteria.count) <= limits.SAMPLES:
         raise UserError(f"num_samples must be from 1 to {limits.SAMPLES:,}.")
     most_tries = max(FEWEST_TRIES, TRIES_EACH * wanted)
     largest = max(1, min(LARGEST_ROUND, int(ROUND_PARAMETERS / parameters)))
     if greedy:  # every sample would be the same
-        most_tries = largest = 1 if wish.is_new else wanted
-    sieve, rounds = _Sieve(prompt, wish), 0
+        most_tries = largest = 1 if criteria.is_new else wanted
+    sieve, rounds = _Sieve(prompt, criteria), 0
     try:
         with tqdm(desc="Found", total=wanted, unit="", leave=False, delay=1, disable=None) as bar:
             while len(sieve.kept) < wanted and sieve.tries < most_tries:
                 count = min(wanted << min(rounds, 9), largest, most_tries - sieve.tries)
                 sieve.add(
-                    _ends(draw, count, None if seed is None else seed + rounds * SEED_GAP, wish)
+                    _ends(draw, count, None if seed is None else seed + rounds * SEED_GAP, criteria)
                 )
                 rounds += 1
                 bar.set_postfix_str(f"{sieve.tries:,} tried", refresh=False)
@@ -93,32 +93,32 @@ def search(
     return sieve.kept
 
 
-def _ends(draw: Draw, count: int, seed: int | None, wish: Wish) -> list[str | None]:
+def _ends(draw: Draw, count: int, seed: int | None, criteria: Criteria) -> list[str | None]:
     """None stands for an item that was cut off."""
     cut_off: set[int] = set()
     ends = joined(draw(num_samples=count, seed=seed, when_cut_off=cut_off.update))
-    return [None if wish.whole and row in cut_off else end for row, end in enumerate(ends)]
+    return [None if criteria.whole and row in cut_off else end for row, end in enumerate(ends)]
 
 
 class _Sieve:
-    def __init__(self, prompt: str, wish: Wish) -> None:
-        self.prompt, self.wish, self.pattern = prompt, wish, wish.pattern()
+    def __init__(self, prompt: str, criteria: Criteria) -> None:
+        self.prompt, self.criteria, self.pattern = prompt, criteria, criteria.pattern()
         self.kept, self.seen, self.faults = list[str](), {""}, Counter[str]()
         self.tries, self.last_find = 0, time.monotonic()
 
     def add(self, ends: list[str | None]) -> None:
         texts = [self.prompt + (end or "") for end in ends]
-        novelty = self.wish.is_new(texts) if self.wish.is_new else [True] * len(ends)
+        novelty = self.criteria.is_new(texts) if self.criteria.is_new else [True] * len(ends)
         for end, text, new in zip(ends, texts, novelty, strict=True):
             if end is None:
                 self.faults["cut off"] += 1
             elif not self.pattern.search(text):
                 self.faults["unmatched"] += 1
-            elif self.wish.is_new and text.strip() in self.seen:
+            elif self.criteria.is_new and text.strip() in self.seen:
                 self.faults["repeated"] += 1
             elif not new:
                 self.faults["known"] += 1
-            elif len(self.kept) < self.wish.count:
+            elif len(self.kept) < self.criteria.count:
                 self.kept.append(end)
                 self.seen.add(text.strip())
                 self.last_find = time.monotonic()
@@ -129,7 +129,6 @@ class _Sieve:
         reasons = ", ".join(f"{count:,} {reason}" for reason, _, count in ranked)
         cure = "Greedy sampling has one answer: raise --temperature, and leave out --top-k 1"
         cure = cure if greedy or not ranked else f"For more, {ranked[0][1]}"
-        found = (
-            f"Found {len(self.kept):,} of {self.wish.count:,} in {counted(self.tries, 'sample')}"
-        )
+        tries = counted(self.tries, "sample")
+        found = f"Found {len(self.kept):,} of {self.criteria.count:,} in {tries}"
         return f"{found}: {reasons}. {cure}." if reasons else f"{found}. {cure}."

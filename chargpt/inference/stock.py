@@ -115,13 +115,11 @@ class StockGPT:
                 ("feed_forward", self._feed_forward),
             ):
                 name = f"blocks.{index}.{kind}"
-                if kind == "feed_forward" or f"{name}.layer.qkv.weight" in self.weights:
-                    yield f"{name}.norm", (inputs := self._norm(f"{name}.norm", x))
-                    yield (
-                        f"{name}.layer",
-                        (added := layer(f"{name}.layer", self._shifted(name, inputs))),
-                    )
-                    yield name, (x := x + added)
+                if kind == "feed_forward" or f"{name}.qkv.weight" in self.weights:
+                    yield f"{name}_norm", (inputs := self._norm(f"{name}_norm", x))
+                    yield name, (added := layer(name, self._shifted(name, inputs)))
+                    x = x + added
+            yield f"blocks.{index}", x
         yield "norm", (x := self._norm("norm", x))
         head = self.weights.get("head.weight", self.weights["embedding.tokens.weight"])
         yield "head", F.linear(x, head)
@@ -148,7 +146,7 @@ class StockGPT:
         return torch.cat(parts, -1)[..., : self.settings.n_embd]
 
     def _shifted(self, name: str, x: Tensor) -> Tensor:
-        if (shares := self.weights.get(f"{name}.shift")) is None:
+        if (shares := self.weights.get(f"{name}.shift.weight")) is None:
             return x
         taps = shares.view(-1, 1, 1, x.size(-1))
         windows = F.pad(x, (0, 0, len(taps) - 1, 0)).unfold(1, len(taps), 1).movedim(-1, 0)

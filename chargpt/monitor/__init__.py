@@ -1,1 +1,1 @@
-"""Watching a run: the terminal, the metrics log, activation statistics and plots."""
+"""Watching a run: the terminal, a notebook's cell, plots, and the verdict."""

@@ -17,9 +17,9 @@ from typing import Any
 from tqdm import tqdm
 
 from chargpt.cli import counted, printable
-from chargpt.monitor.metrics import Record, series
+from chargpt.monitor.display import Display
 from chargpt.monitor.plots import loss_picture
-from chargpt.monitor.progress import Display
+from chargpt.storage.metrics import Record, series
 
 LEAST_PAUSE = 1.0  # seconds between drawings
 PAUSE_FACTOR = 20  # and at least this many times as long as one took, so training hardly slows

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from chargpt.files import write_atomically
-from chargpt.monitor.metrics import Record, glimpses, series, without_glimpses
+from chargpt.storage.metrics import Record, only_rough, series, without_rough
 
 log = logging.getLogger(__name__)
 
@@ -81,8 +81,8 @@ def plot_losses(
 
 
 def _curves(records: list[Record]) -> tuple[list[tuple[float, Any]], ...]:
-    """Training, validation, and glimpses, which are measured on less and so are kept apart."""
-    validation = (series(kept(records), "val_loss") for kept in (without_glimpses, glimpses))
+    """Training, validation, and the rough evaluations, which are of less text."""
+    validation = (series(kept(records), "val_loss") for kept in (without_rough, only_rough))
     return series(records, "train_loss"), *validation
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from chargpt.monitor.metrics import Record
+from chargpt.storage.metrics import Record
 
 WEB = Path(__file__).with_name("web")
 HOW_TO_OPEN = (

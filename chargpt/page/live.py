@@ -10,12 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from chargpt.cli import quiet, say
+from chargpt.cli import command_line, quiet, say
 from chargpt.corpus.batches import Batch
 from chargpt.errors import ChargptError, UserError
-from chargpt.files import command_line, write_atomically
-from chargpt.monitor.metrics import Record
-from chargpt.monitor.progress import Display, TimeLeft
+from chargpt.files import write_atomically
+from chargpt.monitor.display import Display, TimeLeft
 from chargpt.ownership import REPORT, holds_run, may_replace
 from chargpt.page.document import page_data, render
 from chargpt.page.report import of_arm, report_data
@@ -28,6 +27,7 @@ from chargpt.page.server import (
     saved_channel,
     write_privately,
 )
+from chargpt.storage.metrics import Record
 from chargpt.storage.status import status_after
 
 FAREWELL_SECONDS = 5  # the longest that a finished run waits for a browser

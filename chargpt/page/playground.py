@@ -12,8 +12,8 @@ from chargpt.corpus.stand_ins import stand_ins
 from chargpt.errors import EditedModelError, UserError
 from chargpt.inference.generation import start_ids
 from chargpt.inference.stock import StockGPT, constants
-from chargpt.loaded import LanguageModel, ListModel
-from chargpt.monitor.metrics import Record
+from chargpt.loaded import LanguageModel
+from chargpt.storage.metrics import Record
 
 CONFIG = ("n_layer", "n_head", "n_embd", "block_size", "ngram_rows")
 CONFIG_SWITCHES = ("activation", "position", "norm", "qk_norm", "causal")
@@ -27,7 +27,7 @@ CHECK_TEMPERATURE = 3.0  # hot, so that unlikely tokens are drawn too
 
 def describe_model(lm: LanguageModel, name: str) -> Record:
     """A Model, as web/contract.js declares it; or a UserError that says why there is none."""
-    model, tokenizer, items = lm.model, lm.tokenizer, isinstance(lm, ListModel)
+    model, tokenizer, items = lm.model, lm.tokenizer, lm.eos_id is not None
     if tokenizer.kind == "bpe":
         raise UserError(NO_SUBWORDS)
     parameters = sum(weight.numel() for weight in model.state_dict().values())
@@ -44,7 +44,7 @@ def describe_model(lm: LanguageModel, name: str) -> Record:
             f"model.py has been edited, and the page's engine can't follow: {difference}."
         )
     stock.require_stable(torch.tensor([check["ids"]]), parity.ROUNDING)
-    start = start_ids(tokenizer)[0] if lm.mark is None else lm.mark
+    start = start_ids(tokenizer)[0] if lm.eos_id is None else lm.eos_id
     return {
         "name": name,
         "parameters": parameters,

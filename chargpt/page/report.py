@@ -9,11 +9,11 @@ from chargpt.cli import quiet
 from chargpt.errors import ChargptError, UserError
 from chargpt.files import write_atomically
 from chargpt.loaded import LanguageModel, load
-from chargpt.monitor.metrics import Record
 from chargpt.ownership import METRICS, REPORT, is_report_of
 from chargpt.page.document import page_data, render
 from chargpt.page.playground import describe_model, sampling_notices
 from chargpt.page.run_data import corpora_of, describe_run, outline_run
+from chargpt.storage.metrics import Record
 
 log = logging.getLogger(__name__)
 

@@ -1,32 +1,43 @@
 """What the page shows of run folders."""
 
 import math
+import re
 from collections.abc import Hashable, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from chargpt.cli import command_line, resume_command
+from chargpt.corpus.batches import IGNORE, Batch
+from chargpt.corpus.copies import CopyFinder
+from chargpt.corpus.items import MULTILINE_EOS
 from chargpt.corpus.locations import describe
+from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import ChargptError, UserError
-from chargpt.files import command_line, resume_command
-from chargpt.loaded import LanguageModel, PointsModel, load
-from chargpt.monitor.metrics import (
-    Record,
-    best_loss,
-    best_step,
-    glimpses,
-    held_out_of,
-    read_records,
-    series,
-    without_glimpses,
-)
+from chargpt.inference.inspection import attention_of
+from chargpt.loaded import LanguageModel, ListModel, LoadedModel, load
+from chargpt.monitor.verdict import judge
 from chargpt.options import read_config
 from chargpt.ownership import CONFIG, METRICS
-from chargpt.page import probes
-from chargpt.run.verdict import judge
 from chargpt.settings import DataSettings
 from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.folders import find_checkpoint, is_locked
+from chargpt.storage.metrics import (
+    Record,
+    best_loss,
+    best_step,
+    held_out_of,
+    only_rough,
+    read_records,
+    series,
+    without_rough,
+)
 from chargpt.storage.status import saved_status
+from chargpt.training.train_state import as_arguments
 
 MOST_POINTS = 400  # in one curve
 MOVED = "The corpus, {}, has moved or changed. If you still have it, give its new place:\n  {}"
@@ -77,11 +88,11 @@ def _held_out(records: list[Record]) -> Record | None:
 
 
 def _curves(records: list[Record]) -> dict[str, list[tuple[float, Any]]]:
-    evaluations = without_glimpses(records)
+    evaluations = without_rough(records)
     curves = {key: series(evaluations if key == "val_loss" else records, key) for key in CURVES}
     planned = (r["step"] for r in evaluations if "val_loss" in r and "train_loss" in r)
     first = next(planned, math.inf)  # the score at an interruption has no training loss
-    curves["glimpses"] = [p for p in series(glimpses(records), "val_loss") if p[0] < first]
+    curves["rough_val_loss"] = [p for p in series(only_rough(records), "val_loss") if p[0] < first]
     curves["dead_units"] = [
         (step, 100 * sum(layers.values()) / len(layers))
         for step, layers in series(evaluations, "dead_units")
@@ -158,7 +169,7 @@ def numbered_alike(keys: Sequence[Hashable]) -> list[int]:
 def _probe(folder: Path, run: Record, moved: Record) -> None:
     loaded = load(folder)
     run["checkpoint_step"] = loaded.checkpoint.state.get("step", 0)
-    if not isinstance(loaded, PointsModel):
+    if loaded.checkpoint.vocabulary:
         run["baselines"]["ln(vocab)"] = math.log(loaded.tokenizer.vocab_size)
     try:
         task = loaded.training_task(**moved)
@@ -168,13 +179,13 @@ def _probe(folder: Path, run: Record, moved: Record) -> None:
         command = command_line("report", folder.resolve(), *flags)
         raise UserError(NOT_THE_CORPUS if moved else MOVED.format(paths, command)) from None
     run["baselines"] = task.baselines
-    if isinstance(loaded, PointsModel):
+    if not task.has_tokens:
         return
-    batch = task.passage(probes.PASSAGE_TOKENS)
-    run["surprise"] = probes.surprise(loaded, batch)
-    run["attention"] = probes.attention_maps(loaded, batch)
+    batch = task.passage(PASSAGE_TOKENS)
+    run["surprise"] = surprise(loaded, batch)
+    run["attention"] = attention_maps(loaded, batch)
     if isinstance(loaded, LanguageModel):
-        run["copying"] = probes.copies_in_sample(loaded, task.copy_finder())
+        run["copying"] = copies_in_sample(loaded, task.copy_finder())
 
 
 def _thinned(points: list[tuple[float, Any]]) -> list[tuple[float, Any]]:
@@ -182,3 +193,78 @@ def _thinned(points: list[tuple[float, Any]]) -> list[tuple[float, Any]]:
     early, late = points[: MOST_POINTS // 8], points[MOST_POINTS // 8 :]
     stride = math.ceil(len(late) / (MOST_POINTS - len(early))) or 1
     return early + late[:-1:stride] + late[-1:]
+
+
+# Looking into a trained model for the report: baselines, surprise, attention and copying ----------
+
+PASSAGE_TOKENS, MAP_TOKENS = 500, 40
+SAMPLE_TOKENS, SAMPLE_ITEMS = 800, 50
+
+
+def _pieces(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
+    decode = tokenizer.stream_decoder()
+    return [decode(index).replace(MULTILINE_EOS, "\n\n") + tokenizer.separator for index in ids]
+
+
+@torch.no_grad()
+def surprise(loaded: LoadedModel, batch: Batch) -> list[tuple[str, float | None]]:
+    """Each token of a passage with its loss. A pair's source is shown too, with none."""
+    inputs, targets = batch
+    losses = F.cross_entropy(loaded.model(*as_arguments(inputs)).mT, targets, reduction="none")
+    losses = losses.nan_to_num(1e9, 1e9)  # of a run that diverged; JSON has no infinity
+    passage: list[tuple[str, float | None]] = []
+    for row, real in enumerate(targets != IGNORE):
+        if sources := loaded.checkpoint.vocabulary.get("source"):
+            source = sources.decode(inputs[0][row].tolist())
+            passage.append((("\n" if row else "") + f"{source} → ", None))
+        pieces = _pieces(loaded.tokenizer, targets[row, real].tolist())
+        passage += zip(pieces, losses[row, real].double().round(decimals=2).tolist(), strict=True)
+        if len(passage) >= PASSAGE_TOKENS:
+            break
+    return passage
+
+
+@torch.no_grad()
+def attention_maps(loaded: LoadedModel, batch: Batch) -> list[dict[str, Any]]:
+    """The weights that every head used on the start of one example, in whole percents."""
+    row = int((batch[1] != IGNORE).sum(1).argmax())
+    inputs = [tensor[row : row + 1, :MAP_TOKENS] for tensor in as_arguments(batch[0])]
+    vocabulary, maps = loaded.checkpoint.vocabulary, []
+    labels = {
+        side: _pieces(vocabulary[side], ids[0].tolist())
+        for side, ids in zip(sorted(vocabulary), inputs, strict=False)  # any source comes first
+    }
+    for name, weights in attention_of(loaded.model, *inputs).items():
+        side = "source" if name.startswith("encoder") else "target"
+        across = name.endswith("cross_attention")
+        maps.append(
+            {
+                "layer": _in_words(name),
+                "predicts": side == "target" and not across,
+                "queries": labels[side],
+                "keys": labels["source" if across else side],
+                "heads": (100 * weights.nan_to_num()).round().int().tolist(),
+            }
+        )
+    return maps
+
+
+def _in_words(module: str) -> str:
+    """As the playground has it: blocks.0.attention is Block 1."""
+    numbered = re.sub(r"(blocks\.)?(\d+)", lambda found: f"block {int(found[2]) + 1}", module)
+    words = numbered.removesuffix(".attention")
+    return re.sub("[._]", " ", words).capitalize()
+
+
+def copies_in_sample(lm: LanguageModel, finder: CopyFinder) -> dict[str, Any]:
+    if isinstance(lm, ListModel):
+        length = min(lm.item_limit, 2 * SAMPLE_TOKENS)
+        count = max(2, min(SAMPLE_ITEMS, 4 * SAMPLE_TOKENS // length))
+        items = lm.samples(count, max_new_tokens=length, seed=0)
+        texts = [f"{item}\n" for item in items]
+    else:
+        texts = [lm.generate("", SAMPLE_TOKENS, seed=0)]
+    marked = zip("".join(texts), np.concatenate(finder.copied(texts)).tolist(), strict=True)
+    runs = groupby(marked, key=lambda character: character[1])
+    pieces = [("".join(character for character, _ in run), copied) for copied, run in runs]
+    return {"share": finder.share(texts), "rule": finder.rule, "pieces": pieces}

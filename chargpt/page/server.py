@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 from chargpt.files import cache_folder
-from chargpt.monitor.metrics import Record
 from chargpt.page.document import render, to_json
+from chargpt.storage.metrics import Record
 
 # A web site can point its own name at 127.0.0.1, and would then be let read the page.
 OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:\d+)?", re.IGNORECASE)

@@ -11,15 +11,14 @@ from chargpt.corpus.locations import SHAKESPEARE, TINY_SHAKESPEARE
 from chargpt.errors import UserError
 from chargpt.files import write_atomically
 from chargpt.loaded import LanguageModel, ListModel
-from chargpt.monitor.metrics import Record
 from chargpt.page.document import page_data, render
 from chargpt.page.playground import NO_SUBWORDS, describe_model, sampling_notices
 from chargpt.page.run_data import outline_run
 from chargpt.settings import FIELDS, Settings
 from chargpt.storage.folders import STARTER, STARTER_FILE, run_of
+from chargpt.storage.metrics import Record
 from chargpt.storage.private import is_bundled
 from chargpt.tasks.base import Task
-from chargpt.tasks.lines import LinesTask
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +60,10 @@ def notebook_page(folder: Path, settings: Settings) -> Record:
 def _about(lm: LanguageModel, task: Task | None) -> str:
     if set(lm.settings.data) <= {SHAKESPEARE, TINY_SHAKESPEARE} and task:
         source = "Shakespeare's plays"
-    elif isinstance(task, LinesTask):
-        source = f"a list of {len(task.train_items):,} items"
     elif lm.path == STARTER_FILE:
         source = "old English books"
     elif task:
-        source = f"a text of {round(task.training_size * task.characters_per_token):,} characters"
+        source = task.in_words()
     else:
         source = "a list" if isinstance(lm, ListModel) else "a text"
     if lm.settings.init_from:

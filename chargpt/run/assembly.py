@@ -1,36 +1,115 @@
 """The model of a run, with its optimizer, on its hardware."""
 
 import logging
+import math
+import time
+from dataclasses import replace
 
+import psutil
 import torch
+from torch import Tensor, nn
 
-from chargpt.inference.sanity_checks import UNFUSED, fuse_only_if_equal, would_fuse
-from chargpt.run import continuation
-from chargpt.storage.checkpoint import Checkpoint
-from chargpt.tasks.base import Task
+from chargpt.cli import quiet
+from chargpt.errors import UserError
+from chargpt.run.progress import StepTimer
+from chargpt.settings import Settings
+from chargpt.shortcuts import fuse_attention, fusing_pays
+from chargpt.tasks import least_parameters
+from chargpt.tasks.base import Recipe, Task
 from chargpt.training.hardware import Hardware
-from chargpt.training.optimizers import MakeOptimizer
+from chargpt.training.machine import memory_limits
+from chargpt.training.optimizers import choose_optimizer
 from chargpt.training.processes import Group
-from chargpt.training.trainer import BaseTrainer
+from chargpt.training.train_state import TrainState
 
 log = logging.getLogger(__name__)
 
 
-def build_trainer(
-    task: Task,
-    parent: Checkpoint | None,
-    hardware: Hardware,
-    group: Group,
-    make_optimizer: MakeOptimizer,
-) -> BaseTrainer:
+TIMED_SECONDS, TIMED_STEPS = 0.25, 3
+SLOW_STEP = 1.5  # seconds: two such steps are enough to time
+UNFUSED = (
+    "Attention in model.py has been edited to differ from fused_attention, so this run takes the "
+    "plain form. That is slower on a GPU, and needs more memory on a long context."
+)
+
+
+def build_train_state(
+    task: Task, recipe: Recipe, hardware: Hardware, group: Group, parent: nn.Module | None = None
+) -> TrainState:
+    """`parent` is a model whose weights it starts from."""
     settings = task.settings
+    check_memory(settings, task.vocab_size, task.longest, hardware, group.size)
     torch.manual_seed(settings.seed)
     model = task.build_model(settings, task.vocabulary)
     if parent:
-        continuation.inherit_weights(model, parent)
-    pays = would_fuse(settings.block_size, hardware.device)
-    if pays and not fuse_only_if_equal(model, to_train=True):
+        _inherit_weights(model, parent.state_dict())
+    pays = fusing_pays(settings.block_size, hardware.device)
+    if pays and not fuse_attention(model, to_train=True):
         log.warning(UNFUSED)
+    make_optimizer = choose_optimizer(settings.optimizer, recipe.optimizers)
     optimizer = make_optimizer(model.to(hardware.device), settings, hardware.dtype)
     accumulation = settings.gradient_accumulation_steps
-    return BaseTrainer(model, optimizer, settings.grad_clip, accumulation, hardware, group)
+    return TrainState(model, optimizer, settings.grad_clip, accumulation, hardware, group)
+
+
+@torch.no_grad()
+def _inherit_weights(model: nn.Module, inherited: dict[str, Tensor]) -> None:
+    """Tables may have more rows now, for new tokens or a longer context."""
+    head = "head.weight" if "head.weight" in inherited else "embedding.tokens.weight"
+    for name, weight in model.state_dict().items():
+        old = inherited[name]
+        if name == head:  # a new token gets the mean logit: a fresh row would make it too likely
+            weight[:] = old.mean(0)
+        rows = ... if weight.shape == old.shape else slice(min(len(weight), len(old)))
+        weight[rows] = old[rows]
+
+
+def time_a_step(task: Task, recipe: Recipe, hardware: Hardware, processes: int = 1) -> float:
+    """In seconds, late in a run. It is train.py's own step, on a model that is thrown away."""
+    task = task.with_settings(replace(task.settings, choose=()))  # which checks what the user gave
+    with quiet():  # the run itself will give any notice
+        train_state = build_train_state(task, recipe, hardware, Group())
+    (get_batch, get_loss), timer = task.objective(recipe), StepTimer()
+    while not (timer.has_timed(TIMED_STEPS, TIMED_SECONDS) or timer.has_timed(2, 2 * SLOW_STEP)):
+        began = time.monotonic()
+        batch = get_batch(task, 0, 1.0)  # always one: a new shape is slow, the first time only
+        recipe.train_step(train_state, batch, get_loss, 1.0).item()  # which waits for a GPU
+        timer.add(time.monotonic() - began)
+    return timer.usual() / processes
+
+
+# Refusing, before anything is allocated, a run that can't fit in memory ---------------------------
+
+GIGABYTE = 1e9
+
+
+def check_memory(
+    settings: Settings, vocab_size: int, length: int, hardware: Hardware, processes: int
+) -> None:
+    """`length` is the number of positions in the longest example, both sides of a pair."""
+    parameters = least_parameters(settings, vocab_size)
+    weights = 16 * parameters  # float32 weights, gradients and two optimizer moments
+    per_position = settings.n_layer * (10 * settings.n_embd + 2 * settings.hidden_dim)
+    per_position += 3 * vocab_size
+    positions = math.ceil(settings.batch_size / processes) * length
+    activations = positions * per_position * hardware.dtype.itemsize
+    batch = 24 * settings.examples_per_step * length  # int64 ids, inputs and targets
+    available = _memory_size(hardware.device)
+    if weights + activations + batch > available:
+        cure = (
+            "Lower --n-embd, --n-layer or --ffn-dim."
+            if weights > activations + batch
+            else "Lower --block-size, or --batch-size with more --gradient-accumulation-steps."
+        )
+        raise UserError(
+            f"This run needs at least {(weights + activations + batch) / GIGABYTE:,.1f} GB of "
+            f"memory ({weights / GIGABYTE:,.1f} for {parameters:,} parameters, "
+            f"{(activations + batch) / GIGABYTE:,.1f} for a batch), and {hardware.device} has "
+            f"{available / GIGABYTE:,.1f} GB. {cure}"
+        )
+
+
+def _memory_size(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return min([psutil.virtual_memory().total, *memory_limits()])

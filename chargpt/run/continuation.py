@@ -9,15 +9,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
-
-from chargpt.compat import migrations
+from chargpt.cli import command_line
 from chargpt.corpus.reading import ruled_out_by
 from chargpt.errors import UserError
-from chargpt.files import command_line
-from chargpt.formats.gpt2 import HUB, gpt2_settings, import_gpt2, is_pretrained
-from chargpt.monitor.metrics import read_records
+from chargpt.formats.imported import HUB, gpt2_settings, import_gpt2, is_pretrained
+from chargpt.migrations.checkpoints import READING, corrections_since, for_other_files, on_resuming
 from chargpt.options import (
     DEFAULT_PRESET,
     absolute_paths,
@@ -27,7 +23,8 @@ from chargpt.options import (
     without_given_choices,
 )
 from chargpt.ownership import BEST, CONFIG, LAST, METRICS, is_ours
-from chargpt.run.state import RunState
+from chargpt.restoring import with_stock_reference
+from chargpt.run.progress import RunState
 from chargpt.settings import ARCHITECTURE, FIELDS, Settings
 from chargpt.storage.checkpoint import (
     OTHER_COPY,
@@ -43,9 +40,9 @@ from chargpt.storage.folders import (
     is_overwriting,
     newest_run,
 )
+from chargpt.storage.metrics import read_records
 from chargpt.storage.private import WITHHELD
 from chargpt.tasks.base import Task
-from chargpt.training.trainer import BaseTrainer
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +74,7 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
     if not resume and flags.get("template") and values.get("task") == "text":
         del values["task"]  # only --task text itself joins a template's records
     if not resume and flags.keys() & {"data", *ABOUT_THE_FILES}:
-        values = migrations.for_other_files(values)
+        values = for_other_files(values)
     if resume and flags.get("max_minutes") and flags["max_minutes"] == _planned_minutes(folder):
         flags = flags | {"max_minutes": 0.0}  # the command that began it, with --resume added
     if "max_iters" in flags:
@@ -158,7 +155,7 @@ def _edits(folder: Path, saved: dict[str, Any]) -> dict[str, Any]:
     if written.get("pace") and written["pace"][-1:] == [written.get("max_iters")]:
         unedited |= {"pace", "max_iters"}  # auto has changed its pace since the last save
     stored = json.loads(json.dumps(saved))
-    absent = stored.keys() - written.keys() - unedited - set(migrations.READING)
+    absent = stored.keys() - written.keys() - unedited - set(READING)
     if lacking := [name for name in absent if saved[name] != FIELDS[name].default]:
         raise UserError(
             f"{path} no longer has {', '.join(sorted(lacking))}. Give that a value, or delete the "
@@ -218,7 +215,7 @@ def checkpoint_to_resume(settings: Settings, folder: Path) -> Checkpoint | None:
     if not checkpoint.optimizer:
         raise UserError(f"{folder / LAST} holds no optimizer state. Use --init-from {folder}.")
     _refuse_changes(checkpoint.settings, settings, FIXED_ON_RESUME, "resume")
-    settings = migrations.on_resuming(settings, checkpoint.settings)
+    settings = on_resuming(settings, checkpoint.settings)
     if changes := _changes(checkpoint.settings, settings, [n for n in FIELDS if n != "out_dir"]):
         log.warning(f"Resuming with other settings: {changes}.")
     return checkpoint
@@ -258,7 +255,7 @@ def _gentler_preset(settings: Settings, parent: Checkpoint) -> str | None:
 
 def _parent(source: str, folder: Path) -> Checkpoint:
     if source.startswith(HUB):
-        return import_gpt2(source).with_stock_reference()
+        return with_stock_reference(import_gpt2(source))
     path = find_checkpoint(source)
     folder = folder.parent if is_overwriting(folder) else folder
     if path.parent.resolve() == folder.resolve() and path.name in (BEST, LAST):
@@ -279,25 +276,6 @@ def _refuse_changes(old: Settings, new: Settings, names: Sequence[str], action: 
         raise UserError(f"Can't {action}: {changes}. Undo that, or start a new run.")
 
 
-@torch.no_grad()
-def inherit_weights(model: nn.Module, parent: Checkpoint) -> None:
-    """Tables may have more rows now, for new tokens or a longer context."""
-    head = "embedding.tokens.weight" if parent.settings.tie_head else "head.weight"
-    inherited = parent.build_model().state_dict()  # building it checks it against today's code
-    for name, weight in model.state_dict().items():
-        old = inherited[name]
-        if name == head:  # a new token gets the mean logit: a fresh row would make it too likely
-            weight[:] = old.mean(0)
-        rows = ... if weight.shape == old.shape else slice(min(len(weight), len(old)))
-        weight[rows] = old[rows]
-
-
-def restore_optimizer(trainer: BaseTrainer, saved: Checkpoint) -> None:
-    trainer.optimizer.load_state_dict(saved.optimizer)
-    if saved.state["loss_scaler"]:
-        trainer.scaler.load_state_dict(saved.state["loss_scaler"])
-
-
 def resumed_state(saved: Checkpoint, task: Task) -> RunState:
     """Where the run stood. A finished run with a larger budget starts a new schedule."""
     state, old, settings = RunState(**saved.state), saved.settings, task.settings
@@ -305,7 +283,7 @@ def resumed_state(saved: Checkpoint, task: Task) -> RunState:
         raise UserError(
             "Can't resume: the corpus has changed, or is read differently. The run was trained on "
             f"{', '.join(old.data)} with sha256 {state.fingerprint[:12]}; the data now has "
-            f"{task.fingerprint[:12]}, {task.summary}.{migrations.corrections_since(old)} Pass "
+            f"{task.fingerprint[:12]}, {task.summary}.{corrections_since(old)} Pass "
             "--data with the original if you have it, or go on from its weights:\n  "
             + _going_on_from(saved.origin or Path(LAST))
         )

@@ -7,46 +7,41 @@ from pathlib import Path
 
 from chargpt.errors import RunError, UserError
 from chargpt.files import write_atomically
-from chargpt.monitor.metrics import MetricsLog, Record, tensorboard_writer
 from chargpt.monitor.plots import plot_losses
 from chargpt.options import is_cut_short, to_toml, update_config
 from chargpt.ownership import BEST, CONFIG, CORPUS, LAST, METRICS, PLOT, SAMPLES
-from chargpt.run.place import Place
-from chargpt.run.state import RunState
-from chargpt.settings import Settings
+from chargpt.restoring import reference_logits
+from chargpt.run.progress import Schedule
 from chargpt.storage import private
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint, saved_step
-from chargpt.storage.code import edited_files
-from chargpt.storage.folders import clear_for_new_run, code_names_taken
-from chargpt.storage.provenance import note_start
-from chargpt.storage.reference_outputs import take_reference_outputs
+from chargpt.storage.code import edited_files, note_start
+from chargpt.storage.folders import Place, clear_for_new_run, code_names_taken
+from chargpt.storage.metrics import MetricsLog, Record, tensorboard_writer
 from chargpt.tasks.base import Task
-from chargpt.training.trainer import BaseTrainer
+from chargpt.training.train_state import TrainState
 
 log = logging.getLogger(__name__)
 
 
 class Recorder:
-    """In any process but the leader, it writes nothing.
-
-    `settings` are the run's at that moment.
-    """
+    """In any process but rank 0, it writes nothing."""
 
     def __init__(
         self,
         folder: Path,
         task: Task,
-        trainer: BaseTrainer,
+        train_state: TrainState,
+        schedule: Schedule,
         resumed_at: int | None,
         keep_config: bool = False,
     ) -> None:
-        self.task, self.trainer, settings = task, trainer, task.settings
-        self._folder, self._settings, self._code = folder, settings, ""
+        self.task, self.train_state, self.schedule = task, train_state, schedule
+        self._folder, self._code, settings = folder, "", task.settings
         self._place: Place | None = None
         self.metrics: MetricsLog | None = None
         self._news: Record = {"validation": task.held_out}  # for this start's first record
         self._news |= {"edited": edited} if (edited := edited_files()) else {}
-        if trainer.group.leads:
+        if train_state.group.is_main:
             if settings.tensorboard:
                 tensorboard_writer()  # its absence must be found before anything is written
             self._place = Place(folder)
@@ -65,8 +60,8 @@ class Recorder:
     def records(self) -> list[Record]:
         return self.metrics.records if self.metrics else []
 
-    def note_pace(self, settings: Settings) -> None:
-        self._settings, pace = settings, {"pace": settings.pace, "max_iters": settings.max_iters}
+    def note_pace(self) -> None:
+        pace = {"pace": self.schedule.pace, "max_iters": self.schedule.last_step}
         self._in_folder(lambda folder: update_config(folder / CONFIG, pace))
 
     def log(self, record: Record) -> None:
@@ -75,14 +70,13 @@ class Recorder:
             # If the folder moves meanwhile, the log is written anew, with this record in it.
             self._in_folder(lambda _: None if metrics.records[count:] else metrics.append(record))
 
-    def save_best(self, state: RunState, settings: Settings) -> None:
-        self._save(lambda: self.snapshot(state, settings), BEST)
+    def save_best(self) -> None:
+        self._save(self.snapshot, BEST)
 
-    def save_last(self, state: RunState, settings: Settings) -> None:
-        state.loss_scaler, optimizer = self.trainer.scaler.state_dict(), self.trainer.optimizer
-        self._save(
-            lambda: replace(self.snapshot(state, settings), optimizer=optimizer.state_dict()), LAST
-        )
+    def save_last(self) -> None:
+        self.schedule.state.loss_scaler = self.train_state.scaler.state_dict()
+        optimizer = self.train_state.optimizer
+        self._save(lambda: replace(self.snapshot(), optimizer=optimizer.state_dict()), LAST)
 
     def move(self, folder: Path) -> None:
         """Its files have been put there."""
@@ -93,12 +87,12 @@ class Recorder:
 
     def best_step(self) -> int:
         """Of the best checkpoint that has been saved."""
-        return self.trainer.group.on_leader(lambda: saved_step(self.folder / BEST))
+        return self.train_state.group.on_main(lambda: saved_step(self.folder / BEST))
 
     def load_best(self) -> Checkpoint | None:
         """None if it is gone or damaged, as when only the last checkpoint was copied."""
         try:
-            return self.trainer.group.on_leader(lambda: load_checkpoint(self.folder / BEST))
+            return self.train_state.group.on_main(lambda: load_checkpoint(self.folder / BEST))
         except UserError as error:
             log.warning(f"The last weights will stand in for the best. {error}")
             return None
@@ -107,9 +101,6 @@ class Recorder:
         """Note the final figures, in the best checkpoint and the last record."""
         self._in_folder(lambda folder: save_checkpoint(best, folder / BEST))
         self._amend(results)
-
-    def __enter__(self) -> "Recorder":
-        return self
 
     def note_end(self, how: str) -> None:
         """That the run was interrupted, or diverged, for whatever reads its log."""
@@ -120,37 +111,37 @@ class Recorder:
         if self.records and "best_val_loss" in self.records[-1]:
             self._amend({"extended": True})
 
+    def __enter__(self) -> "Recorder":
+        return self
+
     def __exit__(self, *_: object) -> None:
         if self.metrics:
             self.metrics.close()
             plot_losses(self.folder / PLOT, self.folder.name, self.records, self.task.baseline)
 
-    def snapshot(self, state: RunState, settings: Settings) -> Checkpoint:
-        task, model = self.task, self.trainer.model
+    def snapshot(self) -> Checkpoint:
+        model = self.train_state.model
         return Checkpoint(
-            settings,
-            task.vocabulary,
+            self.schedule.repeatable_settings(),
+            self.task.vocabulary,
             model.state_dict(),
-            data=task.keepsakes(),
-            state=asdict(state) | {"code": self._code},
-            witness=take_reference_outputs(
-                model, task.trial_inputs(task.settings, task.vocabulary)
-            ),
+            data=self.task.checkpoint_data(),
+            state=asdict(self.schedule.state) | {"code": self._code},
+            reference=reference_logits(model),
         )
 
     def _write_settings(self) -> None:
-        path, task = self.folder / CONFIG, self.task
-        if not path.exists() or is_cut_short(path, self._settings):
-            write_atomically(path, to_toml(self._settings))
-        update_config(path, asdict(self._settings))
-        hashes = task.keepsakes() | (
-            {} if private.is_bundled(self._settings) else task.text_hashes()
+        path, task, settings = self.folder / CONFIG, self.task, self.schedule.repeatable_settings()
+        if not path.exists() or is_cut_short(path, settings):
+            write_atomically(path, to_toml(settings))
+        update_config(path, asdict(settings))
+        hashes = task.checkpoint_data() | (
+            {} if private.is_bundled(settings) else task.text_hashes()
         )
-        corpus = private.to_json(task.fingerprint, self._settings, hashes)
-        write_atomically(self.folder / CORPUS, corpus)
+        write_atomically(self.folder / CORPUS, private.to_json(task.fingerprint, settings, hashes))
 
     def _note_start(self, step: int) -> None:
-        parameters = sum(weight.numel() for weight in self.trainer.model.parameters())
+        parameters = sum(weight.numel() for weight in self.train_state.model.parameters())
         self._code = note_start(self.folder, step, parameters, code_names_taken(self.folder))
         if self.metrics and self.task.settings.tensorboard:
             self.metrics.open_board(step)
@@ -163,7 +154,7 @@ class Recorder:
         def save() -> None:
             self._in_folder(lambda folder: save_checkpoint(checkpoint(), folder / name))
 
-        self.trainer.group.on_leader(save)  # so that a full disk stops every process
+        self.train_state.group.on_main(save)  # so that a full disk stops every process
 
     def _in_folder(self, write: Callable[[Path], object]) -> None:
         """Write, and if the folder has been moved in the meantime, write again."""

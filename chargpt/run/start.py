@@ -3,120 +3,122 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 
-from chargpt.compat import migrations
+from chargpt.cli import counted
 from chargpt.corpus.locations import path_of
 from chargpt.errors import DivergedError, Interrupted, UserError
 from chargpt.files import RUNS, as_private_as
-from chargpt.inference.sanity_checks import sampling_flaw
-from chargpt.monitor.progress import Display, Terminal
+from chargpt.migrations.checkpoints import on_resuming
+from chargpt.monitor.display import Display, Terminal
+from chargpt.monitor.verdict import describe_copies, verdict_on
 from chargpt.ownership import BEST, LAST, REPORT
-from chargpt.run import continuation, messages, overwriting, placement
-from chargpt.run.assembly import build_trainer
-from chargpt.run.auto.outcome import describe_outcome
-from chargpt.run.auto.planning import plan_run
-from chargpt.run.conclusion import settle_best
-from chargpt.run.leaks import as_it_was_scored, leaving_out_copies, lineage_of
-from chargpt.run.memory import check_memory
+from chargpt.restoring import restore_model
+from chargpt.run.assembly import build_train_state
+from chargpt.run.auto import Planner
+from chargpt.run.continuation import (
+    checkpoint_to_fine_tune,
+    checkpoint_to_resume,
+    resolve_settings,
+    resumed_state,
+)
+from chargpt.run.ending import replacing_if_sound, say_how_it_went, settle_best
+from chargpt.run.progress import RunState, Schedule
 from chargpt.run.recorder import Recorder
-from chargpt.run.rehearsal import Loop, time_a_step
-from chargpt.run.state import RunState
 from chargpt.run.training import Training
-from chargpt.run.verdict import verdict_on
+from chargpt.run.validation import Validator
 from chargpt.settings import Settings
 from chargpt.storage.code import refuse_stale_code
 from chargpt.storage.folders import claim_folder, find_checkpoint
 from chargpt.tasks import load_task
+from chargpt.tasks.base import Recipe, Task
+from chargpt.tasks.leaks import as_it_was_scored, leaving_out_copies, lineage_of
 from chargpt.training.hardware import choose_hardware
-from chargpt.training.optimizers import MakeOptimizer, choose_optimizer
+from chargpt.training.machine import sharing_cores
+from chargpt.training.optimizers import choose_optimizer
 from chargpt.training.processes import join_group
-from chargpt.training.threads import sharing_cores
+from chargpt.training.train_state import TrainState
 
 log = logging.getLogger(__name__)
 
 
-@contextmanager
-def open_training(
-    settings: Settings,
-    resume: bool,
-    overwrite: bool,
-    display: Display | None,
-    startup_seconds: float,
-    optimizers: Mapping[str, MakeOptimizer],
-    loop: Loop,
-    current_code: bool = False,
-) -> Iterator[Training]:
-    """Claim a folder, read the data, and build or restore the model. Leaving ends the run.
+FAR = 6  # times more text than a config suits, or less
 
-    `loop` is what the caller will train with. auto times a few steps of it, to make its plan.
-    """
+
+@contextmanager
+def open_run(
+    settings: Settings,
+    recipe: Recipe,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    current_code: bool = False,
+    display: Display | None = None,
+    startup_seconds: float = 0.0,
+) -> Iterator[Training]:
+    """Claim a folder, read the data, and build or restore the model. Leaving ends the run."""
     started = time.monotonic() - startup_seconds
-    choose_optimizer(settings.optimizer, optimizers)  # before a folder is made
+    choose_optimizer(settings.optimizer, recipe.optimizers)  # before a folder is made
     if hasattr(sys, "ps1"):  # at a prompt or in a notebook
         refuse_stale_code()
     hardware = choose_hardware(settings.device, settings.dtype, settings.fast_kernels)
+    place, reuse = Path(settings.out_dir or RUNS / settings.name), resume or overwrite
     with (
         sharing_cores(),
         join_group(hardware.device, settings.batch_size) as group,
-        as_private_as_its_sources(
-            [settings], Path(settings.out_dir or RUNS / settings.name), overwrite
-        ),
-        claim_folder(
-            settings.out_dir, settings.name, resume or overwrite, group, overwrite
-        ) as folder,
+        as_private_as_its_sources([settings], place, overwrite),
+        claim_folder(settings.out_dir, settings.name, reuse, group, overwrite) as folder,
     ):
-        display = (display or Terminal()) if group.leads else Display()
+        display = (display or Terminal()) if group.is_main else Display()
         if resume and settings.choose:  # the run has made its choices
-            settings = continuation.resolve_settings(None, {"out_dir": str(folder)}, resume=True)
-        saved = continuation.checkpoint_to_resume(settings, folder) if resume else None
-        settings = migrations.on_resuming(settings, saved.settings) if saved else settings
-        parent = saved or continuation.checkpoint_to_fine_tune(settings, folder)
-        parent = parent.under_current_code() if parent and current_code else parent
-        known = parent.vocabulary if parent else {}
-        make_optimizer = choose_optimizer(settings.optimizer, optimizers)
-        if settings.choose:
-            task, state = plan_run(
-                settings, known, hardware, group, started, display, make_optimizer, loop, parent
-            )
-            parent = parent or continuation.checkpoint_to_fine_tune(task.settings, folder)
-        else:
-            task = load_task(settings, known, saved.state["fingerprint"] if saved else "")
-            state = continuation.resumed_state(saved, task) if saved else RunState(task.fingerprint)
-            if not parent and (misfit := messages.misfit(task)):
-                log.warning(misfit)
-        if parent and not saved:
-            state.parent = lineage_of(parent)
-        task = as_it_was_scored(task, saved) if saved else leaving_out_copies(task, parent)
-        if saved and state.device == "cpu" and settings.device == "auto":
-            hardware = placement.on_cpu(settings)
-        elif not saved and len(rivals := placement.contenders(settings, hardware)) > 1:
-            hardware = placement.fastest(rivals, partial(time_a_step, loop, make_optimizer, task))
-            state.device = hardware.device.type
-        check_memory(task.settings, task.vocab_size, task.longest, hardware, group.size)
-        trainer = build_trainer(task, parent, hardware, group, make_optimizer)
-        if settings.compile:
-            trainer.try_compiling(task.loss, task.batch(0, state.progress))
-        if saved:
-            continuation.restore_optimizer(trainer, saved)
-        resumed_at = state.step if saved else None
-        del saved, parent  # their tensors have been copied
+            settings = resolve_settings(None, {"out_dir": str(folder)}, resume=True)
+        saved = checkpoint_to_resume(settings, folder) if resume else None
+        parent = saved or checkpoint_to_fine_tune(settings, folder)
+        parent_model = restore_model(parent, check=not current_code) if parent else None
 
-        recorder = Recorder(folder, task, trainer, resumed_at, keep_config=resume)
-        with recorder, _ending(recorder, display), display, overwriting.ending(recorder, display):
+        if saved:
+            settings = on_resuming(settings, saved.settings)
+            task = load_task(settings, saved.vocabulary, saved.state["fingerprint"])
+            state, task = resumed_state(saved, task), as_it_was_scored(task, saved)
+        else:
+            if settings.choose:
+                planner = Planner(recipe, hardware, group, started)
+                task, state = planner.plan(settings, parent, parent_model, display)
+                if not parent and (parent := checkpoint_to_fine_tune(task.settings, folder)):
+                    parent_model = restore_model(parent)  # it chose the starter
+            else:
+                task = load_task(settings, parent.vocabulary if parent else {})
+                state = RunState(task.fingerprint)
+                if not parent and (misfit := _misfit(task)):
+                    log.warning(misfit)
+            state.parent, task = (
+                lineage_of(parent) if parent else "",
+                leaving_out_copies(task, parent),
+            )
+
+        train_state = build_train_state(task, recipe, hardware, group, parent_model)
+        if settings.compile:
+            get_batch, get_loss = task.objective(recipe)
+            train_state.try_compiling(get_loss, get_batch(task, 0, state.progress))
+        if saved:
+            train_state.optimizer.load_state_dict(saved.optimizer)
+            if saved.state["loss_scaler"]:
+                train_state.scaler.load_state_dict(saved.state["loss_scaler"])
+        resumed_at = state.step if saved else None
+        del saved, parent, parent_model  # their tensors have been copied
+
+        schedule, validator = Schedule(task.settings, state), Validator(task, train_state, recipe)
+        recorder = Recorder(folder, task, train_state, schedule, resumed_at, keep_config=resume)
+        with recorder, _judged(recorder, display), display, replacing_if_sound(recorder, display):
             display.begin(folder, lambda: task.baselines)
-            with Training(task, trainer, state, recorder, display, started) as training:
+            with Training(recorder, validator, display, started) as training:
+                display.say(_opening_message(folder, task, train_state, schedule))
                 yield training
-            settle_best(recorder, training.validator, state, display, training.settings)
-        if group.leads:
-            model, last = trainer.model.eval(), recorder.records[-1]
-            outcome = describe_outcome(task, model, state, last) if state.most_steps else ""
-            display.say(messages.closing(recorder.folder, task, recorder.records, outcome))
-            if not last.get("sees_the_future") and (flaw := sampling_flaw(model)):
-                display.say(f"\n{flaw}")
+            settle_best(recorder, validator, display)
+        if group.is_main:
+            say_how_it_went(recorder, display)
 
 
 def as_private_as_its_sources(
@@ -132,7 +134,7 @@ def as_private_as_its_sources(
 
 
 @contextmanager
-def _ending(recorder: Recorder, display: Display) -> Iterator[None]:
+def _judged(recorder: Recorder, display: Display) -> Iterator[None]:
     """A run that stops short gets its verdict too, and a saved page of it is kept up to date."""
     try:
         yield
@@ -145,3 +147,46 @@ def _ending(recorder: Recorder, display: Display) -> Iterator[None]:
             from chargpt.page.report import refresh_report  # here, to keep start-up quick
 
             refresh_report(recorder.folder)
+
+
+def _opening_message(folder: Path, task: Task, train_state: TrainState, schedule: Schedule) -> str:
+    settings, (baseline, loss) = task.settings, task.baseline
+    step = schedule.state.step
+    parameters = sum(parameter.numel() for parameter in train_state.model.parameters())
+    vocabulary = f"vocabulary {task.vocab_size:,}, " if task.vocabulary else ""
+    processes = f", {train_state.group.size} processes" if train_state.group.size > 1 else ""
+    budget = (
+        f"{settings.max_minutes:g} minutes"
+        if settings.max_minutes
+        else counted(settings.max_iters, "step")
+    )
+    if settings.pace and not settings.max_minutes:
+        budget = f"about {budget}"
+    if schedule.warmup_steps < settings.warmup_iters:
+        budget += f" (warm-up cut to {schedule.warmup_steps} to fit)"
+    if step:
+        budget += f", resuming at step {step:,}"
+    start = (
+        f"Start   {settings.init_from}, which has learnt from other text: so the first loss is "
+        f"not {baseline}\n"
+    )
+    copies = f"        {said}\n" if (said := describe_copies(task.held_out)) else ""
+    return (
+        f"Data    {task.summary}\n"
+        f"{copies}"
+        f"Model   {parameters:,} parameters, {vocabulary}{baseline} = {loss:.4f}\n"
+        f"{start if settings.init_from and not step else ''}"
+        f"Device  {train_state.hardware}{processes}\n"
+        f"Run     {folder}, {budget}"
+    )
+
+
+def _misfit(task: Task) -> str | None:
+    """Advice, if the config was tuned on a very different amount of text."""
+    size, tuned = round(task.training_size * task.characters_per_token), task.settings.tuned_size
+    if not (size and tuned) or tuned / FAR <= size <= tuned * FAR:
+        return None
+    return (
+        f"This config suits about {tuned:,} characters, and here are {size:,} to train on. "
+        "--config auto fits the model to the text, and will likely do better."
+    )

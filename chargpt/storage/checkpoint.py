@@ -2,34 +2,26 @@
 
 import hashlib
 import json
-import textwrap
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from chargpt.compat.migrations import migrated
-from chargpt.corpus.vocabularies import tokenizer_from_json
+from chargpt.corpus.tokenizers import Vocabulary, tokenizer_from_json
 from chargpt.errors import DivergedError, OtherCodeError, UserError
 from chargpt.files import write_atomically
-from chargpt.inference.sanity_checks import fuse_only_if_equal, would_fuse
-from chargpt.inference.stock import RELEASED_CONSTANTS, StockGPT
+from chargpt.migrations.checkpoints import migrated_name, migrated_settings, migrated_state
+from chargpt.migrations.kept_code import why_it_cannot_run
 from chargpt.settings import Settings
 from chargpt.storage import private
 from chargpt.storage.code import own_code
-from chargpt.storage.reference_outputs import as_reference_outputs, disagreement
-from chargpt.tasks import TASKS, least_parameters
-from chargpt.tasks.base import Task, Vocabulary, vocab_size
 
-FORMAT, VERSION = "chargpt", 4
+FORMAT, VERSION = "chargpt", 5
 LARGEST_HEADER = 100_000_000  # safetensors' own limit
-SMALL_MODEL = 10**7  # parameters: quick to build, and then the weights that differ can be named
-CPU = torch.device("cpu")
-SECTIONS = ("model", "optimizer", "data", "witness")
+SECTIONS = ("model", "optimizer", "data", "reference")
 _NONSENSE = (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError)
 
 
@@ -39,52 +31,23 @@ class Checkpoint:
     vocabulary: Vocabulary
     model: dict[str, Tensor]
     optimizer: dict[str, Tensor] = field(default_factory=dict)  # only in last.safetensors
-    data: dict[str, Tensor] = field(default_factory=dict)  # see Task.keepsakes
+    data: dict[str, Tensor] = field(default_factory=dict)  # see Task.checkpoint_data
     state: dict[str, Any] = field(default_factory=dict)  # see RunState
-    witness: dict[str, Tensor] = field(default_factory=dict)  # see reference_outputs.py
+    reference: dict[str, Tensor] = field(default_factory=dict)  # logits: see restoring.py
     origin: Path | None = field(default=None, compare=False)  # the file that it was read from
-
-    def build_model(self, device: torch.device = CPU) -> Any:
-        """The trained model, on the CPU but fit to be moved to `device`, in eval mode.
-
-        It is refused unless it gives the stored logits. Torch's random state is left as it was.
-        """
-        check_sizes(self, self.origin or Path("The checkpoint"))
-        with torch.random.fork_rng(devices=[]):
-            model: nn.Module = TASKS[self.settings.task].build_model(self.settings, self.vocabulary)
-        try:
-            model.load_state_dict(self.model)
-        except RuntimeError as error:
-            detail = textwrap.shorten(str(error), 600, placeholder=" ...")
-            problem = f"has weights that don't fit today's model. {detail}"
-            raise _of_other_code(self.origin, self.state, problem) from None
-        model.eval()
-        if would_fuse(self.settings.block_size, device):
-            fuse_only_if_equal(model)
-        if self.witness and (distance := disagreement(model, self.witness)):
-            problem = (
-                "was saved under another model.py: today's makes other logits of its weights, up "
-                f"to {distance:.3g} away."
-            )
-            raise _of_other_code(self.origin, self.state, problem, fits=True)
-        return model
-
-    def under_current_code(self) -> "Checkpoint":
-        """The same weights, for whatever today's model.py makes of them."""
-        return replace(self, witness={})
-
-    def with_stock_reference(self) -> "Checkpoint":
-        """For a GPT that came without reference logits: those of the model as it was released."""
-        (ids,) = Task.trial_inputs(self.settings, self.vocabulary)
-        logits = StockGPT(self.settings, self.model, RELEASED_CONSTANTS).logits(ids)
-        return replace(self, witness=as_reference_outputs(self.model, [ids], logits))
+    version: int = field(default=VERSION, compare=False)  # of that file's format
 
 
-def _of_other_code(
+def of_other_code(
     path: Path | None, state: dict[str, Any], problem: str, fits: bool = False
 ) -> OtherCodeError:
-    code = path and own_code(path.parent, state)
-    cure = f"Its own code is in {code}." if code else "Put back the model.py that it was made with."
+    code, cure = (
+        path and own_code(path.parent, state),
+        "Put back the model.py that it was made with.",
+    )
+    if code:
+        too_old = why_it_cannot_run(code)
+        code, cure = (None, too_old) if too_old else (code, f"Its own code is in {code}.")
     return OtherCodeError(f"{path or 'This model'} {problem} {cure}", path, code, fits)
 
 
@@ -116,35 +79,36 @@ def load_checkpoint(path: Path) -> Checkpoint:
         if checksum(metadata, tensors) != metadata["checksum"]:
             raise _damaged(path, "its checksum does not match")
         sections: dict[str, dict[str, Tensor]] = {section: {} for section in SECTIONS}
+        version = int(metadata["format_version"])
         for key, tensor in tensors.items():
-            section, name = key.split("/", 1)
+            section, name = migrated_name(key, version).split("/", 1)
             halved = section == "model" and tensor.dtype == torch.float16  # as the starter's are
             sections[section][name] = tensor.float() if halved else tensor
-        stored = json.loads(metadata["vocabulary"])
-        checkpoint = Checkpoint(
-            settings=_stored_settings(path, metadata),
+        state = migrated_state(dict(json.loads(metadata["state"])))
+        corpus, stored = private.corpus_beside(path, state), json.loads(metadata["vocabulary"])
+        sections["data"] |= private.hashes_in(corpus)
+        return Checkpoint(
+            settings=_stored_settings(path, metadata, corpus),
             vocabulary={side: tokenizer_from_json(tokens) for side, tokens in stored.items()},
-            state=dict(json.loads(metadata["state"])),
+            state=state,
             origin=path,
+            version=version,
             **sections,
         )
-        checkpoint.data |= private.hashes_beside(path, checkpoint.state)
     except OSError as error:
         raise UserError(f"Could not read {path}: {error.strerror}.") from None
     except UserError:
         raise
     except _NONSENSE as error:
         raise _damaged(path, f"its header makes no sense: {error}") from None
-    if metadata["format_version"] == "1" and checkpoint.settings.task in ("text", "lines"):
-        with suppress(LookupError, RuntimeError):  # an edit gave it weights of its own
-            return checkpoint.with_stock_reference()
-    return checkpoint
 
 
 def read_settings(path: Path) -> Settings:
     """From the header alone. They are not to be trusted until the whole file has been loaded."""
     try:
-        return _stored_settings(path, _read_metadata(path))
+        metadata = _read_metadata(path)
+        corpus = private.corpus_beside(path, json.loads(metadata["state"]))
+        return _stored_settings(path, metadata, corpus)
     except (OSError, *_NONSENSE):
         return load_checkpoint(path).settings  # which says what is wrong
 
@@ -157,25 +121,14 @@ def saved_step(path: Path) -> int:
         return 0
 
 
-def _stored_settings(path: Path, metadata: dict[str, str]) -> Settings:
+def _stored_settings(path: Path, metadata: dict[str, str], corpus: dict[str, Any]) -> Settings:
     stored, state = json.loads(metadata["settings"]), dict(json.loads(metadata["state"]))
-    stored = migrated(stored, int(metadata["format_version"]))
+    stored = migrated_settings(stored, int(metadata["format_version"]))
     try:
-        return Settings.from_values(stored | private.settings_beside(path, state))
+        return Settings.from_values(stored | private.settings_in(corpus))
     except UserError as error:
         problem = f"has settings that this code does not know, as from an edited model.py. {error}"
-        raise _of_other_code(path, state, problem) from None
-
-
-def check_sizes(checkpoint: Checkpoint, origin: Path) -> None:
-    """Refuse settings that would build a far larger model than the file can fill, before it is."""
-    claimed = least_parameters(checkpoint.settings, vocab_size(checkpoint.vocabulary))
-    held = sum(tensor.numel() for tensor in checkpoint.model.values())
-    if claimed > 2 * held + SMALL_MODEL:
-        problem = (
-            f"claims {claimed:,} parameters but holds {held:,}: it is damaged, or of other code."
-        )
-        raise _of_other_code(origin, checkpoint.state, problem)
+        raise of_other_code(path, state, problem) from None
 
 
 def checksum(metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
@@ -188,7 +141,7 @@ def checksum(metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
 
 
 def _first_not_finite(tensors: dict[str, Tensor]) -> str | None:
-    """A model may keep a mask of -inf. A weight of -inf would spoil the reference outputs."""
+    """A model may keep a mask of -inf. A weight of -inf would spoil the reference logits."""
     floats = ((name, t) for name, t in tensors.items() if t.is_floating_point() and t.numel())
     return next((name for name, tensor in floats if not tensor.max().isfinite()), None)
 

@@ -1,20 +1,36 @@
 """The code that made a run: kept in its folder as text, and compared with today's. None is run."""
 
 import itertools
+import json
 import os
+import platform
 import re
+import sys
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 
-from chargpt import model
+import torch
+
+from chargpt import __version__, model
+from chargpt.cli import shell_line
 from chargpt.errors import UserError
 from chargpt.files import write_atomically
-from chargpt.monitor.metrics import Record, read_records
-from chargpt.ownership import CODE, METRICS, Kept, all_kept, digest, is_ours, kept_at, read_starts
-from chargpt.storage.released import EARLIER, RELEASED
+from chargpt.ownership import (
+    CODE,
+    METRICS,
+    STARTS,
+    THREE_FILES,
+    Kept,
+    all_kept,
+    digest,
+    is_ours,
+    kept_at,
+    read_starts,
+)
+from chargpt.storage.metrics import Record, read_records
 
-THREE_FILES = ("model.py", "train.py", "sample.py")
 IMPORT = re.compile(rb"(?m)^[ \t]*(?:from|import)[ \t]+(\w+)")
 
 Code = Mapping[str, bytes]  # by path, from the folder of the three files
@@ -44,7 +60,7 @@ def digests(code: Code) -> dict[str, str]:
 
 def edited_files() -> list[str]:
     """Those of the three that are not as chargpt was released with them."""
-    return [name for name in THREE_FILES if digest(RUNNING[name]) not in (RELEASED[name], *EARLIER)]
+    return [name for name in THREE_FILES if digest(RUNNING[name]) != RELEASED[name]]
 
 
 def place_for_code(run: Path, taken: Collection[str] = ()) -> Record:
@@ -103,3 +119,40 @@ def refuse_stale_code() -> None:
             f"{' and '.join(names)} changed after chargpt was imported, so this run would not "
             "have the edit. Restart Python, or the notebook's kernel."
         )
+
+
+# The three files as they were released, by which a run knows that its code has been edited --------
+
+RELEASED = {
+    "model.py": "143181c4af2b376244b2cc9f4b1c8654305fe3b2b9b6b292e69592b9ba6ba320",
+    "train.py": "da4e7b7eafb707c41831865c5bae714599022585b414a69f574ea740049abef1",
+    "sample.py": "1845a31df8a28c077d8450e4c08fec0b22318985010910724de3796fc5c8d3d8",
+}
+
+
+# run.json: when a run was started or resumed, by what command, code and versions ------------------
+
+
+def note_start(
+    folder: Path, step: int, parameters: int | None = None, taken: Collection[str] = ()
+) -> str:
+    """Returns the name of the folder that has the code, which is none of those `taken`."""
+    path = folder / STARTS
+    if os.path.lexists(path) and not is_ours(path):
+        return ""  # the user's own, in a folder from before runs had this file
+    start: Record = {
+        "date": datetime.now().astimezone().isoformat(timespec="seconds"),
+        "step": step,
+        "command": shell_line(sys.orig_argv),
+        "versions": {
+            "chargpt": __version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+        },
+    }
+    start["code"] = place_for_code(folder, taken)
+    start |= {} if parameters is None else {"parameters": parameters}
+    write_atomically(path, json.dumps({"chargpt_starts": [*read_starts(folder), start]}, indent=2))
+    keep_code(folder / start["code"]["folder"])  # second, so that no copy is ever unaccounted for
+    return start["code"]["folder"]

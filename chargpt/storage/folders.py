@@ -1,17 +1,19 @@
 """Run folders: finding one, and claiming one so that no other run can write to it."""
 
 import itertools
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from filelock import FileLock, Timeout
 
+from chargpt.cli import command_line
 from chargpt.corpus.locations import BUILTIN
 from chargpt.errors import UserError
-from chargpt.files import BUNDLE, RUNS, command_line, reporting_write_errors
-from chargpt.monitor.metrics import read_records, series, without_glimpses
+from chargpt.files import BUNDLE, RUNS, Stage, reporting_write_errors
 from chargpt.ownership import (
     BEST,
     CODE,
@@ -30,10 +32,12 @@ from chargpt.ownership import (
     may_replace,
     refuse_to_replace_others,
 )
-from chargpt.staging import Stage
 from chargpt.storage.checkpoint import saved_step
 from chargpt.storage.code import intact_files, remove_empty_folders
+from chargpt.storage.metrics import read_records, series, without_rough
 from chargpt.training.processes import Group
+
+log = logging.getLogger(__name__)
 
 STARTER, STARTER_FILE = "builtin:starter", BUNDLE / "data" / "starter.safetensors"
 
@@ -104,7 +108,7 @@ def _saved_but_unscored(run: Path) -> bool:
     """Whether it was cut off before its first evaluation, so that its "best" is untrained."""
     if saved_step(run / BEST) or not saved_step(run / LAST):
         return False
-    scored = series(without_glimpses(read_records(run / METRICS)), "val_loss")
+    scored = series(without_rough(read_records(run / METRICS)), "val_loss")
     return [step for step, _ in scored] == [0]
 
 
@@ -169,7 +173,7 @@ def claim_folder(
         return claim(folder, made=not out_dir or is_overwriting(folder))
 
     with ExitStack() as stack:
-        yield group.on_leader(claim_first)
+        yield group.on_main(claim_first)
 
 
 def is_overwriting(folder: Path) -> bool:
@@ -261,3 +265,37 @@ def _new_folder(name: str) -> Path:
 
 def _unwritable(folder: Path, error: OSError) -> UserError:
     return UserError(f"Can't write to {folder}: {error.strerror}. Pass another --out-dir.")
+
+
+# A folder that is being written to, wherever that has been moved ----------------------------------
+
+
+class Place:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        with reporting_write_errors(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        self._identity = folder.stat()
+
+    def follow(self) -> bool:
+        """Returns whether the folder was gone. One that was renamed is found by its open lock."""
+        if self._is_it(self.folder):
+            return False
+        held = (Path(file.path).parent for file in psutil.Process().open_files())
+        if found := next(filter(self._is_it, held), None):
+            log.warning(f"{self.folder} has become {found}. The work goes on there.")
+            self.folder = found
+        elif self.folder.is_dir():  # a network drive may number its folders anew
+            self._identity = self.folder.stat()
+            return False
+        else:
+            log.warning(f"{self.folder} is gone, so it is made again.")
+            with reporting_write_errors(self.folder):
+                self.folder.mkdir(parents=True)
+            self._identity = self.folder.stat()
+        return True
+
+    def _is_it(self, folder: Path) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(folder.stat(), self._identity)
+        return False

@@ -57,18 +57,18 @@ def to_json(fingerprint: str, settings: Settings, data: Mapping[str, Tensor]) ->
     return json.dumps(document, indent=2) + "\n"
 
 
-def settings_beside(checkpoint: Path, state: Mapping[str, Any]) -> dict[str, Any]:
-    kept = _beside(checkpoint, state).get("settings", {})
+def settings_in(corpus: dict[str, Any]) -> dict[str, Any]:
+    kept = corpus.get("settings", {})
     return {name: kept[name] for name in SETTINGS if name in kept}
 
 
-def hashes_beside(checkpoint: Path, state: Mapping[str, Any]) -> dict[str, Tensor]:
-    kept = _beside(checkpoint, state).get("hashes", {})
+def hashes_in(corpus: dict[str, Any]) -> dict[str, Tensor]:
+    kept = corpus.get("hashes", {})
     arrays = {name: np.frombuffer(base64.b64decode(text), "<i8") for name, text in kept.items()}
     return {name: torch.from_numpy(array.astype(np.int64)) for name, array in arrays.items()}
 
 
-def _beside(checkpoint: Path, state: Mapping[str, Any]) -> dict[str, Any]:
+def corpus_beside(checkpoint: Path, state: Mapping[str, Any]) -> dict[str, Any]:
     """Nothing if it is gone, damaged, or of another corpus."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         document = json.loads(checkpoint.resolve().with_name(CORPUS).read_bytes())

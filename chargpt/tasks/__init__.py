@@ -3,11 +3,12 @@
 from contextlib import suppress
 from functools import partial
 
-from chargpt.compat.format2_files import with_its_own_files
 from chargpt.corpus.reading import taking_best_guesses
+from chargpt.corpus.tokenizers import Vocabulary
 from chargpt.errors import UserError
+from chargpt.migrations.corpora import as_it_began, with_its_own_files
 from chargpt.settings import Settings
-from chargpt.tasks.base import Task, Vocabulary
+from chargpt.tasks.base import Task
 from chargpt.tasks.lines import LinesTask
 from chargpt.tasks.pairs import PairsTask
 from chargpt.tasks.points import PointsTask
@@ -21,12 +22,16 @@ TASKS: dict[str, type[Task]] = {
 }
 
 
+def task_class(settings: Settings) -> type[Task]:
+    return as_it_began(TASKS[settings.task], settings)
+
+
 def load_task(settings: Settings, known: Vocabulary | None = None, fingerprint: str = "") -> Task:
     """Read the data. Tokens in `known` keep their ids, and any others follow them.
 
     `fingerprint` is that of a stored run's data.
     """
-    load = partial(TASKS[settings.task], settings, known or {})
+    load = partial(task_class(settings), settings, known or {})
     if not fingerprint:
         return load()
     # The run may have begun on a guess that would now be refused. Its fingerprint vouches for that.

@@ -5,42 +5,62 @@ import json
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
-from chargpt.compat.old_tasks import as_it_began
-from chargpt.corpus.baselines import ngram_losses
-from chargpt.corpus.batches import IGNORE, Batch, Ids, Item, one_place_on, spread
-from chargpt.corpus.copying import MOST_CORPUS_TOKENS, CopyFinder
+from chargpt.corpus.batches import IGNORE, Batch, Ids, Item, Span, evenly_spaced
+from chargpt.corpus.copies import (
+    MOST_CORPUS_TOKENS,
+    CopyFinder,
+    Overlap,
+    find_stored_copies,
+    size_of,
+    stored_hashes,
+)
 from chargpt.corpus.dataset import Dataset
-from chargpt.corpus.encoded import CodedText
-from chargpt.corpus.overlap import Overlap, find_stored_copies, size_of, stored_hashes
-from chargpt.corpus.splits import Span
-from chargpt.corpus.tokenizers import MissingTokenizer, Tokenizer
-from chargpt.corpus.vocabularies import TOKENIZERS
+from chargpt.corpus.stream import CodedText
+from chargpt.corpus.tokenizers import TOKENIZERS, MissingTokenizer, Tokenizer, Vocabulary
 from chargpt.errors import UserError
 from chargpt.inference.scoring import Tally
 from chargpt.model import GPT, GPTConfig
 from chargpt.settings import Settings
-from chargpt.tasks.counting import count_parameters
-from chargpt.training.losses import count_targets, token_loss
+from chargpt.training.optimizers import MakeOptimizer
+from chargpt.training.train_state import Loss, TrainState, count_targets, token_loss
 
 log = logging.getLogger(__name__)
 
-Vocabulary = dict[str, Tokenizer]  # "target" is what the model predicts; pairs add "source"
+
 MOST_HASHES = 50_000
 SPLIT_SEED = 0  # not the run's seed: runs that are compared must hold out the same items
 
 
+GetBatch = Callable[["Task", int, float], Batch]  # from a step and the run's progress
+
+
+class Recipe(NamedTuple):
+    """What train.py hands to the package, so that its code is what runs, edits and all."""
+
+    optimizers: Mapping[str, MakeOptimizer]
+    get_batch: GetBatch
+    get_loss: Loss
+    train_step: Callable[[TrainState, Batch, Loss, float], Tensor]
+    evaluate: Callable[[TrainState, Iterable[Batch], Loss], float]
+
+
 class Task(ABC):
+    """One kind of data, with its model, batches, loss, metrics and samples."""
+
     data_hint = "with a text file or a folder"
     unit = "chars"  # what the speed is counted in
+    has_tokens = True  # and so files, bits and a perplexity
     dataset_class = Dataset
 
     vocabulary: Vocabulary
@@ -48,22 +68,20 @@ class Task(ABC):
     summary: str  # the data in one line
     longest: int  # positions in the longest example
     validation_size: int  # targets in the whole validation split
-    mark_id: int | None = None  # in a list, the id that starts an item and ends it
     training_size = 0  # and in the training split; 0 where they are not counted
+    eos_id: int | None = None  # in a list, it ends an item and is the BOS of the next
+    mean_item_length = 0.0  # in a list
     examples: float = math.inf  # in one pass over the training split
     held_out_size, held_out_unit = 0, "items"  # of the validation split, with its copies
     left_out: Sequence[Span] = ()  # those copies of training text, which are not scored
     seen = False  # so little of the split is new to the model that all of it is scored
-
-    def __new__(cls, settings: Settings | None = None, *_: Any, **__: Any) -> Self:
-        return super().__new__(as_it_began(cls, settings))
 
     def __init__(self, settings: Settings, known: Vocabulary) -> None:
         self.settings = settings
 
     def with_settings(self, settings: Settings) -> Self:
         """A task for another model, batch or budget, without reading the files again."""
-        task = copy(self)
+        task = self._copy()
         task._take(settings)
         return task
 
@@ -71,13 +89,13 @@ class Task(ABC):
     def steps_per_pass(self) -> float:
         return self.examples / self.settings.examples_per_step
 
-    def rows(self, step: int, progress: float) -> Tensor:
+    def objective(self, recipe: Recipe) -> tuple[GetBatch, Loss]:
+        """How its batches and its training loss are made. For a GPT, train.py says that."""
+        return recipe.get_batch, recipe.get_loss
+
+    def windows(self, step: int, progress: float) -> Tensor:
         """[B, T + 1]: a whole step's texts, for a GPT. Short ones are padded with IGNORE."""
         raise UserError(f"Task {self.settings.task} has no windows of text.")
-
-    def batch(self, step: int, progress: float) -> Batch:
-        """A whole step's examples."""
-        return one_place_on(self.rows(step, progress))
 
     @abstractmethod
     def validation(self, most: int = 0) -> Iterator[Batch]:
@@ -90,6 +108,10 @@ class Task(ABC):
     def sample(self, model: Any) -> str | None:
         return None
 
+    def longer_sample(self, model: Any) -> tuple[str, str]:
+        """For the end of a planned run: a sample, and a sentence on how much of it is copied."""
+        raise UserError(f"Task {self.settings.task} is not for a GPT.")
+
     def final_metrics(self, model: Any) -> dict[str, float]:
         return {}
 
@@ -101,7 +123,7 @@ class Task(ABC):
         """For a GPT: each passage or item of the validation split."""
         raise UserError(f"Task {self.settings.task} is not for a GPT.")
 
-    def keepsakes(self) -> dict[str, Tensor]:
+    def checkpoint_data(self) -> dict[str, Tensor]:
         """What a checkpoint must hold of the data, besides its vocabulary."""
         return {
             "left_out": torch.tensor(self.left_out, dtype=torch.int64).view(-1, 2),
@@ -124,11 +146,6 @@ class Task(ABC):
         return count_parameters(lambda: cls.build_model(settings, blank))
 
     @staticmethod
-    def trial_inputs(settings: Settings, vocabulary: Vocabulary) -> tuple[Tensor, ...]:
-        """Arguments for the model that hold nothing of the data."""
-        return (trial_ids(settings, vocabulary["target"]),)
-
-    @staticmethod
     def loss(outputs: Tensor, targets: Tensor) -> Tensor:
         return token_loss(outputs, targets)
 
@@ -139,7 +156,7 @@ class Task(ABC):
 
     @cached_property
     def baselines(self) -> dict[str, float]:
-        """That, and the losses of counting single tokens and pairs."""
+        """That, and the unigram and bigram baselines."""
         counted = (
             ngram_losses(*self.target_ids(MOST_CORPUS_TOKENS), self.vocab_size)
             if self.vocabulary
@@ -156,7 +173,7 @@ class Task(ABC):
         """Of the targets in the validation split."""
         if not self.vocabulary or self.vocabulary["target"].kind == "char":
             return 1.0
-        tally = Tally(self.vocabulary["target"], self.mark_id)
+        tally = Tally(self.vocabulary["target"], self.eos_id)
         tokens = sum(count_targets(targets) for _, targets in tally.counting(self.validation()))
         return max(1, tally.characters) / tokens
 
@@ -165,7 +182,7 @@ class Task(ABC):
         """The files of `data`, and then those of `val_data` if it has any."""
         if not settings.data:
             raise UserError(f"This config has no corpus of its own. Pass --data {cls.data_hint}.")
-        return as_it_began(cls, settings)._open(settings)
+        return cls._open(settings)
 
     @classmethod
     def _open(cls, settings: Settings) -> list[Dataset]:
@@ -195,6 +212,14 @@ class Task(ABC):
     def training_text(self) -> CodedText:
         return CodedText.of("")
 
+    def texts_to_recite(self, most: int) -> tuple[list[str], list[str]]:
+        """About `most` characters of the training split, and any held-out items to judge by."""
+        return list(self.training_text().passages(most)), []
+
+    def in_words(self) -> str:
+        """For a page that others read: how much there is, and nothing of what."""
+        return f"a text of {round(self.training_size * self.characters_per_token):,} characters"
+
     def overlap_with(self, trained: "Task") -> Overlap:
         """What of the validation split is in the training split of that task, or of this."""
         return Overlap([], 0.0)
@@ -212,13 +237,13 @@ class Task(ABC):
         return {"text_hashes": hashes, "text_hashes_one_in": torch.tensor([one_in])}
 
     def leaving_out(self, copies: Sequence[Span], seen: bool = False) -> Self:
-        task = copy(self)
+        task = self._copy()
         task.left_out, task.seen = copies, seen
         if copies:
             task._drop(copies)
         return task
 
-    @property
+    @cached_property
     def held_out(self) -> dict[str, Any]:
         """For the log. Two losses are of the same text if their digests are equal."""
         return {
@@ -228,6 +253,11 @@ class Task(ABC):
             "unit": self.held_out_unit,
             "seen": self.seen,
         }
+
+    def _copy(self) -> Self:
+        task = copy(self)
+        vars(task).pop("held_out", None)
+        return task
 
     def _drop(self, copies: Sequence[Span]) -> None:
         raise UserError(f"Task {self.settings.task} has no text to leave out.")
@@ -282,7 +312,7 @@ class Task(ABC):
         return shuffled[held:], shuffled[:held]
 
     def _subset(self, items: list[Item], most: int) -> list[Item]:
-        return spread(items, len(items) * most // self.validation_size) if most else items
+        return evenly_spaced(items, len(items) * most // self.validation_size) if most else items
 
 
 def stored_copies(kept: dict[str, Tensor], text: CodedText) -> Overlap:
@@ -298,14 +328,59 @@ def vocab_size(vocabulary: Vocabulary) -> int:
     return vocabulary["target"].vocab_size if vocabulary else 0
 
 
-def trial_ids(settings: Settings, tokenizer: Tokenizer) -> Tensor:
-    shape = (1, settings.block_size)
-    return torch.from_numpy(np.random.default_rng(0).integers(tokenizer.vocab_size, size=shape))
-
-
 def grow(known: Tokenizer | None, kind: str, tokens: Iterable[str]) -> Tokenizer:
     return (known or TOKENIZERS[kind]([])).extended(tokens)
 
 
 def fingerprint_of(items: Sequence[Any]) -> str:
     return hashlib.sha256(json.dumps(items).encode()).hexdigest()
+
+
+# Counting a model's parameters by building it with no memory, since it may be too large -----------
+
+
+def count_parameters(build: Callable[[], nn.Module]) -> int:
+    """If the model can't be built without values, the count is of those made until then."""
+    made: list[Tensor] = []
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.device("meta"),
+        _SkipInitialisation(),
+        register_module_parameter_registration_hook(lambda _, __, weight: made.append(weight)),
+    ):
+        try:
+            made[:] = build().parameters()
+        except RuntimeError:  # it reads a value, or one of its sizes overflows
+            made[:] = set(made)
+    return sum(weight.numel() for weight in made)
+
+
+class _SkipInitialisation(TorchFunctionMode):
+    """On the meta device these import torch's compiler, which takes seconds. None sets a shape."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            return kwargs["tensor"]
+        if func is torch.randn:
+            return torch.empty(*args or [kwargs["size"]])
+        if func in (Tensor.mul, Tensor.mul_) and isinstance(args[1], int | float):
+            return args[0]
+        return func(*args, **kwargs)
+
+
+# The loss that counting alone reaches: what a model has to beat -----------------------------------
+
+
+def ngram_losses(train: np.ndarray, validation: np.ndarray, vocab_size: int) -> dict[str, float]:
+    """Counted on the training ids, with one pseudo-count, and scored on the validation ids."""
+    train, validation = train.astype(np.int64), validation.astype(np.int64)
+    counts = np.bincount(train, minlength=vocab_size)
+    unigram = (counts + 1) / (len(train) + vocab_size)
+    pairs, pair_counts = np.unique(train[:-1] * vocab_size + train[1:], return_counts=True)
+    before, after = validation[:-1], validation[1:]
+    wanted = before * vocab_size + after
+    found = np.searchsorted(pairs, wanted).clip(max=len(pairs) - 1)
+    seen = np.where(pairs[found] == wanted, pair_counts[found], 0)
+    bigram = (seen + unigram[after]) / (counts[before] + 1)
+    return {"unigram": -np.log(unigram[after]).mean(), "bigram": -np.log(bigram).mean()}

@@ -14,15 +14,13 @@ from chargpt.corpus.batches import (
     Batch,
     Epochs,
     Ids,
+    Span,
     in_groups,
     next_token_batch,
     pad,
     scoring_windows,
 )
-from chargpt.corpus.dataset import Dataset
-from chargpt.corpus.encoded import CodedText
-from chargpt.corpus.items import EncodedItems, Parts, boundary_of, item_tokenizer
-from chargpt.corpus.overlap import (
+from chargpt.corpus.copies import (
     Overlap,
     alike_items,
     find_copies,
@@ -30,14 +28,18 @@ from chargpt.corpus.overlap import (
     mostly_covered,
     outside,
 )
-from chargpt.corpus.splits import Span
+from chargpt.corpus.dataset import Dataset
+from chargpt.corpus.items import EncodedItems, Parts, eos_id_of, item_tokenizer
+from chargpt.corpus.stream import CodedText
+from chargpt.corpus.tokenizers import Vocabulary
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text
 from chargpt.model import GPT
 from chargpt.settings import Settings
-from chargpt.tasks.base import Task, Vocabulary, fingerprint_of, stored_copies
+from chargpt.tasks.base import Task, fingerprint_of, stored_copies
 
 SHORT_ITEM = 256  # an evaluation samples this many characters of an item, whatever sample_tokens is
+SHOWN_ITEMS, SHOWN_TOKENS, LONGEST_SHOWN = 20, 600, 2048  # in a longer sample
 
 
 def item_hashes(items: Iterable[str]) -> Tensor:
@@ -64,12 +66,12 @@ class LinesTask(Task):
         self.tokenizer = item_tokenizer(
             known.get("target"), settings.tokenizer, settings.vocab_size, self.train_items, items
         )
-        self.vocabulary, self.mark = {"target": self.tokenizer}, boundary_of(self.tokenizer)
-        self.mark_id = self.tokenizer.ids[self.mark]
+        self.vocabulary, self.eos_id = {"target": self.tokenizer}, eos_id_of(self.tokenizer)
         self._train, self._val = (EncodedItems(split, self.tokenizer) for split in self._splits)
         self._lengths = np.concatenate((self._train.lengths, self._val.lengths))
-        self.longest_item = int(self._lengths.max())  # in tokens, with its end mark
+        self.longest_item = int(self._lengths.max())  # in tokens, with its EOS
         self.training_size, self.validation_size = len(self._train.ids) - 1, len(self._val.ids) - 1
+        self.mean_item_length = self.training_size / len(self.train_items)
         self._take(settings)
 
     def _take(self, settings: Settings) -> None:
@@ -86,7 +88,7 @@ class LinesTask(Task):
                 f"; {too_long:,} too long for block_size {settings.block_size}, and learnt in parts"
             )
 
-    def rows(self, step: int, progress: float) -> Tensor:
+    def windows(self, step: int, progress: float) -> Tensor:
         size = self.settings.examples_per_step
         numbers = self.epochs.take(step * size, size)
         return pad(self._parts.take(numbers, (self.settings.seed, step)), IGNORE)
@@ -102,6 +104,12 @@ class LinesTask(Task):
         length = min(self.longest_item, max(self.settings.sample_tokens, least))
         return self.shown(self.sample_items(model, count, length))
 
+    def longer_sample(self, model: GPT) -> tuple[str, str]:
+        count = max(2, min(SHOWN_ITEMS, int(SHOWN_TOKENS / self.mean_item_length)))
+        items = self.sample_items(model, count, min(self.longest_item, LONGEST_SHOWN))
+        copied = sum(self.copy_finder().wholly_copied(items))
+        return self.shown(items), f"{copied} of these {count} are copied from the training items."
+
     def sample_items(self, model: GPT, count: int, length: int) -> list[str]:
         steps = stream_text(
             model,
@@ -111,7 +119,7 @@ class LinesTask(Task):
             Sampling(),
             num_samples=count,
             seed=self.settings.seed,
-            mark=self.mark_id,
+            eos_id=self.eos_id,
         )
         return joined(steps)
 
@@ -128,8 +136,8 @@ class LinesTask(Task):
     def read_out(dataset: Dataset) -> Iterator[str]:
         return (f"{item}\n" for item in dataset.items())
 
-    def keepsakes(self) -> dict[str, Tensor]:
-        return super().keepsakes() | {
+    def checkpoint_data(self) -> dict[str, Tensor]:
+        return super().checkpoint_data() | {
             "item_hashes": self._hashes,
             "held_out_hashes": self._held_out_hashes,
             "longest_item": torch.tensor([self.longest_item]),
@@ -138,6 +146,12 @@ class LinesTask(Task):
 
     def training_text(self) -> CodedText:
         return CodedText.of("\n".join(self.train_items))
+
+    def texts_to_recite(self, most: int) -> tuple[list[str], list[str]]:
+        return self.train_items[: max(1, int(most / self.mean_item_length))], self.val_items
+
+    def in_words(self) -> str:
+        return f"a list of {len(self.train_items):,} items"
 
     def overlap_with(self, trained: Task) -> Overlap:
         lines = trained._known_items() or "".join(trained.training_text().passages()).split("\n")

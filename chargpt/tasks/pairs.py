@@ -1,6 +1,8 @@
 """Source-target pairs, for the encoder-decoder."""
 
+import datetime
 import logging
+import random
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,34 +12,29 @@ from torch import Tensor
 
 from chargpt.architectures.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
 from chargpt.corpus.batches import (
-    END,
+    EOS,
     IGNORE,
     SCORING_TOKENS,
     Batch,
     Epochs,
+    Span,
+    evenly_spaced,
     in_groups,
     pair_batch,
-    spread,
 )
+from chargpt.corpus.copies import Overlap, alike_items, item_overlap, outside
 from chargpt.corpus.dataset import Dataset
-from chargpt.corpus.dates import DATES, date_pairs
-from chargpt.corpus.overlap import Overlap, alike_items, item_overlap, outside
 from chargpt.corpus.readers.source import Pair
-from chargpt.corpus.splits import Span
-from chargpt.corpus.vocabularies import TOKENIZERS
+from chargpt.corpus.tokenizers import TOKENIZERS, Vocabulary
 from chargpt.errors import UserError
 from chargpt.inference.beam import translate_ids
 from chargpt.inference.scoring import error_rates
 from chargpt.settings import Settings
-from chargpt.tasks.base import (
-    Task,
-    Vocabulary,
-    fingerprint_of,
-    grow,
-    trial_ids,
-)
+from chargpt.tasks.base import GetBatch, Recipe, Task, fingerprint_of, grow
+from chargpt.training.train_state import Loss
 
 log = logging.getLogger(__name__)
+
 
 FINAL_PAIRS = 1000  # translated when training ends; `chargpt eval` does them all
 
@@ -105,7 +102,7 @@ class PairsTask(Task):
         for side, kind in (("source", settings.tokenizer), ("target", settings.target_tokenizer)):
             split = TOKENIZERS[kind]([]).split
             tokens = {token for pair in pairs for token in split(getattr(pair, side))}
-            self.vocabulary[side] = grow(known.get(side), kind, {"", *tokens})  # "" is END
+            self.vocabulary[side] = grow(known.get(side), kind, {"", *tokens})  # "" is EOS
 
         def group_of(pair: Pair) -> str:
             """A date is held out in every spelling; other sources with all of their targets."""
@@ -129,7 +126,10 @@ class PairsTask(Task):
             f"{pairs[0].target[:40]!r}"
         )
 
-    def batch(self, step: int, progress: float) -> Batch:
+    def objective(self, recipe: Recipe) -> tuple[GetBatch, Loss]:
+        return lambda _, step, __: self.batch(step), recipe.get_loss
+
+    def batch(self, step: int) -> Batch:
         chosen = self.epochs.take_similar(step, self.settings.examples_per_step, self._lengths)
         return pair_batch([self._encoded[index] for index in chosen])
 
@@ -147,12 +147,12 @@ class PairsTask(Task):
 
     def final_metrics(self, model: EncoderDecoder) -> dict[str, float]:
         share = len(self._val_groups) * FINAL_PAIRS // len(self.val_pairs)
-        pairs = [pair for group in spread(self._val_groups, share) for pair in group]
+        pairs = [pair for group in evenly_spaced(self._val_groups, share) for pair in group]
         return translation_errors(model, pairs, self.vocabulary)
 
     def target_ids(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         train, validation = (
-            np.array([END, *(i for _, target in pairs for i in (*target, END))][:most])
+            np.array([EOS, *(i for _, target in pairs for i in (*target, EOS))][:most])
             for pairs in (self._encoded, _encode(self.val_pairs, self.vocabulary))
         )
         return train, validation
@@ -191,6 +191,45 @@ class PairsTask(Task):
         }
         return EncoderDecoder(settings.model_config(EncoderDecoderConfig, **sizes))
 
-    @staticmethod
-    def trial_inputs(settings: Settings, vocabulary: Vocabulary) -> tuple[Tensor, ...]:
-        return trial_ids(settings, vocabulary["source"]), trial_ids(settings, vocabulary["target"])
+
+# A generated task that is easy to judge by eye: dates in many spellings, to ISO form --------------
+
+DATES = "builtin:dates"
+FIRST_DAY, LAST_DAY = datetime.date(1900, 1, 1), datetime.date(2099, 12, 31)
+DATE_COUNT, SPELLINGS_PER_DATE = 20_000, 2
+# Written out, because strftime's names follow the locale.
+MONTHS = (
+    "January", "February", "March", "April", "May", "June",
+    "July", "August", "September", "October", "November", "December",
+)  # fmt: skip
+WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+
+
+def spellings(date: datetime.date) -> list[str]:
+    year, day = date.year, date.day
+    month, weekday = MONTHS[date.month - 1], WEEKDAYS[date.weekday()]
+    ordinal = f"{day}{'th' if 10 < day < 14 else {1: 'st', 2: 'nd', 3: 'rd'}.get(day % 10, 'th')}"
+    return [
+        f"{month} {day}, {year}",
+        f"{day} {month} {year}",
+        f"{month[:3]} {day}, {year}",
+        f"{day} {month[:3].lower()} {year}",
+        f"{day:02}-{month[:3].upper()}-{year}",
+        f"{month} {ordinal}, {year}",
+        f"the {ordinal} of {month} {year}",
+        f"{weekday}, {month} {day}, {year}",
+        f"{weekday[:3]} {day} {month[:3]} {year}",
+        f"{date.month}/{day}/{year}",  # slashes put the month first, dots the day
+        f"{day:02}.{date.month:02}.{year}",
+        f"{year}/{date.month}/{day}",
+    ]
+
+
+def date_pairs() -> list[Pair]:
+    generator = random.Random(0)
+    days = generator.sample(range(FIRST_DAY.toordinal(), LAST_DAY.toordinal() + 1), DATE_COUNT)
+    return [
+        Pair(spelling, date.isoformat())
+        for date in map(datetime.date.fromordinal, days)
+        for spelling in generator.sample(spellings(date), SPELLINGS_PER_DATE)
+    ]

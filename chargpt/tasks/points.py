@@ -10,9 +10,11 @@ from torch import Tensor
 
 from chargpt.architectures.pointwise import TokenTransformer
 from chargpt.corpus.batches import Batch
+from chargpt.corpus.tokenizers import Vocabulary
 from chargpt.model import LayerConfig
 from chargpt.settings import Settings
-from chargpt.tasks.base import Task, Vocabulary
+from chargpt.tasks.base import GetBatch, Recipe, Task
+from chargpt.training.train_state import Loss
 
 DIMENSIONS = 3
 VALIDATION_BATCHES, VALIDATION_SETS = 4, 256
@@ -22,7 +24,7 @@ NOT_SHARED = {"n_embd", "n_head", "n_layer", "token_shift"}  # which TokenTransf
 class PointsTask(Task):
     """Sets have 1 to block_size points. Padding's targets are NaN, which the loss leaves out."""
 
-    unit = "sets"
+    unit, has_tokens = "sets", False
 
     def __init__(self, settings: Settings, known: Vocabulary) -> None:
         super().__init__(settings, known)
@@ -30,7 +32,10 @@ class PointsTask(Task):
         self.validation_size = VALIDATION_BATCHES * VALIDATION_SETS
         self.summary = f"sets of 1 to {settings.block_size} points in {DIMENSIONS} dimensions"
 
-    def batch(self, step: int, progress: float) -> Batch:
+    def objective(self, recipe: Recipe) -> tuple[GetBatch, Loss]:
+        return lambda _, step, __: self.batch(step), self.loss
+
+    def batch(self, step: int) -> Batch:
         return self._sets(self.settings.examples_per_step, [1, self.settings.seed, step])
 
     def validation(self, most: int = 0) -> Iterator[Batch]:
@@ -51,11 +56,6 @@ class PointsTask(Task):
             settings.n_layer,
             **{name: getattr(settings, name) for name in shared},
         )
-
-    @staticmethod
-    def trial_inputs(settings: Settings, vocabulary: Vocabulary) -> tuple[Tensor, ...]:
-        points = np.random.default_rng(0).standard_normal((1, settings.block_size, DIMENSIONS))
-        return (torch.tensor(points).float(),)
 
     @staticmethod
     def loss(outputs: Tensor, targets: Tensor) -> Tensor:

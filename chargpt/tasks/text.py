@@ -11,26 +11,28 @@ from chargpt.corpus.batches import (
     SCORING_TOKENS,
     Batch,
     Ids,
+    Span,
     Windows,
+    divided,
     in_groups,
     next_token_batch,
     scoring_windows,
+    spread_documents,
+    spread_passages,
 )
-from chargpt.corpus.copying import MOST_CORPUS_TOKENS
+from chargpt.corpus.copies import MOST_CORPUS_TOKENS, Overlap, find_copies, within
 from chargpt.corpus.dataset import Dataset
-from chargpt.corpus.encoded import CodedText
 from chargpt.corpus.locations import describe
-from chargpt.corpus.overlap import Overlap, find_copies, within
-from chargpt.corpus.splits import Span, divided, spread_documents, spread_passages
-from chargpt.corpus.stream import Stream, load_stream
-from chargpt.corpus.tokenizers import Tokenizer
-from chargpt.corpus.vocabularies import TOKENIZERS
+from chargpt.corpus.stream import CodedText, Stream, load_stream
+from chargpt.corpus.tokenizers import TOKENIZERS, Tokenizer, Vocabulary
 from chargpt.errors import UserError
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text
 from chargpt.model import GPT
 from chargpt.settings import Settings
-from chargpt.tasks.base import Task, Vocabulary, fingerprint_of, stored_copies
+from chargpt.tasks.base import Task, fingerprint_of, stored_copies
+
+LONGER_SAMPLE = 400  # tokens
 
 
 class TextTask(Task):
@@ -60,17 +62,17 @@ class TextTask(Task):
         if other_split:
             self._encode()
         self._check_length()
-        self.windows = Windows(self.train_ids, settings.block_size, settings.seed)
-        self.examples, self.training_size = self.windows.epochs.count, len(self.train_ids)
+        self._windows = Windows(self.train_ids, settings.block_size, settings.seed)
+        self.examples, self.training_size = self._windows.epochs.count, len(self.train_ids)
         self.longest, self.validation_size = settings.block_size, len(self.val_ids) - 1
         self.summary = (
             f"{len(self.train_ids) + len(self.val_ids):,} {self.tokenizer.unit}s "
             f"({len(self.train_ids):,} to train on, {len(self.val_ids):,} to validate)"
         )
 
-    def rows(self, step: int, progress: float) -> Tensor:
+    def windows(self, step: int, progress: float) -> Tensor:
         size, block_size = self.settings.examples_per_step, self.settings.block_size
-        rows = torch.from_numpy(self.windows.take(step * size, size).astype(np.int64))
+        rows = torch.from_numpy(self._windows.take(step * size, size).astype(np.int64))
         if progress < self.settings.short_context_fraction and block_size % 4 == 0:
             # Early on the model uses little context, and attention over less costs less.
             return rows.unfold(1, block_size // 4 + 1, block_size // 4).flatten(0, 1)
@@ -84,9 +86,14 @@ class TextTask(Task):
     def passage(self, tokens: int) -> Batch:
         return next(self.validation())  # not a subset, whose windows don't follow one another
 
-    def sample(self, model: GPT) -> str:
-        length, seed = self.settings.sample_tokens, self.settings.seed
+    def sample(self, model: GPT, length: int = 0) -> str:
+        length, seed = length or self.settings.sample_tokens, self.settings.seed
         return joined(stream_text(model, self.tokenizer, "", length, Sampling(), seed=seed))[0]
+
+    def longer_sample(self, model: GPT) -> tuple[str, str]:
+        text = self.sample(model, LONGER_SAMPLE)
+        share = self.copy_finder().share([text])
+        return text, f"{share:.0%} of this sample is copied from the training text."
 
     def target_ids(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         return self.train_ids[:most], self.val_ids[:most]

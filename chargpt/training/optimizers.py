@@ -6,9 +6,8 @@ first hundred steps. Its functional AdamW does not.
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,24 +25,6 @@ NGRAM_LR_SCALE = 6.0
 NUMBER = "/number"  # ends the name of a plain number that is saved as a tensor
 
 
-@dataclass(frozen=True, kw_only=True)
-class OptimizerConfig(OptimizerSettings):
-    """A run's optimizer settings, with three defaults that are safer for an unknown model."""
-
-    optimizer: Literal["muon", "adamw"] = "adamw"
-    learning_rate: float = 1e-3
-    weight_decay: float = 0.0
-
-    def __post_init__(self) -> None:
-        name = self.optimizer.lower() if isinstance(self.optimizer, str) else None
-        if name not in BUILT_IN:
-            raise UserError(
-                f"There is no optimizer {self.optimizer!r}. Name {' or '.join(BUILT_IN)}, or pass "
-                "one of torch's, such as torch.optim.SGD(model.parameters(), lr=0.1)."
-            )
-        object.__setattr__(self, "optimizer", name)
-
-
 def orthogonalise(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """[N, rows, columns]: roughly the nearest orthogonal matrix to each."""
     x = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
@@ -57,7 +38,9 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tenso
 
 
 class Optimizer:
-    """AdamW for everything, or Muon for the hidden matrices and AdamW for the rest."""
+    """Each kind of weight has its own rate and decay. All but the hidden matrices take AdamW."""
+
+    matrix_rule = "adamw"
 
     def __init__(
         self, model: nn.Module, config: OptimizerSettings, dtype: torch.dtype = torch.float32
@@ -79,9 +62,9 @@ class Optimizer:
                 key = "adamw", NGRAM_LR_SCALE, config.ngram_weight_decay
             elif parameter in tables:
                 key = "adamw", config.embedding_lr_scale, 0.0
-            elif name.endswith(".shift"):
+            elif name.endswith(("attention.shift.weight", "feed_forward.shift.weight")):
                 key = "adamw", SHIFT_LR_SCALE, 0.0
-            elif parameter in stacked and config.optimizer == "muon":
+            elif parameter in stacked and self.matrix_rule == "muon":
                 key = "muon", config.muon_lr_scale, config.weight_decay
             else:
                 key = "adamw", 1.0, config.weight_decay if parameter.ndim > 1 else 0.0
@@ -98,12 +81,9 @@ class Optimizer:
             for parameter in group["params"]:
                 state = self.state[parameter] = {"momentum": torch.zeros_like(parameter)}
                 if group["rule"] == "adamw":
-                    state |= {
-                        "square": torch.zeros_like(parameter),
-                        "step": parameter.new_zeros(
-                            (), dtype=torch.float32
-                        ),  # bfloat16 stops at 256
-                    }
+                    state["square"] = torch.zeros_like(parameter)
+                    # In float32, since bfloat16 stops counting at 256.
+                    state["step"] = parameter.new_zeros((), dtype=torch.float32)
 
     def zero_grad(self) -> None:
         for parameter in self.names:
@@ -178,8 +158,17 @@ class Optimizer:
             tensor.copy_(saved.get(name, tensor))
 
 
+class AdamW(Optimizer):
+    """AdamW for every weight."""
+
+
+class Muon(Optimizer):
+    """Muon for the hidden matrices: it steps along their momentum, made orthogonal."""
+
+    matrix_rule = "muon"
+
+
 MakeOptimizer = Callable[[nn.Module, OptimizerSettings, torch.dtype], Optimizer]
-BUILT_IN: Mapping[str, MakeOptimizer] = {"muon": Optimizer, "adamw": Optimizer}
 
 
 def choose_optimizer(name: str, table: Mapping[str, MakeOptimizer]) -> MakeOptimizer:
@@ -189,11 +178,6 @@ def choose_optimizer(name: str, table: Mapping[str, MakeOptimizer]) -> MakeOptim
             "of OPTIMIZERS in train.py."
         )
     make: Any = table[name]
-    if make is Optimizer and name not in BUILT_IN:
-        raise UserError(
-            f"In train.py, `Optimizer` is only {' and '.join(BUILT_IN)}. For {name}, write "
-            "from_torch(...) with its class."
-        )
     is_torchs = isinstance(make, type) and issubclass(make, torch.optim.Optimizer)
     return from_torch(make) if is_torchs else make
 
@@ -270,29 +254,3 @@ class TorchOptimizer(Optimizer):
                 value = tensor.item() if key.endswith(NUMBER) else tensor
                 state[places[owner]][key.removesuffix(NUMBER)] = value
         self.theirs.load_state_dict(self.theirs.state_dict() | {"state": state})
-
-
-class BorrowedOptimizer:
-    """One of torch's optimizers, stepping as ours does. Its own rates are the peak ones."""
-
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        theirs = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-        if theirs.isdisjoint(model.parameters()):
-            raise UserError("The optimizer has none of this model's parameters. Give it those.")
-        self.optimizer = optimizer
-        self.found_inf: Tensor | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "optimizer"), name)
-
-    def step(self, lr_factor: float = 1.0) -> None:
-        if self.found_inf:
-            return
-        peaks = [group["lr"] for group in self.param_groups]
-        for group in self.param_groups:
-            group["lr"] = group["lr"] * lr_factor
-        try:
-            self.optimizer.step()
-        finally:
-            for group, peak in zip(self.param_groups, peaks, strict=True):
-                group["lr"] = peak

@@ -1,4 +1,4 @@
-"""The processes that torchrun started, or just this one. Rank 0 leads: it alone writes."""
+"""The processes that torchrun started, or just this one. Rank 0, the main one, alone writes."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ class Group:
     size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def total(self, *numbers: float) -> list[float]:
@@ -37,12 +37,12 @@ class Group:
         dist.all_reduce(shared, getattr(dist.ReduceOp, operation))
         return shared.tolist()
 
-    def on_leader(self, action: Callable[[], Result]) -> Result:
+    def on_main(self, action: Callable[[], Result]) -> Result:
         """Do something once. Every process gets its result, or its error."""
         if self.size == 1:
             return action()
         outcome: list[Any] = [None, None]
-        if self.leads:
+        if self.is_main:
             try:
                 outcome[0] = action()
             except ChargptError as error:

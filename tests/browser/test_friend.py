@@ -41,7 +41,7 @@ def test_a_tapped_character_and_its_inspector_are_both_on_screen(letters, visit)
     for index in (30, 590):
         character = page.locator("#output span").nth(index)
         character.tap()
-        expect(page.locator("#inspector h3").first).to_contain_text("a chance of")
+        expect(page.locator("#inspector h3").first).to_contain_text("a probability of")
         expect(page.locator("#inspector h3").first).to_be_in_viewport()
         box, inspector = character.bounding_box(), page.locator("#inspector").bounding_box()
         assert 0 <= box["y"] <= inspector["y"] - box["height"]

@@ -77,7 +77,7 @@ def test_a_run_that_falls_silent_is_waited_for(visit):
         process.kill()
         process.communicate()
     expect(page.locator("#status")).to_have_text("unfinished")
-    assert page.locator("#loss .dot, #loss .glimpse").count() > 1
+    assert page.locator("#loss .dot, #loss .hollow").count() > 1
 
 
 @pytest.fixture

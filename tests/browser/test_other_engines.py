@@ -71,7 +71,7 @@ def test_the_shared_page_writes_what_pytorch_does_and_explains_it(cli, browser):
     expected = chargpt.load("random.safetensors").generate("the red", 50, temperature=0)
     wait_for(browser, "#output", "the red" + expected)
     find(browser, "#output span:nth-child(3)").click()
-    wait_for(browser, "#inspector", "It gave the “e” in “the” a chance of")
+    wait_for(browser, "#inspector", "It gave the “e” in “the” a probability of")
 
 
 def test_the_report_gives_the_verdict_and_the_chart_chooses_a_step(cli, browser):

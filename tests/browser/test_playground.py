@@ -93,12 +93,12 @@ def test_a_chosen_character_shows_pytorchs_chances_and_attention(cli, visit):
     page, tokenizer = visit(exported(cli), width=390), chargpt.load("random.safetensors").tokenizer
     (text,) = write(page, "the red", 30)
     seen = []
-    model.blocks[1].attention.layer.observed.register_forward_hook(lambda *a: seen.append(a[2]))
+    model.blocks[1].attention.observed.register_forward_hook(lambda *a: seen.append(a[2]))
     characters = page.locator("#output span")
 
     # Typed; generated; and generated after the context was refilled from its newer half.
     for index, first in ((5, 0), (12, 0), (20, 9)):
-        chances = model(torch.tensor([tokenizer.encode(text[first:index])]))[0, -1].softmax(-1)
+        probs = model(torch.tensor([tokenizer.encode(text[first:index])]))[0, -1].softmax(-1)
         characters.nth(index - 1).click()
         page.keyboard.press("ArrowRight")
         page.get_by_role("button", name="Block 2, head 1").click()
@@ -106,8 +106,8 @@ def test_a_chosen_character_shows_pytorchs_chances_and_attention(cli, visit):
         weights = seen[-1][0, 0, -1]
         strongest = characters.nth(first + int(weights.argmax()))
         expect(strongest).to_have_attribute("style", f"--shade: {100 * weights.max().sqrt():.0f}%;")
-        shown = [float(x) for x in re.findall(r"([\d.]+)%", page.inner_text(".chances"))]
-        assert shown[:7] == pytest.approx((100 * chances.topk(7).values).tolist(), abs=0.51)
+        shown = [float(x) for x in re.findall(r"([\d.]+)%", page.inner_text(".probs"))]
+        assert shown[:7] == pytest.approx((100 * probs.topk(7).values).tolist(), abs=0.51)
         assert not characters.nth(index).get_attribute("style")
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
@@ -155,10 +155,10 @@ def test_a_character_of_several_bytes_is_given_the_chance_of_them_all(cli, visit
     folder = train(tokenizer="byte", max_iters=40, learning_rate=0.02)
     lm = chargpt.load(folder)
     ids = torch.tensor(lm.tokenizer.encode("é à"))
-    chances = lm.model(ids[None])[0].softmax(-1)[[2, 3], ids[3:]]
+    probs = lm.model(ids[None])[0].softmax(-1)[[2, 3], ids[3:]]
     page = visit(exported(cli, folder))
     write(page, "é à", 1)
     page.locator("#output span").nth(2).click()
     expect(page.locator("#inspector")).to_contain_text("as 2 bytes")
-    shown = float(re.search(r"a chance of ([\d.]+)%", page.inner_text("#inspector"))[1])
-    assert shown == pytest.approx(100 * chances.prod().item(), abs=0.51) and chances[1] < 0.5
+    shown = float(re.search(r"a probability of ([\d.]+)%", page.inner_text("#inspector"))[1])
+    assert shown == pytest.approx(100 * probs.prod().item(), abs=0.51) and probs[1] < 0.5

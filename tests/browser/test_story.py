@@ -5,17 +5,7 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT, flags, records, train
-from pages import (  # noqa: F401
-    HOSTILE,
-    chromium,
-    expect,
-    exported,
-    fits_a_phone,
-    report,
-    visit,
-    write,
-    written,
-)
+from pages import HOSTILE, chromium, expect, exported, fits_a_phone, report, visit, write, written  # noqa: F401
 from test_verdicts import RUNS, SMALL
 
 import chargpt
@@ -101,8 +91,8 @@ def test_the_start_is_explained_and_glimpses_are_told_apart(cli, visit):
     page, size = visit(report(cli, folder)), chargpt.load(folder).tokenizer.vocab_size
     start = f"evenly among {size} characters: ln {size} = {records(folder)[0]['val_loss']:.2f}."
     assert start in page.inner_text("#loss .meanings")
-    assert page.locator("#loss .dot").count() == page.locator("#loss .glimpse").count() == 3
-    page.locator("#loss .glimpse[data-step='2']").click(force=True)
+    assert page.locator("#loss .dot").count() == page.locator("#loss .hollow").count() == 3
+    page.locator("#loss .hollow[data-step='2']").click(force=True)
     assert "At step 2, the loss is roughly" in page.inner_text(".sample")
 
 

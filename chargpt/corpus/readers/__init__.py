@@ -5,13 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from chargpt.corpus.readers import excel, json_records, parquet, tables
-from chargpt.corpus.readers.epub import Epub
-from chargpt.corpus.readers.lexicon import reads_as_lexicon
-from chargpt.corpus.readers.pdf import Pdf
-from chargpt.corpus.readers.prose import PlainText
+from chargpt.corpus.readers.documents import Pdf, Word
+from chargpt.corpus.readers.markup import Epub, WebPage
+from chargpt.corpus.readers.prose import PlainText, reads_as_lexicon
 from chargpt.corpus.readers.source import Source
-from chargpt.corpus.readers.webpage import WebPage
-from chargpt.corpus.readers.word import Word
 from chargpt.corpus.reading import Reading
 from chargpt.corpus.textfile import TextFile, inner_suffix
 

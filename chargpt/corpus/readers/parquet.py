@@ -6,10 +6,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from chargpt.corpus.readers.fields import Flattener
-from chargpt.corpus.readers.libraries import Library
+from chargpt.corpus.readers.columns import Flattener
 from chargpt.corpus.readers.records import RecordSource
-from chargpt.corpus.readers.source import SAMPLED_RECORDS, Source
+from chargpt.corpus.readers.source import SAMPLED_RECORDS, Library, Source
 from chargpt.corpus.reading import Reading
 
 LIBRARY = Library("a Parquet file", "pyarrow", "pyarrow", "parquet")

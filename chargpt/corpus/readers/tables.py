@@ -1,18 +1,163 @@
-"""CSV and TSV files as rows: finding the delimiter, and following or ignoring quotes."""
+"""Rows of cells as records, from a CSV file or a sheet: finding the header, and naming columns."""
 
 import csv
 import re
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 
 from chargpt import limits
-from chargpt.corpus.readers.grid import Grid, Row
+from chargpt.corpus.readers.columns import is_column_name, is_list_title, is_number
 from chargpt.corpus.readers.records import RecordSource
-from chargpt.corpus.readers.source import Source
+from chargpt.corpus.readers.source import SAMPLED_RECORDS, Source
 from chargpt.corpus.reading import Reading
 from chargpt.corpus.textfile import TextFile, is_fence
 from chargpt.errors import UserError
+
+TITLE_ROWS = 5  # the most that may stand above a header
+FEWEST_ROWS = 8  # below a lone title, to tell it from them by its look
+DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T,]+\d{1,2}[:.]\d\d.{0,24})?")
+QUALTRICS = '{"ImportId":'  # its header has three rows: names, questions, and these
+Row = tuple[int, list[str]]  # the line that it starts on, and its cells
+
+
+class Grid(ABC):
+    """`names` are the header's, or without one the columns' numbers."""
+
+    counted_in, lists = "line", frozenset[str]()
+
+    def __init__(self, header: str, wanted: tuple[str, ...], pairs: bool) -> None:
+        self.notes, self.elsewhere = list[str](), Counter[str]()
+        start = list(islice(self._rows(), SAMPLED_RECORDS))
+        widths = Counter(len(cells) for _, cells in start)
+        self._width = max(widths, key=lambda width: (widths[width], -width), default=0)
+        self._header = None if header == "no" else _find_header(start, header, wanted, pairs)
+        self.has_header = self._header is not None
+        if self._header:
+            line, cells = self._header
+            self._width = len(cells)
+            titles = (cell for at, row in start if at < line for cell in row)
+            self.elsewhere["above the header"] = sum(map(len, titles))
+            above = ", and what is above it a title" if line > start[0][0] else ""
+            self.notes.append(
+                f"{self.counted_in} {line} is a header{above} (if not, pass --header no)"
+            )
+        elif start and header == "auto":
+            self.notes.append(
+                f"{self.counted_in} {start[0][0]} is data (if it is a header, pass --header yes)"
+            )
+        names = self._header[1] if self._header else []
+        self.names = _distinct([*names, *[""] * (max(widths, default=0) - len(names))])
+        ids = [line for line, cells in start[:3] if all(c.startswith(QUALTRICS) for c in cells)]
+        if self._header and ids:
+            self._header = ids[0], names
+
+    def records(self) -> Iterator[tuple[int, dict[str, str]]]:
+        header_line, titles = self._header or (0, None)
+        for line, cells in self._rows():
+            if line <= header_line or cells == titles:  # files that were joined repeat it
+                continue
+            if any(cells[self._width :]):
+                self._too_wide(line)
+            yield line, dict(zip(self.names, cells, strict=False))
+
+    @abstractmethod
+    def _rows(self) -> Iterator[Row]:
+        """Those that hold anything, with their cells trimmed."""
+
+    @abstractmethod
+    def _too_wide(self, line: int) -> None: ...
+
+
+def _find_header(rows: list[Row], header: str, wanted: tuple[str, ...], pairs: bool) -> Row | None:
+    if not rows:
+        return None
+    single = 2 * sum(sum(map(bool, cells)) == 1 for _, cells in rows) > len(rows)
+    asked = {name.casefold() for name in wanted if not name.isdigit()}
+    for index, (line, cells) in enumerate(rows[: TITLE_ROWS + 1]):
+        titles, below = [cell for cell in cells if cell], [cells for _, cells in rows[index + 1 :]]
+        if asked & {title.casefold() for title in titles}:
+            return rows[index]
+        if index == 0 and _is_numbering(cells, below):
+            return rows[index]
+        if single:  # it takes an empty row, or a comment's #, to tell a title from a list's item
+            above_line, above = rows[index - 1]
+            set_apart = index == 0 or line > above_line + 1 or above[0].startswith("#")
+            usual = any(map(is_list_title, titles)) or (index == 0 and _is_unlike(titles[0], below))
+            if header == "yes" or (usual and (set_apart or len(titles) > 1)):
+                return rows[index]
+        elif len(titles) > 1 and not cells[0].startswith("# "):  # what was above it was a title
+            return rows[index] if header == "yes" or _heads(cells, below, pairs) else None
+        elif not cells[0] and cells[1] and _are_values(_column(below, 0)):
+            return rows[index]  # a Series of pandas, whose index has no name
+    return None
+
+
+def _is_numbering(cells: list[str], below: list[list[str]]) -> bool:
+    """pandas calls columns without names 0, 1, 2, and writes that above them."""
+    titles = [cell for cell in cells if cell]
+    above_text = any(not _are_values(_column(below, i)) for i in range(len(cells)))
+    return titles == list(map(str, range(len(titles)))) and bool(below) and above_text
+
+
+def _is_unlike(title: str, below: list[list[str]]) -> bool:
+    """Of a table of one column: a question above answers, or a word above sentences."""
+    cells = ["".join(row) for row in below]
+    if len(cells) < FEWEST_ROWS:
+        return False
+    if title.endswith(("?", "？", ":")):
+        return sum(cell.endswith(title[-1]) for cell in cells) < len(cells) / 20
+    return bool(re.fullmatch(r"[\w-]+", title)) and all(len(cell.split()) > 3 for cell in cells)
+
+
+def _asks(title: str, below: list[list[str]]) -> bool:
+    return title.endswith(("?", "？")) and _is_unlike(title, below)
+
+
+def _heads(cells: list[str], below: list[list[str]], pairs: bool) -> bool:
+    """Whether a row of several cells names the columns below it."""
+    titles = [cell for cell in cells if cell]
+    above_values = [cell for i, cell in enumerate(cells) if _are_values(_column(below, i))]
+    if above_values and not any(re.search(r"\d", cell) for cell in above_values):
+        # Names above numbers or dates. The other titles may then be anything, as a form's are.
+        return any(above_values) or not cells[0] or _are_short(titles)
+    columns = ([[cell] for cell in _column(below, i)] for i in range(len(cells)))
+    asked = [cell for cell, rows in zip(cells, columns, strict=True) if _asks(cell, rows)]
+    if asked and not pairs and _are_short([title for title in titles if title not in asked]):
+        return True
+    # Short words are what pairs are made of, so there it takes more to tell.
+    named = not pairs or bool(above_values) or sum(map(is_column_name, titles)) > 1
+    return _are_short(titles) and named
+
+
+def _are_short(titles: list[str]) -> bool:
+    return not any(map(_is_value, titles)) and all(len(t) <= 40 and "\n" not in t for t in titles)
+
+
+def _column(rows: list[list[str]], index: int) -> list[str]:
+    return [row[index] for row in rows if any(row[index : index + 1])]
+
+
+def _are_values(cells: list[str]) -> bool:
+    return bool(cells) and all(map(_is_value, cells))
+
+
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or bool(DATE.fullmatch(cell))
+
+
+def _distinct(titles: list[str]) -> list[str]:
+    """A column with no title, or with an earlier one's, goes by its number."""
+    firsts = {title: index for index, title in reversed(list(enumerate(titles))) if title}
+    return [
+        title if firsts.get(title) == index else str(index + 1)
+        for index, title in enumerate(titles)
+    ]
+
+
+# CSV and TSV: finding the delimiter, and following or ignoring quotes -----------------------------
+
 
 DELIMITERS = ",;|"  # and the tab, which needs no rival
 SAMPLED_LINES = 500

@@ -150,7 +150,7 @@ function drawnLine({ points, joined = points, colour, kind, dashes, faded, marke
     "g",
     { class: faded ? `${kind} faded` : kind, style: `color:${colour}` },
     svg("polyline", { points: joined.map(place).join(" "), "stroke-dasharray": dashes || "none" }),
-    dotted.map((point) => circle(point, radius, kind === "rough" ? "glimpse" : "dot")),
+    dotted.map((point) => circle(point, radius, kind === "rough" ? "hollow" : "dot")),
     marked && !faded ? circle(marked, 0.45 * em, "marker") : null,
   );
 }

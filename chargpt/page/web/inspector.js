@@ -8,7 +8,7 @@ import { placeName, strongest } from "./places.js";
 /** @import { Passage } from "./passage.js" */
 /** @import { Tokenizer } from "./tokenizer.js" */
 
-const SHOWN_CHANCES = 7;
+const SHOWN_PROBS = 7;
 
 export class Inspector {
   element = html("aside", { id: "inspector" });
@@ -48,7 +48,7 @@ export class Inspector {
    * @param {Passage} passage
    * @param {number} first The passage's token at which the model's view began.
    */
-  show({ chances, whole, heads }, ids, passage, first) {
+  show({ probs, whole, heads }, ids, passage, first) {
     const { texts } = passage;
     const shares = heads.map(({ weights }) =>
       passage.totals((token) => weights[token - first] ?? 0),
@@ -72,12 +72,12 @@ export class Inspector {
     };
     pick(this.head);
     const named = placeName(texts, passage.chosen);
-    const inBytes = `This model writes that character as ${ids.length} bytes. These were its chances for the first.`;
+    const inBytes = `This model writes that character as ${ids.length} bytes. These were its probabilities for the first.`;
     this.open(
       passage,
-      html("h3", {}, "It gave ", named, ` a chance of ${percent(whole)}`),
+      html("h3", {}, "It gave ", named, ` a probability of ${percent(whole)}`),
       ids.length > 1 ? note(inBytes) : null,
-      this.bars(chances, ids[0]),
+      this.bars(probs, ids[0]),
       html("h3", {}, "Where it looked, as it guessed"),
       note(
         "A head is one of the model's ways of looking back. Choose one: the stronger the colour in the text, the more it looked there.",
@@ -86,20 +86,20 @@ export class Inspector {
     );
   }
 
-  /** @type {(chances: Float32Array, chosenId: number) => HTMLElement} */
-  bars(chances, chosenId) {
-    const likeliest = [...chances.keys()]
-      .sort((a, b) => chances[b] - chances[a])
-      .slice(0, SHOWN_CHANCES);
+  /** @type {(probs: Float32Array, chosenId: number) => HTMLElement} */
+  bars(probs, chosenId) {
+    const likeliest = [...probs.keys()]
+      .sort((a, b) => probs[b] - probs[a])
+      .slice(0, SHOWN_PROBS);
     const rows = [...new Set([...likeliest, chosenId])].map((id) =>
       html(
         "li",
         { class: id === chosenId ? "taken" : "" },
         html("code", {}, this.tokenizer.name(id)),
-        html("span", { class: "bar" }, html("span", { style: `width:${100 * chances[id]}%` })),
-        html("span", {}, percent(chances[id])),
+        html("span", { class: "bar" }, html("span", { style: `width:${100 * probs[id]}%` })),
+        html("span", {}, percent(probs[id])),
       ),
     );
-    return html("ol", { class: "chances" }, rows);
+    return html("ol", { class: "probs" }, rows);
   }
 }

@@ -20,7 +20,7 @@ const OUT_OF_THE_RACE = ["blew up", "cheated", "untested", "learnt nothing"];
  * @type {(run: Run) => Point[]}
  */
 export const measured = ({ curves }) =>
-  [...curves.val_loss, ...curves.glimpses].sort((a, b) => a[0] - b[0]);
+  [...curves.val_loss, ...curves.rough_val_loss].sort((a, b) => a[0] - b[0]);
 
 export class Losses {
   meanings = html("div", { class: "meanings" });
@@ -163,14 +163,14 @@ function meaning(name, loss, { unit }) {
 }
 
 /**
- * One line goes through every validation loss. Glimpses, being rougher, get hollow points on it.
+ * One line goes through every validation loss. The early, rough ones get hollow points on it.
  * @type {(run: Run, view: View, picked: number) => Line[]}
  */
 function lossLines(run, { alone, chosenStep, picks }, picked) {
-  const { val_loss: evaluations, glimpses, train_loss } = run.curves;
+  const { val_loss: evaluations, rough_val_loss: roughPoints, train_loss } = run.curves;
   const look = { colour: colour(run.colour), faded: !picks(run) };
   const chosen = pointAt(measured(run), chosenStep);
-  const rough = chosen !== undefined && glimpses.includes(chosen);
+  const rough = chosen !== undefined && roughPoints.includes(chosen);
   /** @type {Line[]} */
   const lines = [];
   if (picked <= MOST_TRAINING_CURVES && picks(run))
@@ -188,9 +188,9 @@ function lossLines(run, { alone, chosenStep, picks }, picked) {
     joined: measured(run),
     marked: rough ? undefined : chosen,
   });
-  if (glimpses.length) {
+  if (roughPoints.length) {
     const marked = rough ? chosen : undefined;
-    lines.push({ ...look, kind: "rough", points: glimpses, joined: [], marked });
+    lines.push({ ...look, kind: "rough", points: roughPoints, joined: [], marked });
   }
   return lines;
 }

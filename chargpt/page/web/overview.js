@@ -129,9 +129,9 @@ export function results({ runs, live, comparison, shared }) {
  * @type {(run: Run, live: boolean) => HTMLElement}
  */
 function figures(run, live) {
-  const [evaluation, glimpse] = [run.curves.val_loss.at(-1), run.curves.glimpses.at(-1)];
-  const rough = glimpse && evaluation && glimpse[0] > evaluation[0];
-  const latest = rough ? glimpse : evaluation;
+  const [evaluation, early] = [run.curves.val_loss.at(-1), run.curves.rough_val_loss.at(-1)];
+  const rough = early && evaluation && early[0] > evaluation[0];
+  const latest = rough ? early : evaluation;
   const loss =
     (live || rough) && latest
       ? [

@@ -72,8 +72,8 @@ function surprise(pieces) {
   const passage = new Passage("Validation text", ({ from }, index) => {
     const loss = losses[index];
     if (pieces[from][1] === null) return refill(reading, "That is given, not predicted.");
-    const chance = ` a chance of ${percent(Math.exp(-loss))}: a loss of ${loss.toFixed(2)}.`;
-    refill(reading, "The model gave ", placeName(passage.texts, index), chance);
+    const prob = ` a probability of ${percent(Math.exp(-loss))}: a loss of ${loss.toFixed(2)}.`;
+    refill(reading, "The model gave ", placeName(passage.texts, index), prob);
   }).append(pieces.map(([text]) => text));
   const losses = passage.totals((token) => pieces[token][1] ?? 0);
   passage.shade(losses.map((loss) => (loss / FULL_SURPRISE) ** 2));

@@ -116,7 +116,7 @@ export class Timeline {
   arrangeCharts() {
     const { runs } = this;
     const corpora = [...new Set(runs.map((run) => run.corpus))];
-    const rough = runs.some((run) => run.curves.glimpses.length);
+    const rough = runs.some((run) => run.curves.rough_val_loss.length);
     const arrangement = JSON.stringify([rough, runs.map((run) => [run.name, run.corpus])]);
     if (arrangement === this.shownCharts) return;
     this.shownCharts = arrangement;
@@ -197,7 +197,7 @@ export class Timeline {
 /** @type {(run: Run, chosenStep: number, named: boolean) => HTMLElement} */
 function sampleAt(run, chosenStep, named) {
   const [step, loss] = pointAt(measured(run), chosenStep) ?? [0, null];
-  const rough = run.curves.glimpses.some(([at]) => at === step);
+  const rough = run.curves.rough_val_loss.some(([at]) => at === step);
   const training = pointAt(run.curves.train_loss, step);
   const sample = pointAt(run.samples ?? [], step);
   return html(

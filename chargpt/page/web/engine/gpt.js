@@ -67,7 +67,7 @@ export class Gpt {
     const firstWanted = lastOnly ? xs.length - 1 : 0;
     for (let block = 0; block < this.config.n_layer; block++) {
       const attention = `blocks.${block}.attention`;
-      if (`${attention}.layer.qkv.weight` in this.weights) {
+      if (`${attention}.qkv.weight` in this.weights) {
         const inputs = this.layerInputs(attention, xs, cache);
         const outputs = this.attend(block, inputs, cache, heads);
         for (const [t, x] of xs.entries()) addTo(x, outputs[t]);
@@ -75,7 +75,7 @@ export class Gpt {
       const feedForward = `blocks.${block}.feed_forward`;
       const inputs = this.layerInputs(feedForward, xs, cache);
       for (let t = block === this.config.n_layer - 1 ? firstWanted : 0; t < xs.length; t++)
-        addTo(xs[t], this.feedForward(`${feedForward}.layer`, inputs[t]));
+        addTo(xs[t], this.feedForward(feedForward, inputs[t]));
     }
     return xs.slice(firstWanted);
   }
@@ -120,8 +120,8 @@ export class Gpt {
    * @type {(name: string, xs: Vector[], cache: KVCache) => Vector[]}
    */
   layerInputs(name, xs, cache) {
-    const inputs = xs.map((x) => this.norm(`${name}.norm`, x));
-    const shares = this.weights[`${name}.shift`];
+    const inputs = xs.map((x) => this.norm(`${name}_norm`, x));
+    const shares = this.weights[`${name}.shift.weight`];
     if (!shares) return inputs;
     const history = cache.extend(`${name}.shift`, inputs);
     const width = this.config.n_embd;
@@ -139,7 +139,7 @@ export class Gpt {
   /** @type {(block: number, xs: Vector[], cache: KVCache, heads?: Head[]) => Vector[]} */
   attend(block, xs, cache, heads) {
     const { n_embd: width, n_head: headCount, causal } = this.config;
-    const name = `blocks.${block}.attention.layer`;
+    const name = `blocks.${block}.attention`;
     const start = cache.ids.length - xs.length;
     const size = width / headCount;
     // Each holds a position's query, key and value, one after another.

@@ -14,7 +14,7 @@
 /** @typedef {{ id: number, sawFrom: number }} Drawn `sawFrom` is where its context began. */
 /** @typedef {{ name: string, weights: Float32Array }} Head */
 /** @typedef {{ context: number[], id: number }} Guess One token of a character, and what came before. */
-/** @typedef {{ chances: Float32Array, heads: Head[], whole: number }} Insight At a character's first token; `whole` is the chance of them all. */
+/** @typedef {{ probs: Float32Array, heads: Head[], whole: number }} Insight At a character's first token; `whole` is the probability of them all. */
 
 /**
  * @typedef {{ kind: "load", model: Model }

@@ -9,13 +9,13 @@ import { softmax } from "./vectors.js";
 /** @type {(logits: Float32Array, temperature: number) => number} */
 function draw(logits, temperature) {
   if (temperature < 1e-6) return logits.indexOf(logits.reduce((a, b) => Math.max(a, b)));
-  const chances = softmax(logits, temperature);
+  const probs = softmax(logits, temperature);
   let point = Math.random();
-  for (const [id, chance] of chances.entries()) {
-    point -= chance;
+  for (const [id, prob] of probs.entries()) {
+    point -= prob;
     if (point < 0) return id;
   }
-  return draw(logits, 0); // rounding left the chances a hair short of 1
+  return draw(logits, 0); // rounding left the probs a hair short of 1
 }
 
 /**

@@ -62,16 +62,16 @@ export function normalised(x, kind, epsilon, gain, bias) {
 
 /** @type {(scores: Vector, temperature?: number) => Vector} */
 export function softmax(scores, temperature = 1) {
-  const chances = new Float32Array(scores.length);
+  const probs = new Float32Array(scores.length);
   let largest = -Infinity;
   let total = 0;
   for (let i = 0; i < scores.length; i++) if (scores[i] > largest) largest = scores[i];
   for (let i = 0; i < scores.length; i++) {
-    chances[i] = Math.exp((scores[i] - largest) / temperature);
-    total += chances[i];
+    probs[i] = Math.exp((scores[i] - largest) / temperature);
+    total += probs[i];
   }
-  for (let i = 0; i < chances.length; i++) chances[i] /= total;
-  return chances;
+  for (let i = 0; i < probs.length; i++) probs[i] /= total;
+  return probs;
 }
 
 /**

@@ -72,8 +72,8 @@ function inspect(guesses) {
     /** @type {Head[]} */
     const heads = [];
     const [last] = gpt.forward(context, new KVCache(), { heads, lastOnly: true });
-    const chances = softmax(gpt.logits(last));
-    return { chances, heads, whole: chances[id] };
+    const probs = softmax(gpt.logits(last));
+    return { probs, heads, whole: probs[id] };
   });
   return { ...views[0], whole: views.reduce((product, { whole }) => product * whole, 1) };
 }

@@ -1,1 +1,0 @@
-"""All that exists only for earlier releases. Work on today's product need not open it."""

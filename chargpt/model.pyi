@@ -1,0 +1,1 @@
+from model import *  # noqa: F403 (for type checkers and editors: the file is ../model.py)

@@ -1,0 +1,326 @@
+"""`--config auto`: reading the text and timing the machine, so that auto_rule.py can plan a run."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from chargpt.cli import counted, quiet
+from chargpt.corpus.batches import IGNORE, next_token_batch, scoring_windows
+from chargpt.corpus.dataset import Dataset
+from chargpt.corpus.items import is_list
+from chargpt.corpus.readers.records import RecordSource
+from chargpt.corpus.tokenizers import Tokenizer, Vocabulary
+from chargpt.errors import UserError
+from chargpt.monitor.display import Display
+from chargpt.restoring import restore_model
+from chargpt.run import auto_rule as rule
+from chargpt.run.assembly import time_a_step
+from chargpt.run.auto_rule import FINE_TUNING
+from chargpt.run.continuation import FIXED_ON_FINE_TUNING
+from chargpt.run.progress import CLOSING_SECONDS, RunState, Schedule, even_pace, rounded
+from chargpt.settings import Settings
+from chargpt.storage.checkpoint import Checkpoint, load_checkpoint
+from chargpt.storage.folders import STARTER, STARTER_FILE
+from chargpt.tasks import load_task, task_class
+from chargpt.tasks.base import Recipe, Task
+from chargpt.training.hardware import Hardware
+from chargpt.training.processes import Group
+
+log = logging.getLogger(__name__)
+
+
+SLOW_MACHINE = 5e9  # of rule.cost a second: timing the first size must not waste a short budget
+FEWEST_STEPS_A_PASS, NEARLY_FREE = 50, 1.4  # the second: of a step's time, for twice the batch
+EVALUATING = 0.05  # about this share of a run goes on evaluations, samples and saves
+
+READ_AS = {  # each task in words, and how to ask for the other
+    "text": ("running text", "--task lines reads each line as an item of a list"),
+    "lines": ("a list, whose items stand alone", "--task text reads it as running text"),
+}
+
+
+class Plan(NamedTuple):
+    settings: Settings
+    most_steps: int  # that are worth taking
+    passes: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Planner:
+    recipe: Recipe
+    hardware: Hardware
+    group: Group
+    started: float  # when the budget began to run
+
+    def plan(
+        self, given: Settings, parent: Checkpoint | None, model: nn.Module | None, display: Display
+    ) -> tuple[Task, RunState]:
+        """The task, with settings that leave nothing to choose. `model` is the parent's."""
+        budget = 60 * given.max_minutes
+        if not budget and "max_iters" in given.choose:
+            raise UserError("auto needs a budget: pass --max-minutes above 0, or --max-iters.")
+        with quiet("chargpt.corpus"):
+            _held = task_class(given).datasets(given)  # while these are, no file is parsed again
+        task = read_corpus(given, parent.vocabulary if parent else {})
+        known = 0.0
+        if parent and model and given.tokenizer == "char":  # subwords are too hard to guess
+            known = familiarity(
+                model, parent.vocabulary["target"], task, parent.settings.block_size
+            )
+        best, start = self.group.on_main(lambda: _best_start(task, known, self._plan))
+        if best.settings.warmup_iters < given.warmup_iters:
+            log.warning(
+                f"The warm-up is cut to {best.settings.warmup_iters} steps, to fit the run."
+            )
+        display.say(_describe(best, given, start))
+        state = RunState(task.fingerprint, most_steps=best.most_steps, budget_seconds=budget)
+        if best.settings.init_from == given.init_from:
+            return task.with_settings(best.settings), state
+        with quiet("chargpt.corpus"):  # its notices have been given
+            return load_task(best.settings, load_checkpoint(STARTER_FILE).vocabulary), state
+
+    def _plan(self, task: Task, text: rule.Text) -> Plan:
+        budget, spent = 60 * task.settings.max_minutes, time.monotonic() - self.started
+        left = max(budget / 4, budget - spent - CLOSING_SECONDS)  # a quarter, however late it is
+        seconds = left * (1 - EVALUATING) if budget else math.inf
+        processes, on_gpu = self.group.size, self.hardware.device.type != "cpu"
+        timer = partial(
+            time_a_step, recipe=self.recipe, hardware=self.hardware, processes=processes
+        )
+        return _plan(task, text, timer, processes, seconds, on_gpu)
+
+
+def _best_start(
+    task: Task, known: float, plan: Callable[[Task, rule.Text], Plan]
+) -> tuple[Plan, str]:
+    """A plan that starts from the starter or from nothing, and why.
+
+    `known` is the text's familiarity to a parent that the user has named.
+    """
+
+    def from_nothing(reason: str) -> tuple[Plan, str]:
+        return plan(task, rule.text_of(task)), f"It starts from nothing: {reason}."
+
+    if "init_from" not in task.settings.choose:
+        return plan(task, rule.text_of(task, known)), ""
+    if isinstance(offer := try_starter(task), str):
+        return from_nothing(offer)
+    text = rule.text_of(task, offer.familiarity)
+    if text.familiarity < min(start.least_familiarity for start in rule.HEAD_STARTS):
+        return from_nothing("the starter knows too little of such text")
+    if not (worthwhile := rule.passes_for_starter(text)):
+        return from_nothing("with this much text, that does as well as the starter")
+    tuned, (least, most) = plan(task.with_settings(offer.settings), text), worthwhile
+    if "max_iters" not in task.settings.choose and tuned.settings.max_iters == tuned.most_steps:
+        least = 0  # a new model's one advantage is that it takes more steps in the time
+    if not least <= tuned.passes <= most:
+        return from_nothing("in this time, that does as well as the starter")
+    return tuned, (
+        f"It starts from {STARTER}, which knows English (--init-from none starts from nothing)."
+    )
+
+
+def _plan(
+    task: Task,
+    text: rule.Text,
+    step_seconds: Callable[[Task], float],
+    processes: int,
+    seconds: float,
+    on_gpu: bool,
+) -> Plan:
+    given, began = task.settings, time.monotonic()
+    step_limit = math.inf if "max_iters" in given.choose else given.max_iters
+    if given.init_from:
+        task = task.with_settings(rule.with_tuning_batch(given, text, processes))
+        each = step_seconds(task)
+    else:
+        task, each = _largest_that_fits(task, step_seconds, processes, seconds, step_limit)
+    if on_gpu and step_limit == math.inf:
+        task, each = _filling_a_gpu(task, text, step_seconds, each, seconds)
+
+    most = rule.most_steps(given, task.steps_per_pass, text.long_items)
+    most = most if step_limit == math.inf else given.max_iters
+    fitting = (seconds - (time.monotonic() - began)) / each
+    steps = int(min(most, max(1, fitting)))
+    settings = rule.with_training(task.settings, text, max(1, steps), task.steps_per_pass)
+    evaluations = min(200, max(3, steps * each / 15))
+    settings = rule.chosen(settings, eval_interval=max(1, math.ceil(steps / evaluations)))
+    settings = replace(settings, max_iters=steps, max_minutes=0.0, choose=())
+    settings = replace(
+        settings,
+        pace=even_pace(steps) if given.max_minutes else (),
+        warmup_iters=Schedule(settings, RunState("")).warmup_steps,  # cut now, if at all
+    )
+    return Plan(settings, most, steps / task.steps_per_pass, steps * each / (1 - EVALUATING))
+
+
+def _largest_that_fits(
+    task: Task,
+    step_seconds: Callable[[Task], float],
+    processes: int,
+    seconds: float,
+    step_limit: float,
+) -> tuple[Task, float]:
+    """A larger model uses the machine better, so the size that looks best is timed in its turn."""
+    given, text = task.settings, rule.text_of(task)
+    timings: dict[rule.Size, float] = {}
+    size = min(rule.FIRST_GUESS, rule.largest_size(text, seconds * SLOW_MACHINE, step_limit))
+    while size not in timings:
+        task = task.with_settings(rule.with_size(given, size, text, processes))
+        timings[size] = step_seconds(task)
+        step_tokens = task.training_size / task.steps_per_pass
+        work = seconds / timings[size] * step_tokens * rule.cost(size, text)
+        size = rule.largest_size(text, work, step_limit)
+    return task.with_settings(rule.with_size(given, size, text, processes)), timings[size]
+
+
+def _filling_a_gpu(
+    task: Task, text: rule.Text, step_seconds: Callable[[Task], float], each: float, seconds: float
+) -> tuple[Task, float]:
+    """A GPU that waits for its launches takes a larger batch in about the same time.
+
+    That is only worth having while time, and not text, is what ends the run.
+    """
+    while "batch_size" in task.settings.choose and task.steps_per_pass > 2 * FEWEST_STEPS_A_PASS:
+        if seconds / each >= rule.most_steps(task.settings, task.steps_per_pass, text.long_items):
+            break
+        doubled = task.with_settings(
+            replace(task.settings, batch_size=2 * task.settings.batch_size)
+        )
+        try:
+            slower = step_seconds(doubled)
+        except (UserError, torch.OutOfMemoryError):
+            break
+        if slower > NEARLY_FREE * each:
+            break
+        task, each = doubled, slower
+    return task, each
+
+
+def _describe(plan: Plan, given: Settings, start: str) -> str:
+    settings = plan.settings
+    kind, other = READ_AS[settings.task]
+    cut = settings.separator or settings.whole_files
+    hint = f" ({other})" if may_be_list(given) and not cut else ""
+    lines = (
+        f"Plan    This is {kind}{hint}.",
+        start,
+        f"{counted(settings.n_layer, 'block')} of width {settings.n_embd}, context "
+        f"{settings.block_size}, dropout {settings.dropout:g}, weight decay "
+        f"{settings.weight_decay:g}.",
+        f"About {counted(settings.max_iters, 'step')} of "
+        f"{counted(settings.examples_per_step, 'example')}: "
+        f"{plan.passes:.2g} passes over the text, in about {rounded(plan.seconds)}.",
+    )
+    return "\n        ".join(filter(None, lines))
+
+
+# Reading the corpus for auto, which takes it as a list or as running text -------------------------
+
+LOOKED_AT, LOOKED_AT_CELLS = 200_000, 200  # characters or records, to tell a list by
+FEWEST_WORKS, LONGEST_WORK = 3, 4000  # longer ones, such as chapters, are running text
+LARGEST_LIST = 50_000_000  # characters: a list is held in memory, and running text is not
+
+
+def read_corpus(settings: Settings, known: Vocabulary) -> Task:
+    with quiet("chargpt.corpus"):  # the task will give their notices
+        datasets = task_class(settings).datasets(
+            settings
+        )  # while these are held, no file is parsed again
+    if settings.task == "lines":
+        with quiet("chargpt.corpus"):
+            items = [item for dataset in datasets for item in dataset.items()]
+        context = rule.list_context([len(item) for item in items])
+        return load_task(rule.chosen(settings, block_size=context), known)
+    task = load_task(replace(settings, block_size=1), known)  # no text is too short for that
+    size = task.training_size + task.validation_size
+    undecided = may_be_list(settings) and size < LARGEST_LIST
+    if undecided and (_holds_works(datasets[0]) or is_list(task.excerpts(LOOKED_AT)[0])):
+        with quiet("chargpt.corpus"):  # its notices have been given
+            return read_corpus(replace(settings, task="lines"), known)
+    share = min(settings.val_fraction, float(f"{rule.MOST_VALIDATION / size:.2g}"))
+    return task.with_settings(rule.chosen(settings, block_size=1, val_fraction=max(1e-6, share)))
+
+
+def may_be_list(settings: Settings) -> bool:
+    return "task" in settings.choose and settings.tokenizer == "char"
+
+
+def _holds_works(dataset: Dataset) -> bool:
+    """Whether it is a table whose cells have several lines each, as songs and recipes do."""
+    tables = [source for source in dataset.sources if isinstance(source, RecordSource)]
+    with quiet("chargpt.corpus"):
+        cells = list(
+            islice(chain.from_iterable(table.texts() for table in tables), LOOKED_AT_CELLS)
+        )
+    several_lines = sum("\n" in cell.strip() and len(cell) < LONGEST_WORK for cell in cells)
+    return tables == dataset.sources and several_lines > max(FEWEST_WORKS - 1, len(cells) / 2)
+
+
+# Trying the starter, or another parent, on the user's training text before it is fine-tuned -------
+
+DRAWN_FROM, TRIED, WINDOW = 2_000_000, 2048, 128  # characters
+RATES = ("learning_rate", "muon_lr_scale", "embedding_lr_scale")
+NO_FIT = "the starter no longer fits model.py"
+
+
+class Offer(NamedTuple):
+    settings: Settings  # the user's, with the starter's model
+    familiarity: float  # the share of the text that the starter expected
+
+
+def try_starter(task: Task) -> Offer | str:
+    """Or the reason why this run can't start from it."""
+    try:
+        starter = load_checkpoint(STARTER_FILE)
+    except UserError as error:
+        return f"the starter can't be opened ({str(error).splitlines()[0].rstrip('.')})"
+    given, theirs = task.settings, starter.settings
+    if clashes := _clashes(given, theirs):
+        return f"the starter would need another {' and '.join(clashes[:3])}"
+    if not (model := _as_it_was_trained(starter)):
+        return NO_FIT
+    shape = {name: getattr(theirs, name) for name in FIXED_ON_FINE_TUNING}
+    left = tuple(name for name in given.choose if name not in (*shape, "init_from"))
+    settings = replace(given, **shape, init_from=STARTER, choose=left)
+    return Offer(settings, familiarity(model, starter.vocabulary["target"], task, WINDOW))
+
+
+def _clashes(given: Settings, theirs: Settings) -> list[str]:
+    """What the user has set for a new model."""
+    set_by_user = [n for n in (*FIXED_ON_FINE_TUNING, "init", "optimizer") if n not in given.choose]
+    clashes = [name for name in set_by_user if getattr(given, name) != getattr(theirs, name)]
+    if "block_size" not in given.choose and given.block_size > theirs.block_size:
+        clashes.append("block_size")
+    rates = (name for name in RATES if name not in given.choose)
+    return clashes + [name for name in rates if getattr(given, name) > FINE_TUNING[name]]
+
+
+def _as_it_was_trained(starter: Checkpoint) -> nn.Module | None:
+    try:
+        return restore_model(starter)
+    except Exception:  # an edit may fail in any way on a shape that it was not written for
+        return None
+
+
+@torch.no_grad()
+def familiarity(model: nn.Module, tokenizer: Tokenizer, task: Task, context: int) -> float:
+    """The share of training characters to which the model gives better than even odds."""
+    theirs = np.array([tokenizer.ids.get(t, IGNORE) for t in task.vocabulary["target"].tokens])
+    ids = theirs[task.target_ids(DRAWN_FROM)[0]]
+    known = ids[ids != IGNORE]  # a character that it has never seen is one that it misses
+    if len(known) < max(2, len(ids) / 2):
+        return 0.0
+    inputs, targets = next_token_batch(list(scoring_windows(known, min(WINDOW, context), TRIED)))
+    odds = model(inputs).softmax(-1).gather(-1, targets.clamp_min(0)[..., None])[..., 0]
+    return (odds[targets != IGNORE] > 0.5).float().mean().item() * len(known) / len(ids)

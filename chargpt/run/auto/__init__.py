@@ -1,1 +1,0 @@
-"""`--config auto`: settings from the text, the time budget and the speed of this machine."""

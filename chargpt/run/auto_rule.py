@@ -1,0 +1,222 @@
+"""The rule that picks a model and its training. Its numbers come from benchmarks/auto_sweep.py."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from chargpt.settings import Settings
+from chargpt.tasks.base import Task
+from chargpt.training.optimizers import NGRAM_LR_SCALE
+
+
+class Size(NamedTuple):
+    n_layer: int
+    n_embd: int
+    block_size: int
+    step_tokens: int
+    least_text: float  # with fewer training tokens than this, the size before does as well
+    least_training: float  # and so it does, if there is no time to train on this many
+
+
+SIZES = [
+    Size(1, 48, 128, 1024, 0, 0),
+    Size(2, 48, 64, 1536, 1e4, 0),
+    Size(2, 64, 256, 1536, 1e4, 2.5e5),
+    Size(2, 96, 256, 3072, 1e5, 4e5),
+    Size(4, 96, 256, 3072, 2e5, 2.5e6),
+    Size(4, 128, 256, 4096, 6e5, 7e6),
+    Size(6, 160, 512, 4096, 1e6, 1.5e7),
+    Size(6, 256, 512, 8192, 5e6, 5e7),
+    Size(8, 384, 512, 16384, 2e7, 2e8),
+]
+FIRST_GUESS, LIST_SIZE = SIZES[3], SIZES[4]  # up to the second, even a short list gains by size
+LARGE_ALPHABET = 1000  # such as Chinese: it wants a wider model, and has too many n-grams
+MOST_PASSES = {"text": 30, "lines": 7}  # more teach nothing, however the model is held back
+FINE_TUNING_PASSES = 3
+LEAST_TUNING_STEPS = 40  # fewer don't teach a layout, however short the text
+FINE_TUNING = {"learning_rate": 0.002, "muon_lr_scale": 2.0, "embedding_lr_scale": 5.0}
+FINE_TUNING |= {"weight_decay": 0.05, "eval_tokens": 8192}
+UNFAMILIAR, FAMILIAR = 0.38, 0.48
+TUNING_CONTEXT = 512
+LONGEST_ITEM = 2048
+LONG_ITEMS = 128  # tokens, on average: such items, as poems are, train as running text does
+MUON_RATE = 0.02
+DECAY_IN_A_PASS = 0.7  # so that what is only seen once a pass has half faded by the next
+NGRAM_DECAY_IN_A_PASS = 3.0  # a row must fade within a pass, or it memorises rare words
+MOST_NGRAM_WEIGHTS = 1.05e7  # so that the model still fits in a page
+MOST_VALIDATION = 100_000  # tokens; more would take time from training, and tell no more
+
+
+class HeadStart(NamedTuple):
+    """On text this familiar to the starter, it beats a new model."""
+
+    least_familiarity: float
+    least_passes: float  # if there is time for these
+    most_text: float  # and the text has no more tokens than this
+
+
+HEAD_STARTS = [
+    HeadStart(0.45, 0, math.inf),  # English prose
+    HeadStart(0.33, 1 / 3, 2e6),  # plays, manuals
+    HeadStart(0.135, 0.95 * FINE_TUNING_PASSES, 5e5),  # code, chats with dates, lists of words
+]
+LARGE_TEXT, LONG_TRAINING = 2e6, 1e7  # tokens: with more of both, a new model needs no head start
+
+
+class Text(NamedTuple):
+    """What the rule knows of the text."""
+
+    tokens: int  # to train on
+    alphabet: int
+    item_length: float  # a list's mean; 0 for running text, and for long items
+    long_items: float = 0  # their mean
+    familiarity: float = 0  # the share of it that the model to be fine-tuned expects
+
+
+def text_of(task: Task, familiarity: float = 0) -> Text:
+    mean = task.mean_item_length
+    short, long = (mean, 0.0) if mean <= LONG_ITEMS else (0.0, mean)
+    return Text(task.training_size, task.vocab_size, short, long, familiarity)
+
+
+def cost(size: Size, text: Text) -> float:
+    """A token's share of a step, in multiplications: the blocks, attention and the head."""
+    context = text.item_length or size.block_size
+    width = _width(size, text)
+    return width * (size.n_layer * (8 * width + context) + text.alphabet)
+
+
+def largest_size(text: Text, work: float, step_limit: float = math.inf) -> Size:
+    """`work` is the budget, in the unit of `cost`."""
+
+    def fits(size: Size) -> bool:
+        training = min(work / cost(size, text), step_limit * size.step_tokens)
+        if text.item_length and size <= LIST_SIZE:
+            return training >= min(0.4 * size.least_training, 4 * text.tokens)
+        return text.tokens >= size.least_text and training >= size.least_training
+
+    return list(filter(fits, SIZES))[-1]
+
+
+def with_size(settings: Settings, size: Size, text: Text, processes: int = 1) -> Settings:
+    given = {name: getattr(settings, name) for name in ("n_embd", "n_head")}
+    heads = max(4 if text.item_length else 2, size.n_embd // 64)
+    heads = heads if "n_head" in settings.choose else given["n_head"]
+    width = 2 * heads * math.ceil(_width(size, text) / (2 * heads))  # rotary positions turn pairs
+    if "n_embd" not in settings.choose:
+        heads = next(n for n in range(heads, 0, -1) if n == 1 or given["n_embd"] % (2 * n) == 0)
+    settings = chosen(settings, n_layer=size.n_layer, n_embd=width, n_head=heads)
+    if text.long_items:  # `settings` has room for them whole, which a short run can't afford
+        room = min(settings.block_size, max(size.block_size, FIRST_GUESS.block_size))
+        settings = chosen(settings, block_size=room)
+    elif not text.item_length:
+        settings = chosen(settings, block_size=min(size.block_size, max(1, text.tokens // 8)))
+    settings = chosen(settings, short_context_fraction=0.7 if size.block_size > 64 else 0.0)
+    most, steps = (size.step_tokens / 3, 30) if text.item_length else (size.step_tokens, 50)
+    step_tokens = _within(256, text.tokens / steps, most)  # a small text, in small steps
+    return _with_batch(settings, text, step_tokens, processes)
+
+
+def with_tuning_batch(settings: Settings, text: Text, processes: int = 1) -> Settings:
+    room = text.tokens // 4 if settings.task == "text" else settings.block_size
+    settings = chosen(settings, block_size=int(_within(1, room, TUNING_CONTEXT)))
+    step_tokens = min(_within(512, text.tokens / 30, 1024), text.tokens / 4)
+    return _with_batch(settings, text, step_tokens, processes)
+
+
+def passes_for_starter(text: Text) -> tuple[float, float] | None:
+    """With time for between these many passes, it is the better start. None if it never is."""
+    for start in HEAD_STARTS:
+        if text.familiarity >= start.least_familiarity and text.tokens <= start.most_text:
+            most = LONG_TRAINING / text.tokens if text.tokens > LARGE_TEXT else math.inf
+            return start.least_passes, most
+    return None
+
+
+def _with_batch(settings: Settings, text: Text, step_tokens: float, processes: int) -> Settings:
+    examples = step_tokens / min(
+        text.item_length or text.long_items or math.inf, settings.block_size
+    )
+    examples /= settings.gradient_accumulation_steps
+    return chosen(settings, batch_size=max(processes, round(examples)))
+
+
+def list_context(lengths: list[int]) -> int:
+    """Room for every item but a freak, to whose length a batch would be padded."""
+    usual = sorted(lengths)[len(lengths) * 19 // 20] if lengths else 0
+    limit = _within(128, 4 * usual, LONGEST_ITEM)
+    return 1 + max((length for length in lengths if length < limit), default=LONGEST_ITEM - 1)
+
+
+def most_steps(settings: Settings, steps_per_pass: float, long_items: float = 0) -> int:
+    if settings.init_from:
+        return max(LEAST_TUNING_STEPS, round(FINE_TUNING_PASSES * steps_per_pass))
+    return max(200, round(MOST_PASSES["text" if long_items else settings.task] * steps_per_pass))
+
+
+def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: float) -> Settings:
+    """The more often the model will see its text, the more it must be kept from memorising."""
+    passes = steps / steps_per_pass
+    if settings.init_from:  # the rates and decay below would wipe out what the model knows
+        return _with_tuning(settings, text, steps, steps_per_pass)
+    with_ngrams = passes < (3 if text.item_length else 9) and text.alphabet < LARGE_ALPHABET
+    muon_rate = _within(0.006, 0.0007 * steps_per_pass, MUON_RATE)  # gentle, on a tiny text
+    gentle = with_ngrams or passes > 20 or text.item_length  # else a short run gains by haste
+    rate = _within(0.004, 0.02 * (300 / steps) ** 0.7, 0.006 if gentle else 0.02)
+    rate = rate if muon_rate > 0.01 else 0.004
+    dropout = 0.13 * math.log(passes / (5 if with_ngrams else 3))
+    decay = DECAY_IN_A_PASS / muon_rate / steps_per_pass
+    if not (with_ngrams or text.item_length) and text.alphabet < LARGE_ALPHABET:
+        dropout, decay = dropout / 2, decay * 2.5  # over many passes, decay does the job better
+    ngram_decay = NGRAM_DECAY_IN_A_PASS / (NGRAM_LR_SCALE * rate) / steps_per_pass
+    return chosen(
+        settings,
+        dropout=round(_within(0, dropout, 0.4), 2),
+        weight_decay=round(_within(0.05, decay, 2), 3),
+        ngram_rows=_ngram_rows(settings.n_embd, text, passes) if with_ngrams else 0,
+        ngram_weight_decay=round(_within(0.03, ngram_decay, 0.3), 3),
+        embedding_lr_scale=15.0 if text.alphabet < LARGE_ALPHABET else 25.0,
+        decay_fraction=1.0 if passes > 2 or steps > 300 else 0.7,
+        eval_tokens=16384 if passes > 2 else 4096,  # until it can overfit, the last step is best
+        learning_rate=round(rate, 4),
+        muon_lr_scale=round(muon_rate / rate, 2),
+    )
+
+
+def _with_tuning(settings: Settings, text: Text, steps: int, steps_per_pass: float) -> Settings:
+    """A model that expects the text has more to lose, so its matrices move less.
+
+    Its n-gram tables hold names. They stay quick to learn the text's, and the parent's fade.
+    """
+    known = _within(0, (text.familiarity - UNFAMILIAR) / (FAMILIAR - UNFAMILIAR), 1)
+    rate = FINE_TUNING["learning_rate"] * (1 - 0.3 * known) * (1 if text.tokens > 1e4 else 0.75)
+    rate *= min(1, (160 / settings.n_embd) ** 2)  # a wide model wants a lower rate still
+    rate *= min(1, most_steps(settings, steps_per_pass) / steps)  # if the user asks for more
+    return chosen(
+        chosen(settings, **FINE_TUNING),
+        learning_rate=float(f"{rate:.3g}"),
+        muon_lr_scale=round(FINE_TUNING["muon_lr_scale"] * (1 - known / 2), 2),
+        ngram_weight_decay=round(_within(0.06, known * 70 / steps, 1), 3),
+        dropout=0.1 if steps > 1.2 * steps_per_pass else 0.0,
+    )
+
+
+def chosen(settings: Settings, **values: Any) -> Settings:
+    """Whatever the user has set stays."""
+    return replace(settings, **{name: values[name] for name in values if name in settings.choose})
+
+
+def _ngram_rows(width: int, text: Text, passes: float) -> int:
+    """Fewer n-grams share a row of a larger table, but each step must update all of it."""
+    rows, enough = 16384, min(text.tokens / 30, text.tokens * passes / 100)
+    while 2 * rows <= enough and 2 * rows * width <= MOST_NGRAM_WEIGHTS:
+        rows *= 2
+    return rows
+
+
+def _width(size: Size, text: Text) -> int:
+    return size.n_embd if text.alphabet < LARGE_ALPHABET else 16 * round(size.n_embd / 12)
+
+
+def _within(low: float, value: float, high: float) -> float:
+    return min(high, max(low, value))
