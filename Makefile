@@ -21,7 +21,7 @@ lint: dev
 check-page: dev node_modules
 	npx biome ci --error-on-warnings
 	npx tsc
-	$(BIN)/python -m pytest -q -m browser
+	$(BIN)/python -m pytest -q -n2 -m browser
 
 node_modules: package.json
 	npm install --no-package-lock --no-audit --no-fund
