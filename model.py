@@ -37,15 +37,15 @@ class GPT(nn.Module):
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        seed = int(torch.randint(2**31, (), device="cpu"))  # of the first weights
+        seed = int(torch.randint(2**31, (), device="cpu"))  # for `initialise`, below
         self.config = config
         self.embedding = Embedding(config, config.vocab_size)
         self.ngrams = NGrams(config) if config.ngram_rows else None
         self.blocks = nn.ModuleList(
-            Block(config, attends=blocks_after % config.attention_every == 0)
-            for blocks_after in reversed(range(config.n_layer))
+            Block(config, attends=(config.n_layer - 1 - index) % config.attention_every == 0)
+            for index in range(config.n_layer)
         )
-        self.norm = make_norm(config, gains=config.tie_head)
+        self.norm = make_norm(config, affine=config.tie_head)
         self.head = None
         if not config.tie_head:
             self.head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
@@ -59,7 +59,7 @@ class GPT(nn.Module):
             x = x + self.ngrams(ids, context)
         for block in self.blocks:
             x = block(x, context)
-        if cache:
+        if cache is not None:
             cache.length += ids.size(1)
         x = self.norm(x)
         if self.head is None:  # a tied head is the embedding, used backwards
@@ -94,7 +94,9 @@ class Attention(nn.Module):
         super().__init__()
         self.n_head, head_dim = config.n_head, config.n_embd // config.n_head
         bias = config.bias and config.attention_bias
-        self.shift = TokenShift(config) if config.token_shift else None
+        self.shift = (
+            TokenShift(config) if config.token_shift else None
+        )  # an extra: skip it at first
         self.qkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=bias)
         self.qk_norm = None
         if config.qk_norm:
@@ -112,15 +114,16 @@ class Attention(nn.Module):
 
     def project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
         """[B, T, C] -> queries [B, H, T, D], and keys and values [B, H, S, D]."""
-        batch, length, _ = x.shape
-        query, key, value = self.qkv(x).view(batch, length, 3, self.n_head, -1).unbind(2)
+        B, T, _ = x.shape
+        query, key, value = self.qkv(x).view(B, T, 3, self.n_head, -1).unbind(2)  # [B, T, H, D]
         if self.qk_norm is not None:
             query, key = self.qk_norm(query), self.qk_norm(key)
         if context.rotation:
             query = apply_rotary(query, *context.rotation)
             key = apply_rotary(key, *context.rotation)
+        # Each head attends alone, so heads go beside the batch: [B, H, T, D].
         query, key, value = (part.transpose(1, 2).contiguous() for part in (query, key, value))
-        if context.cache:
+        if context.cache is not None:
             key, value = context.cache.extend(self, key, value)
         return query, key, value
 
@@ -140,10 +143,11 @@ def attention_weights(query: Tensor, key: Tensor, attn_mask: Tensor | None) -> T
 
 def attention_mask(query: Tensor, key: Tensor, context: Context) -> Tensor | None:
     """[T, S]: True hides a key from a query. In a GPT, that is every key later in the text."""
-    queries, keys = query.size(2), key.size(2)  # with a cache, the queries are the last few
+    queries, keys = query.size(2), key.size(2)
     if not context.causal or queries == 1:
         return context.attn_mask
-    future = query.new_ones(queries, keys, dtype=torch.bool).triu(1 + keys - queries)
+    cached = keys - queries  # positions before the first query: 0, unless there is a cache
+    future = query.new_ones(queries, keys, dtype=torch.bool).triu(diagonal=cached + 1)
     return future if context.attn_mask is None else future | context.attn_mask
 
 
@@ -164,7 +168,7 @@ class FeedForward(nn.Module):
         if self.shift is not None:
             x = self.shift(x, context)
         hidden = self.activation(self.up(x))  # [B, T, hidden_dim]
-        if self.gated is not None:  # then that is a gate on a second projection
+        if self.gated is not None:  # as in SwiGLU, where `hidden` is a gate on a second projection
             hidden = hidden * self.gated(x)
         return self.dropout(self.out(hidden))
 
@@ -211,9 +215,9 @@ class Context:
         return self.cache.length if self.cache else 0
 
 
-def make_norm(config: LayerConfig, gains: bool = False) -> nn.Module:
+def make_norm(config: LayerConfig, affine: bool = False) -> nn.Module:
     if config.norm == "rms":
-        return nn.RMSNorm(config.n_embd, eps=RMS_EPSILON, elementwise_affine=gains)
+        return nn.RMSNorm(config.n_embd, eps=RMS_EPSILON, elementwise_affine=affine)
     return nn.LayerNorm(config.n_embd, bias=config.bias)
 
 
@@ -229,8 +233,8 @@ def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def rotations(config: LayerConfig, length: int, like: Tensor) -> tuple[Tensor, Tensor]:
     """Cosines and sines [length, 1, D] of each position's angles: one for each pair of channels."""
     half = config.n_embd // config.n_head // 2
-    speed = ROTARY_BASE ** torch.linspace(0, 1 / half - 1, half, device=like.device)
-    angle = torch.arange(length, device=like.device)[:, None, None] * speed
+    inv_freq = ROTARY_BASE ** torch.linspace(0, 1 / half - 1, half, device=like.device)
+    angle = torch.arange(length, device=like.device)[:, None, None] * inv_freq
     cos, sin = angle.cos().type_as(like), angle.sin().type_as(like)
     return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
 
@@ -267,16 +271,18 @@ def initialise(model: nn.Module, config: LayerConfig, seed: int) -> None:
             continue
         if name in ("head", "ngrams.tables"):  # a zero head starts the loss at ln(V)
             std = 0.0
-        module.weight.copy_(std * torch.randn(module.weight.shape, generator=stream(seed, name)))
+        generator = generator_for(seed, name)
+        module.weight.copy_(std * torch.randn(module.weight.shape, generator=generator))
     if config.tie_head:
         # That head can't be zero. Small gains keep the first logits small, and alternating
         # signs stop each token from predicting itself.
-        model.get_parameter("norm.weight").fill_(min(1, 6 / config.n_embd**0.5))[::2] *= -1
+        gains = model.get_parameter("norm.weight").fill_(min(1, 6 / config.n_embd**0.5))
+        gains[::2] *= -1
 
 
-def stream(seed: int, name: str) -> torch.Generator:
+def generator_for(seed: int, name: str) -> torch.Generator:
     """Each weight has its own random numbers, so two models start alike wherever they are alike."""
-    key = re.sub(r"(attention|feed_forward)\.", r"\1.layer.", name)  # as saved runs were seeded
+    key = re.sub(r"(attention|feed_forward)\.", r"\1.layer.", name)  # saved configs rely on this
     return torch.Generator().manual_seed(zlib.crc32(f"{seed} {key}".encode()))
 
 
@@ -382,8 +388,9 @@ def fused_attention(query: Tensor, key: Tensor, value: Tensor, context: Context)
     """
     if context.causal and context.attn_mask is None and query.size(2) == key.size(2):
         return F.scaled_dot_product_attention(query, key, value, is_causal=True)
-    hidden = attention_mask(query, key, context)
-    return F.scaled_dot_product_attention(query, key, value, None if hidden is None else ~hidden)
+    attn_mask = attention_mask(query, key, context)
+    allowed = None if attn_mask is None else ~attn_mask  # in this function of torch's, True shows
+    return F.scaled_dot_product_attention(query, key, value, allowed)
 
 
 auxiliary_losses: ContextVar[list[Tensor]] = ContextVar("auxiliary_losses")  # of a training step
@@ -409,27 +416,25 @@ def setting(
 class LayerConfig:
     """The sizes and switches of a stack of Transformer blocks. Add a line to add a flag."""
 
-    n_layer: int = setting(4, "Number of blocks.", low=1, high=1024)
-    n_head: int = setting(2, "Attention heads; must divide n_embd.", low=1)
-    n_embd: int = setting(128, "Width of the model.", low=1)
-    block_size: int = setting(256, "Context: the most tokens seen at once.", low=1, high=2**20)
-    ffn_dim: int = setting(0, "Feed-forward width; 0 means ffn_ratio * n_embd.")
-    ffn_ratio: float = setting(4.0, "Feed-forward width as a multiple of n_embd.", low=0.1)
+    n_layer: int = setting(4, "The number of blocks.", low=1, high=1024)
+    n_head: int = setting(2, "The attention heads in a block. They must divide n_embd.", low=1)
+    n_embd: int = setting(128, "The width: how many numbers stand for a position.", low=1)
+    block_size: int = setting(256, "How many tokens it sees at once.", low=1, high=2**20)
+    ffn_dim: int = setting(0, "The feed-forward's width. With 0, ffn_ratio sets it.")
+    ffn_ratio: float = setting(4.0, "That width, as a multiple of n_embd.", low=0.1)
     activation: str = setting("relu2", "The feed-forward's activation.", choices=ACTIVATIONS)
     position: Literal["rotary", "learned", "sinusoidal"] = setting("rotary", "How order is shown.")
-    norm: Literal["rms", "layer"] = setting("rms", "RMSNorm without gains, or LayerNorm.")
-    bias: bool = setting(False, "Biases in the blocks' linear layers and in LayerNorm.")
-    attention_bias: bool = setting(True, "False keeps biases out of attention when bias is on.")
-    tie_head: bool = setting(False, "Use the token embedding as the output head.")
-    dropout: float = setting(0.0, "Share of activations dropped in training.", high=0.95)
+    norm: Literal["rms", "layer"] = setting("rms", "RMSNorm, or LayerNorm.")
+    bias: bool = setting(False, "Give biases to the blocks' linear layers and to LayerNorm.")
+    attention_bias: bool = setting(True, "With false, attention has no biases, whatever bias says.")
+    tie_head: bool = setting(False, "Use the token embedding as the output layer too.")
+    dropout: float = setting(0.0, "The share of channels zeroed at random in training.", high=0.95)
     init: Literal["zero", "gpt2"] = setting("zero", "Blocks start as the identity, or as GPT-2's.")
     qk_norm: bool = setting(True, "Normalise queries and keys.")
-    token_shift: bool = setting(True, "Mix the two previous positions into each sub-layer.")
-    attention_every: int = setting(1, "Only every n-th block of a GPT attends.", low=1)
-    ngram_rows: int = setting(
-        0, "A GPT's tables for the last 2 to 5 tokens: rows in each; 0 is off."
-    )
-    causal: bool = setting(True, "False drops the mask, so that the model can cheat: a lesson.")
+    token_shift: bool = setting(True, "Mix the two previous positions into each layer's input.")
+    attention_every: int = setting(1, "Only every n-th block of a GPT has attention.", low=1)
+    ngram_rows: int = setting(0, "Rows in each table for the last 2 to 5 tokens. 0 is off.")
+    causal: bool = setting(True, "With false, the model can see the future, and so cheats.")
 
     @property
     def hidden_dim(self) -> int:

@@ -26,7 +26,7 @@ def generate(
 ) -> Iterator[Tensor]:
     """Continue the texts in ids [B, T], and yield each new token [B, 1] as it is drawn.
 
-    `model` is a GPT, or a stand-in with a KV cache, which gives the last position's logits only.
+    `model` is a GPT, or a wrapper that adds a KV cache to one, so that it rereads nothing.
     `adjust(logits, ids)` may change the logits: --top-k, --top-p and --min-p work through it.
     """
     for _ in range(max_new_tokens):
@@ -42,4 +42,4 @@ def generate(
 
 
 if __name__ == "__main__":
-    run_script("sample")  # chargpt/commands/sample.py reads the flags, and turns ids into text
+    run_script("sample", globals())  # chargpt/commands/sample.py reads the flags, and prints text

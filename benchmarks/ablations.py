@@ -41,11 +41,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--config", default="shakespeare", help="The preset, for kernels.")
+    parser.add_argument("--without", nargs="+", choices=WITHOUT, default=WITHOUT, help="Rows.")
     arguments = parser.parse_args()
+    rows = {name: WITHOUT[name] for name in arguments.without}
     corpus: Path = locate(arguments.data).resolve()
 
     if arguments.part == "losses":
-        for name, changes in WITHOUT.items():
+        for name, changes in rows.items():
             values = changes | {
                 "max_iters": arguments.steps,
                 "dtype": arguments.dtype,
@@ -58,7 +60,7 @@ def main() -> None:
     if arguments.part == "times":
         jobs = {
             name: stepper("speedrun", corpus, 0.25, 0.75, dtype=arguments.dtype, **changes)
-            for name, changes in WITHOUT.items()
+            for name, changes in rows.items()
         }
     elif arguments.part == "activations":
         widths = {"relu": 192, "gelu": 192, "relu2": 192, "swiglu": 128}  # equal parameters

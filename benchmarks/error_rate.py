@@ -3,11 +3,11 @@
 python -m benchmarks.error_rate
 """
 
+import argparse
+
 import numpy as np
 
 from chargpt.experiments.ranking import paired_difference
-
-TRIALS = 200_000
 
 
 def false_verdicts(trials: int, seeds: int = 3, counting_looks: bool = True) -> float:
@@ -24,8 +24,11 @@ def false_verdicts(trials: int, seeds: int = 3, counting_looks: bool = True) -> 
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=200_000)
+    trials = parser.parse_args().trials
     for seeds in (2, 3, 5):
-        spent, unspent = (false_verdicts(TRIALS, seeds, counting) for counting in (True, False))
+        spent, unspent = (false_verdicts(trials, seeds, counting) for counting in (True, False))
         print(f"From {seeds} seeds: {spent:.2%}, and {unspent:.2%} if each look were the first")
 
 

@@ -1,4 +1,4 @@
-"""The speed table of docs/performance.md, as ratios to a baseline measured in the same run."""
+"""The speed table of docs/benchmarks.md, as ratios to a baseline measured in the same run."""
 
 import argparse
 import statistics

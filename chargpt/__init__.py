@@ -1,16 +1,18 @@
 """Train a character-level GPT on any text, and sample from it."""
 
+import sys
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from chargpt.startup import guard_scripts
+from chargpt.startup import OneModel, guard_scripts
 
 __version__ = "0.4.0"
 
 # The wheel has model.py, train.py and sample.py in the package. A checkout has them one folder up.
 if not Path(__file__).with_name("model.py").exists():
     __path__.append(str(Path(__file__).resolve().parent.parent))
+    sys.meta_path.insert(0, OneModel())
 
 # Imported on first use, so that `import chargpt` does not wait for torch.
 _HOMES = {

@@ -42,11 +42,11 @@ class Parser(argparse.ArgumentParser):
         self.verbatim = verbatim  # flags whose value may be any text, even "--x"
 
     def add_checkpoint_argument(self) -> None:
-        help = "A checkpoint, a run folder for its best, or builtin:starter. (default: newest run)"
-        self.add_argument("--checkpoint", metavar="CKPT", help=help)
+        help = "A run's folder, a checkpoint file, or builtin:starter. (default: the newest run)"
+        self.add_argument("--checkpoint", metavar="RUN", help=help)
 
     def add_current_code_argument(self) -> None:
-        help = "Run the weights under today's model.py, though it gives other logits than theirs."
+        help = "Use today's model.py, even if the model was trained with a different one."
         self.add_argument("--current-code", action="store_true", help=help)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:

@@ -1,20 +1,21 @@
-"""The most that chargpt takes. docs/your-own-text.md has the same table."""
+"""The most that chargpt takes. docs/reference.md lists these, with their comments."""
 
 from collections.abc import Iterable, Iterator
 
 from chargpt.errors import UserError
 
 MEGABYTE = 10**6
-HELD_BYTES = 500 * MEGABYTE  # of the files of a list or of pairs, which are held in memory
-ITEMS = 10_000_000  # in a list, or pairs
-SCORED_BYTES = 200 * MEGABYTE  # of `eval --data`
-JSON_BYTES = 100 * MEGABYTE  # of one JSON value, or one line or cell of records
-DOCUMENT_BYTES = 500 * MEGABYTE  # of one EPUB, DOCX, PDF or Excel file, unpacked
-WEB_PAGE_CHARACTERS = 50_000_000
-SAMPLES = 10_000  # drawn at once
-COMPARED_RUNS = 1000
-ONNX_PARAMETERS = 500_000_000
-PAGE_PARAMETERS = 12_000_000  # of a model in the playground: a page of 64 MB
+HELD_BYTES = 500 * MEGABYTE  # bytes in the files of a list or of pairs
+ITEMS = 10_000_000  # items in a list, or pairs
+SCORED_BYTES = 200 * MEGABYTE  # bytes for `eval --data`
+JSON_BYTES = 100 * MEGABYTE  # bytes in one JSON value, or in one row of a table
+DOCUMENT_BYTES = 500 * MEGABYTE  # bytes in one EPUB, Word, PDF or Excel file, once unpacked
+WEB_PAGE_CHARACTERS = 50_000_000  # characters in one web page
+SAMPLES = 10_000  # samples at once
+BEAM_SIZE = 256  # outputs for `--beam-size` to search among
+COMPARED_RUNS = 1000  # runs in one comparison
+ONNX_PARAMETERS = 500_000_000  # parameters in an ONNX file
+PAGE_PARAMETERS = 12_000_000  # parameters of a model in a page
 
 
 def require_at_most(limit: int, amount: int, what: str, cure: str) -> None:

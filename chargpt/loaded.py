@@ -82,7 +82,7 @@ class LoadedModel:
         settings = replace(self.settings, **moved)
         if WITHHELD in (*settings.data, *settings.val_data):
             raise UserError(
-                f"{self.path} is away from its run's {CORPUS}, which says where its text is. {cure}"
+                f"{self.path} has no {CORPUS} beside it to say where its text is. {cure}"
             )
         try:
             task = load_task(settings, self.checkpoint.vocabulary, fingerprint)
@@ -244,9 +244,7 @@ class LanguageModel(LoadedModel):
         if self.eos_id is None:
             raise UserError("Only a model of a list knows which items it has seen.")
         if not self.knows_its_items:
-            raise UserError(
-                f"{self.path} is away from its run's {CORPUS}, which tells new items from old."
-            )
+            raise UserError(f"{self.path} has no {CORPUS} beside it to tell new items from old.")
         hashes = item_hashes(normalise(item).strip() for item in items)
         return (~torch.isin(hashes, self.checkpoint.data["item_hashes"])).tolist()
 

@@ -6,7 +6,7 @@ compared with it here. A list of known differences could not see an edit that is
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -69,15 +69,22 @@ def flaw_in(shortcut: Outputs, plain: Outputs, tolerance: float | None = None) -
 
 def reseed(seed: int) -> None:
     """torch.manual_seed takes a millisecond, to leave a note for GPUs that are not in use."""
-    on_gpu = torch.cuda.is_initialized() or torch.backends.mps.is_available()
-    (torch.manual_seed if on_gpu else torch.default_generator.manual_seed)(seed)
+    for source in (torch.default_generator, *_gpus_in_use()):
+        source.manual_seed(seed)
 
 
 def seeded(compute: Callable[[], Result], seed: int = 0) -> Result:
-    """An edit may draw random numbers outside training too."""
-    with torch.random.fork_rng(devices=[]):  # a run reseeds its GPU at every step
+    """An edit may draw random numbers outside training too. The caller's are left as they were."""
+    with torch.random.fork_rng(devices=[]), ExitStack() as undo:
+        for gpu in _gpus_in_use():
+            undo.callback(gpu.set_rng_state, gpu.get_rng_state())
         reseed(seed)
         return compute()
+
+
+def _gpus_in_use() -> list[Any]:
+    has_mps = torch.backends.mps.is_built() and torch.backends.mps.is_available()
+    return [torch.cuda] if torch.cuda.is_initialized() else [torch.mps] if has_mps else []
 
 
 @contextmanager

@@ -44,7 +44,8 @@ def restore_model(checkpoint: Checkpoint, device: torch.device = CPU, check: boo
     if fusing_pays(settings.block_size, device):
         fuse_attention(model)
     reference = reference_of(checkpoint) if check else {}
-    if reference and _is_of(reference, model) and (distance := distance_from(reference, model)):
+    untouched = reference and _is_of(reference, model, checkpoint.version)
+    if untouched and (distance := distance_from(reference, model)):
         problem = (
             "was saved under another model.py: today's makes other logits of its weights, up "
             f"to {distance:.3g} away."
@@ -90,11 +91,12 @@ def distance_from(reference: dict[str, Tensor], model: nn.Module) -> float:
     return mismatch(_some(_logits(model, inputs)), reference["outputs"])
 
 
-def _is_of(reference: dict[str, Tensor], model: nn.Module) -> bool:
+def _is_of(reference: dict[str, Tensor], model: nn.Module, version: int) -> bool:
     """False if a program has changed the weights since, as by averaging two checkpoints."""
     now, then = _norms(model.state_dict()), reference["norms"]
-    # Sorted by size, since a migration may have put the names in another order.
-    return now.shape == then.shape and now.sort()[0].allclose(then.sort()[0], rtol=1e-9)
+    if version < 5:  # its migration has put the names in another order
+        now, then = now.sort().values, then.sort().values
+    return now.shape == then.shape and now.allclose(then, rtol=1e-9)
 
 
 def _as_reference(

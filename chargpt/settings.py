@@ -28,99 +28,133 @@ CHOOSABLE = (
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
     task: Literal["text", "lines", "pairs", "points"] = setting(
-        "text", "Running text, one item a line, source-target pairs, or toy sets of points."
+        "text", "The kind of data: running text, a list, pairs of texts, or toy sets of points."
     )
-    data: tuple[str, ...] = setting(
-        ("builtin:shakespeare",), "Text files or folders to learn from."
+    data: tuple[str, ...] = setting(("builtin:shakespeare",), "The files or folders to learn from.")
+    val_data: tuple[str, ...] = setting(
+        (), "Files to validate on, so that none of the data is held out."
     )
-    val_data: tuple[str, ...] = setting((), "Files to validate on, in place of a share of data.")
-    column: tuple[str, ...] = setting((), "The field of a CSV or JSON file to read; two for pairs.")
-    separator: str = setting("", r"Cut files into items at this text; \n\n is a blank line.")
-    template: str = setting("", "Make each record one item from its fields: '{mood}: {text}'.")
+    column: tuple[str, ...] = setting((), "The column or JSON field to read. Pairs take two.")
+    separator: str = setting("", r"Cut the files into items at this text. \n\n is a blank line.")
+    template: str = setting("", "Build an item from each row's columns, as in '{mood}: {text}'.")
     whole_files: bool = setting(False, "Make each file one item, such as a poem.")
-    raw: bool = setting(False, "Learn files as they stand: markup, licences and all.")
-    legacy_reading: bool = setting(False, "Set by itself, to read the files of a format-1 run.")
-    legacy_folders: bool = setting(False, "Set by itself, to pick the files of a format-2 run.")
+    raw: bool = setting(False, "Learn files as they stand, with any markup or licence.")
+    legacy_reading: bool = setting(False, "chargpt sets this for a run in checkpoint format 1.")
+    legacy_folders: bool = setting(False, "chargpt sets this for a run in checkpoint format 2.")
     encoding: str = setting("auto", "The files' encoding, such as cp1252 or utf-8:replace.")
     tokenizer: Literal["char", "byte", "bpe", "whitespace"] = setting(
-        "char", "How text, or a pair's source, is cut. byte and bpe: a GPT; whitespace: pairs."
+        "char", "What a token is: a character, a byte, a subword, or for pairs a word."
     )
-    vocab_size: int = setting(0, "How many subwords bpe learns; 0 means 1,024.", high=2**18)
-    target_tokenizer: Literal["char", "whitespace"] = setting("char", "How a pair's target is cut.")
-    header: Literal["auto", "yes", "no"] = setting("auto", "Whether a table has a header.")
-    strip_stress: bool = setting(False, "Drop the digit that ends a target's phoneme (AH0 -> AH).")
-    val_fraction: float = setting(0.1, "Share held out for validation.", low=1e-6, high=0.9)
+    vocab_size: int = setting(0, "How many subwords bpe learns. 0 means 1,024.", high=2**18)
+    target_tokenizer: Literal["char", "whitespace"] = setting(
+        "char", "What a token is in a pair's target."
+    )
+    header: Literal["auto", "yes", "no"] = setting(
+        "auto", "Whether a table's first row names its columns."
+    )
+    strip_stress: bool = setting(False, "In a pronouncing dictionary, read AH0 and AH1 as AH.")
+    val_fraction: float = setting(
+        0.1, "The share of the data that is held out for validation.", low=1e-6, high=0.9
+    )
     val_split: Literal["end", "spread"] = setting(
-        "end", "Text: hold out its end, or documents or passages from all through it."
+        "end", "Hold out the end of a text, or parts from all through it."
     )
-    val_items: int = setting(
-        0, "Lines and pairs: hold out at most this many distinct ones; 0 is no limit."
-    )
+    val_items: int = setting(0, "Hold out at most this many items or pairs. 0 is no limit.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
-    optimizer: str = setting("muon", "muon, adamw, or another line of OPTIMIZERS in train.py.")
-    learning_rate: float = setting(0.004, "Peak learning rate.", high=1e30)
-    muon_lr_scale: float = setting(5.0, "Muon's rate as a multiple of learning_rate.")
-    embedding_lr_scale: float = setting(1.0, "The embeddings' rate as a multiple of learning_rate.")
-    weight_decay: float = setting(0.1, "Decoupled weight decay on matrices.", high=100)
-    ngram_weight_decay: float = setting(0.3, "The same for the n-gram tables.", high=100)
-    beta1: float = setting(0.9, "Momentum, of both AdamW and Muon.", high=0.9999)
-    beta2: float = setting(0.95, "AdamW's memory of squared gradients.", high=0.999999)
+    optimizer: str = setting(
+        "muon", "The rule that moves the weights: muon, adamw, or another in train.py."
+    )
+    learning_rate: float = setting(
+        0.004, "How far a step moves the weights, at the peak of the schedule.", high=1e30
+    )
+    muon_lr_scale: float = setting(5.0, "Muon's learning rate, as a multiple of learning_rate.")
+    embedding_lr_scale: float = setting(
+        1.0, "The embeddings' learning rate, as a multiple of learning_rate."
+    )
+    weight_decay: float = setting(
+        0.1, "How strongly each step shrinks the matrices, against overfitting.", high=100
+    )
+    ngram_weight_decay: float = setting(0.3, "The weight decay of the n-gram tables.", high=100)
+    beta1: float = setting(
+        0.9, "The momentum: how much of its last direction a step keeps.", high=0.9999
+    )
+    beta2: float = setting(
+        0.95, "How long AdamW remembers the size of the gradients.", high=0.999999
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings(OptimizerSettings):
-    max_iters: int = setting(1000, "Optimizer steps.")
-    max_minutes: float = setting(0.0, "Train for this long instead of max_iters; 0 is off.")
-    batch_size: int = setting(8, "Examples in a forward pass, over all processes.", low=1)
-    gradient_accumulation_steps: int = setting(1, "Batches added up into one step.", low=1)
+    max_iters: int = setting(1000, "How many steps to train for.")
+    max_minutes: float = setting(0.0, "Train for this long, in place of max_iters. 0 is off.")
+    batch_size: int = setting(8, "How many examples go through the model at once.", low=1)
+    gradient_accumulation_steps: int = setting(1, "How many such batches make one step.", low=1)
     short_context_fraction: float = setting(
-        0.0, "Text: share of the run, at its start, on windows a quarter as long.", high=1
+        0.0, "The share of the run, at its start, that uses shorter and cheaper windows.", high=1
     )
-    warmup_iters: int = setting(0, "Steps over which the rate rises to its peak.")
-    schedule: Literal["linear", "cosine"] = setting("linear", "Shape of the rate's decay.")
-    decay_fraction: float = setting(1.0, "Share of the run, at its end, spent decaying.", high=1)
+    warmup_iters: int = setting(0, "The learning rate rises to its peak over this many steps.")
+    schedule: Literal["linear", "cosine"] = setting(
+        "linear", "The shape of the learning rate's fall."
+    )
+    decay_fraction: float = setting(
+        1.0, "The share of the run, at its end, in which the learning rate falls.", high=1
+    )
     pace: tuple[int, ...] = setting(
-        (), "Set by auto: the step that ends each equal part of the schedule, to follow the clock."
+        (), "auto sets this to the steps that it took, so that its run can be repeated."
     )
-    min_lr_ratio: float = setting(0.0, "Final rate as a share of the peak.", high=1)
-    grad_clip: float = setting(1.0, "Largest gradient norm; 0 is off.")
-    seed: int = setting(1337, "Decides initial weights, batch order and dropout.", high=2**63 - 1)
+    min_lr_ratio: float = setting(0.0, "The last learning rate, as a share of the peak.", high=1)
+    grad_clip: float = setting(
+        1.0, "A gradient that is larger than this is shrunk to it. 0 is off."
+    )
+    seed: int = setting(
+        1337, "It decides the first weights, the order of the batches, and dropout.", high=2**63 - 1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
-    name: str = setting("run", "Names the run's folder; by default the config's name.")
-    out_dir: str = setting("", "The run's folder; by default a new one under checkpoints/.")
+    name: str = setting(
+        "run", "The name of the run's folder under checkpoints/. A config gives its own."
+    )
+    out_dir: str = setting("", "The run's folder, in place of a new one under checkpoints/.")
     init_from: str = setting(
         "",
-        "Fine-tune a checkpoint, a run, builtin:starter, a GPT-2 (hf:NAME), or none.",
+        "Start from a run, a checkpoint, builtin:starter, hf:NAME for a GPT-2, or none.",
     )
     choose: tuple[str, ...] = setting(
-        (), "Settings to leave to auto's rule, unless they are given.", choices=CHOOSABLE
+        (), "The settings that auto chooses, unless you give them.", choices=CHOOSABLE
     )
     tuned_size: int = setting(
-        0, "Training tokens that the config suits; far from that, a run suggests auto.", high=2**62
+        0, "How many characters the config suits. Far from that, a run suggests auto.", high=2**62
     )
-    eval_interval: int = setting(250, "Steps between evaluations; 0 is first and last only.")
+    eval_interval: int = setting(
+        250, "The steps between evaluations. With 0, only the first and last are made."
+    )
     eval_passes: float = setting(
-        0.0, "Also evaluate after this many passes over the data, then less often; 0 is off."
+        0.0, "On a short text, also evaluate after this many passes over it. 0 is off."
     )
     eval_tokens: int = setting(
-        131072, "A larger validation split is scored on this many until the end; 0 is all."
+        131072, "Until the end, an evaluation scores at most this many tokens. 0 is all."
     )
-    log_interval: int = setting(10, "Steps between lines of metrics.jsonl.", low=1)
-    checkpoint_interval: int = setting(0, "Steps between extra saves; evaluations always save.")
-    sample_tokens: int = setting(160, "Length of each evaluation's sample; 0 is off.", high=10**6)
-    patience: int = setting(0, "Stop after this many evaluations with no new best; 0 is off.")
+    log_interval: int = setting(10, "The steps between lines of the log.", low=1)
+    checkpoint_interval: int = setting(
+        0, "The steps between extra saves. Every evaluation saves too."
+    )
+    sample_tokens: int = setting(
+        160, "The length of each evaluation's sample. 0 is off.", high=10**6
+    )
+    patience: int = setting(0, "Stop after this many evaluations with no new best. 0 is off.")
     tensorboard: bool = setting(False, "Also log for TensorBoard (needs the tensorboard extra).")
-    device: str = setting("auto", "auto, cpu, mps, cuda or cuda:N.")
+    device: str = setting("auto", "Where to train: auto, cpu, mps (Apple's GPU), cuda or cuda:N.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
-        "auto", "Precision of activations; weights are always float32."
+        "auto", "The precision of the arithmetic. Weights are always float32."
     )
-    compile: bool = setting(False, "Use torch.compile: slow to start, faster per step.")
+    compile: bool = setting(
+        False, "Use torch.compile, which is slow to start but may speed up a GPU."
+    )
     fast_kernels: bool = setting(True, "On a CPU, swap slow PyTorch operations for equivalents.")
 
 
@@ -298,13 +332,13 @@ def _conflicts(values: dict[str, Any]) -> Iterator[str]:
     if task and get("column") and len(values["column"]) != (2 if task == "pairs" else 1):
         yield "column takes two names for task pairs, the source first, and otherwise one."
     if get("raw") and (get("column") or task == "pairs"):
-        yield "raw takes a file as it stands, so it has no column and no pairs."
+        yield "raw takes a file as it stands, so it can't be used with column, or for pairs."
     if get("separator") and task == "pairs":
         yield "separator cuts text into items. For a table's delimiter, begin it with sep=;"
     if get("whole_files") and (get("separator") or task in ("pairs", "points")):
-        yield "whole_files makes a list of files, so it has no separator, pairs or points."
+        yield "whole_files can't be used with separator, or for pairs or points."
     if get("template") and (get("column") or get("raw") or task in ("pairs", "points")):
-        yield "template names its own fields for a GPT, so it has no column, raw, pairs or points."
+        yield "template can't be used with column or raw, or for pairs or points."
     if get("choose") and task in ("pairs", "points"):
         yield f"auto is for running text and lists. Task {task} has presets of its own: see --help."
     if task == "points" and get("causal") is False:

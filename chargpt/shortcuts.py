@@ -5,9 +5,8 @@ Fused attention is for GPUs and long contexts. The KV cache and the lean twin ar
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -40,7 +39,7 @@ def fuse_attention(model: nn.Module, to_train: bool = False) -> bool:
 
     def outputs(fused: bool) -> list[Tensor]:
         set_fused(trial, fused)
-        with collecting([model_py.auxiliary_losses]) as extras:
+        with collect_auxiliary_losses() as extras:
             return [_in_bounded_memory(trial), *extras]
 
     flaw = parity.flaw_in(partial(outputs, True), partial(outputs, False), parity.FINE_ROUNDING)
@@ -56,13 +55,13 @@ def set_fused(model: nn.Module, fused: bool) -> None:
 
 
 @contextmanager
-def collecting(lists: Sequence[ContextVar[list[Tensor]]]) -> Iterator[list[Tensor]]:
+def collect_auxiliary_losses() -> Iterator[list[Tensor]]:
     """Around a forward pass: what model.py's `add_loss` is given."""
-    losses: list[Tensor] = []
-    with ExitStack() as undo:
-        for variable in lists:
-            undo.callback(variable.reset, variable.set(losses))
-        yield losses
+    outside = model_py.auxiliary_losses.set([])
+    try:
+        yield model_py.auxiliary_losses.get()
+    finally:
+        model_py.auxiliary_losses.reset(outside)
 
 
 def _in_bounded_memory(model: nn.Module) -> Tensor:

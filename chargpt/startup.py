@@ -1,18 +1,38 @@
-"""How train.py and sample.py start: a quiet Ctrl-C while torch loads, and then their command."""
+"""How the three files start: as modules of the package, and as scripts with a quiet Ctrl-C."""
 
 import gc
 import os
 import signal
 import sys
 from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from types import ModuleType
+from typing import Any, ClassVar
 
 _ROOT = Path(__file__).resolve().parent.parent
 
 
-def run_script(name: str) -> None:
-    """The file that is running becomes chargpt.NAME, so that a copy of it runs its own loop."""
-    sys.modules[f"chargpt.{name}"] = sys.modules["__main__"]
+class OneModel(MetaPathFinder, Loader):
+    """In a checkout, `import model` and `import chargpt.model` must give the same classes."""
+
+    OTHER_NAME: ClassVar = {"model": "chargpt.model", "chargpt.model": "model"}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        loaded = getattr(sys.modules.get(self.OTHER_NAME.get(name, "")), "__file__", None)
+        spec = PathFinder.find_spec(name, path) if loaded else None
+        same = loaded and spec and spec.origin and os.path.samefile(spec.origin, loaded)
+        return ModuleSpec(name, self) if same else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = sys.modules[self.OTHER_NAME[module.__name__]]
+
+
+def run_script(name: str, script: dict[str, Any]) -> None:
+    """The script that is running becomes chargpt.NAME, so that a copy of it runs its own loop."""
+    module = sys.modules[f"chargpt.{name}"] = ModuleType(f"chargpt.{name}")
+    vars(module).update(script)
     import_module("chargpt.cli").launch(import_module(f"chargpt.commands.{name}").main)
 
 

@@ -44,7 +44,7 @@ class Trainer(TrainState):
         hardware = hardware or Hardware(next(model.parameters()).device)
         made = _make_optimizer(model.to(hardware.device), optimizer, optimizer_settings, hardware)
         super().__init__(model, made, grad_clip, accumulation, hardware, Group())
-        self.forward = partial(_call, self.forward)
+        self.wrapped_model = partial(_call, self.wrapped_model)
         self.loss, self.batch_fn, self.steps_taken = loss, batch_fn, 0
         if compile:
             self.try_compiling(loss, self._next_batch())

@@ -1,4 +1,4 @@
-"""Write the files that docs/recipes.md uses to examples/, from the bundled Shakespeare."""
+"""Write the files that docs/your-own-text.md uses to examples/, from the bundled Shakespeare."""
 
 import csv
 import json

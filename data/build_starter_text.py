@@ -1,6 +1,6 @@
 """Build the text that the starter model learns from: train.txt, and a held-out book as valid.txt.
 
-It takes two archives, which docs/starter.md names, and some minutes to unpack the first.
+It takes two archives, which data/README.md names, and some minutes to unpack the first.
 python data/build_starter_text.py NLTK_DATA_ARCHIVE AUTOCORRECT_ARCHIVE OUT_FOLDER
 """
 
@@ -119,7 +119,7 @@ def main() -> None:
     for name, sha256 in SHA256.items():
         archive = getattr(given, name)
         if not archive.is_file() or hashlib.sha256(archive.read_bytes()).hexdigest() != sha256:
-            parser.error(f"{archive} is not the archive of {name} that docs/starter.md names")
+            parser.error(f"{archive} is not the archive of {name} that data/README.md names")
     write_splits(nltk_works(given.nltk_data) | autocorrect_works(given.autocorrect), given.out)
 
 

@@ -5,8 +5,9 @@ import sys
 from collections import Counter
 
 import pytest
-from conftest import ROOT, python
+from conftest import ROOT, flags, python
 
+import chargpt
 from chargpt.__main__ import dispatch
 
 # A module may import from its own row and from those below it. The longest name that fits counts.
@@ -126,6 +127,7 @@ def test_every_class_of_the_model_says_what_it_is():
 def test_heavy_imports_wait_until_they_are_needed():
     code = (
         "import sys, chargpt; assert 'torch' not in sys.modules; import train, sample;"
+        "from model import GPT; assert GPT is chargpt.GPT;"
         "assert not {'matplotlib', 'chardet', 'torch._dynamo'} & set(sys.modules)"
     )
     process = python("-c", code, cwd=ROOT)
@@ -133,9 +135,18 @@ def test_heavy_imports_wait_until_they_are_needed():
     assert process.returncode == 0, err
 
 
-@pytest.mark.parametrize(
-    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("d*/*.md")], ids=lambda p: p.name)
 def test_links_in_the_docs_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8"))
+    for path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8").lower())
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_a_script_runs_under_a_profiler():
+    process = python("-m", "cProfile", "-o", "profile", ROOT / "train.py", *flags(out_dir="run"))
+    _, err = process.communicate()
+    assert chargpt.Run("run").status == "finished", err

@@ -22,7 +22,7 @@ from chargpt.model import (
 
 @dataclass(frozen=True, kw_only=True)
 class StackConfig(LayerConfig):
-    pre_norm: bool = setting(False, "Pairs only: normalise before each sub-layer, not after it.")
+    pre_norm: bool = setting(False, "For pairs, normalise before each layer, not after it.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +107,7 @@ class EncoderDecoder(nn.Module):
         self.encoder_norm = make_norm(config)
         self.embedding = Embedding(config, config.vocab_size)
         self.decoder = nn.ModuleList(DecoderBlock(config, config.pre_norm) for _ in layers)
-        self.norm = make_norm(config, gains=config.tie_head)
+        self.norm = make_norm(config, affine=config.tie_head)
         self.head = None if config.tie_head else nn.Linear(config.n_embd, config.vocab_size, False)
         initialise(self, config, seed)
 

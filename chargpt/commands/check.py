@@ -1,4 +1,4 @@
-"""Check the architectures' symmetries, beside controls that must break them."""
+"""Check that the models can't see the future, and have the symmetries that they should."""
 
 import json
 import logging
@@ -12,12 +12,16 @@ from chargpt.loaded import load
 log = logging.getLogger(__name__)
 
 
-def main(argv: Sequence[str]) -> int:
+def make_parser() -> Parser:
     parser = Parser(__doc__)
-    parser.add_argument("--checkpoint", metavar="CKPT", help="Check this model, not random ones.")
+    parser.add_argument("--checkpoint", metavar="RUN", help="Check this model, not random ones.")
     parser.add_current_code_argument()
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    arguments = make_parser().parse_args(argv)
 
     loaded = arguments.checkpoint and load(
         arguments.checkpoint, current_code=arguments.current_code

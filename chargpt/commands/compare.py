@@ -22,7 +22,7 @@ from chargpt.storage.metrics import Record
 SEEDS, EDIT_SEEDS, EDIT_PRESET = 3, 5, "quick"
 
 
-def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, Record]:
+def make_parser() -> Parser:
     parser = Parser(__doc__)
     add = parser.add_argument
     add(
@@ -31,22 +31,34 @@ def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, Record]:
         nargs="+",
         default=[],
         metavar="KEY=A,B",
-        help="Repeat for a grid.",
+        help="Try each of these values of a setting. Several such flags make a grid.",
     )
     add(
         "--baseline",
         metavar="COMMIT|FOLDER|RUN",
-        help="The code to judge yours against. A run's kept code is then run. (default without "
-        f"--vary: the last commit, on --config {EDIT_PRESET})",
+        help="The code to judge yours against. Naming a run executes the code that it kept. "
+        f"(default without --vary: the last commit, on --config {EDIT_PRESET})",
     )
     add(
-        "--seeds", type=int, help=f"Runs of each arm. (default: {EDIT_SEEDS}; with --vary, {SEEDS})"
+        "--seeds",
+        type=int,
+        metavar="N",
+        help=f"How many runs each version gets. (default: {EDIT_SEEDS}; with --vary, {SEEDS})",
     )
-    add("--target-loss", type=float, help="Report the steps and seconds taken to reach this.")
+    add(
+        "--target-loss",
+        type=float,
+        metavar="LOSS",
+        help="Report the steps and seconds taken to reach this loss.",
+    )
     add("--equal-width", action="store_true", help="Don't narrow SwiGLU to match parameters.")
     add("--watch", action="store_true", help="Follow the runs in a browser.")
     add_setting_flags(parser)
-    arguments, unknown = parser.parse_known_args(argv)
+    return parser
+
+
+def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, Record]:
+    arguments, unknown = make_parser().parse_known_args(argv)
     flags = flag_values(arguments, unknown)
     if arguments.seeds is None:
         arguments.seeds = SEEDS if arguments.vary else EDIT_SEEDS

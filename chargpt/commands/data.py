@@ -21,12 +21,16 @@ from chargpt.tasks.pairs import DATES
 EXCERPT, RAREST = 200, 20
 
 
-def main(argv: Sequence[str]) -> None:
+def make_parser() -> Parser:
     parser = Parser(__doc__, usage="%(prog)s PATH... [--SETTING VALUE]... [--text]")
     parser.add_argument("paths", nargs="*", metavar="PATH", help="Files or folders, as in --data.")
     parser.add_argument("--text", action="store_true", help="Print every document, and no more.")
     add_setting_flags(parser)
-    arguments, unknown = parser.parse_known_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments, unknown = make_parser().parse_known_args(argv)
     flags = flag_values(arguments, unknown)
     if arguments.paths:
         flags["data"] = [*arguments.paths, *flags.get("data", ())]

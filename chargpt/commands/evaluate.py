@@ -16,28 +16,38 @@ from chargpt.training.hardware import keep_freed_memory
 from chargpt.training.machine import sharing_cores
 
 READING = ("column", "template", "separator", "whole_files", "header", "raw")
+AS_IN_TRAINING = "As in training, for --data."
 
 
-@sharing_cores()
-def main(argv: Sequence[str]) -> None:
+def make_parser() -> Parser:
     parser = Parser(__doc__, verbatim=("--separator", "--template"))
     add = parser.add_argument
     parser.add_checkpoint_argument()
     parser.add_current_code_argument()
-    add("--data", nargs="+", metavar="PATH", help="Score all of this, not the validation split.")
+    add("--data", nargs="+", metavar="PATH", help="Score these files, and not the validation text.")
     add("--encoding", default="auto", help="The encoding of --data.")
-    add("--column", nargs="+", metavar="NAME", help="As in training, for --data; and so are:")
-    add("--template", type=template, metavar="TEXT")
-    add("--whole-files", **SWITCH)
-    add("--separator", type=separator, metavar="TEXT")
-    add("--header", choices=("auto", "yes", "no"))
-    add("--raw", **SWITCH)
+    add("--column", nargs="+", metavar="NAME", help="The column of --data to read.")
+    add("--template", type=template, metavar="TEXT", help=AS_IN_TRAINING)
+    add("--whole-files", **SWITCH, help=AS_IN_TRAINING)
+    add("--separator", type=separator, metavar="TEXT", help=AS_IN_TRAINING)
+    add("--header", choices=("auto", "yes", "no"), help=AS_IN_TRAINING)
+    add("--raw", **SWITCH, help=AS_IN_TRAINING)
     add("--each", action="store_true", help="Score each line or item of --data, in order.")
-    add("--stride", type=int, metavar="N", help="Start windows N tokens apart, as papers do.")
-    add("--beam-size", type=int, default=1, help="Encoder-decoders: 1 is greedy. (default: 1)")
-    add("--device", default="cpu", help="cpu, mps, cuda or auto. (default: cpu)")
+    add("--stride", type=int, metavar="N", help="Start windows N tokens apart, for more context.")
+    add(
+        "--beam-size",
+        type=int,
+        default=1,
+        help="For pairs, how many outputs to search among. (default: 1)",
+    )
+    add("--device", default="cpu", help="Run on cpu, mps, cuda or auto. (default: cpu)")
     add("--json", action="store_true", help="Print one JSON object; with --each, one a line.")
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+@sharing_cores()
+def main(argv: Sequence[str]) -> None:
+    arguments = make_parser().parse_args(argv)
 
     model = load(arguments.checkpoint, arguments.device, current_code=arguments.current_code)
     if arguments.beam_size != 1 and "beam_size" not in model.scoring_options:

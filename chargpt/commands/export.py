@@ -28,13 +28,15 @@ EXPORTERS = {
 }
 
 
-def main(argv: Sequence[str]) -> None:
+def make_parser() -> Parser:
     parser = Parser(__doc__, verbatim=["--title"])
     parser.add_checkpoint_argument()
     parser.add_current_code_argument()
-    parser.add_argument("--format", required=True, choices=["html", *EXPORTERS])
     parser.add_argument(
-        "--out", required=True, type=Path, help="A folder for hf; otherwise a file."
+        "--format", required=True, choices=["html", *EXPORTERS], help="What to write."
+    )
+    parser.add_argument(
+        "--out", required=True, type=Path, help="The file to write, or for hf the folder."
     )
     parser.add_argument("--overwrite", action="store_true", help="Replace what is at --out.")
     parser.add_argument(
@@ -43,9 +45,13 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--text-is-public",
         action="store_true",
-        help="Anyone may read the training text: export a model that recites it, with samples.",
+        help="Anyone may read the training text, so skip the test for reciting it.",
     )
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments = make_parser().parse_args(argv)
     title = TITLE if arguments.title is None else " ".join(arguments.title.split())
     if arguments.title is not None and arguments.format != "html":
         raise UserError("--title is for --format html.")

@@ -13,14 +13,18 @@ from chargpt.restoring import check_sizes, restore_model, with_stock_reference
 from chargpt.storage.checkpoint import Checkpoint, save_checkpoint
 
 
-def main(argv: Sequence[str]) -> None:
+def make_parser() -> Parser:
     parser = Parser(__doc__, usage="%(prog)s FILE [options]")
     add = parser.add_argument
     add("file", metavar="FILE", help=f"An MLLM file, nanoGPT's ckpt.pt, {HUB}NAME or {HUB}FOLDER.")
     add("--meta", type=Path, help="The vocabulary: nanoGPT's meta.pkl, or a JSON list.")
-    add("--out", type=Path, metavar="CKPT", help="(default: FILE, ending in .safetensors)")
+    add("--out", type=Path, help="The file to write. (default: FILE, ending in .safetensors)")
     add("--overwrite", action="store_true", help="Replace what is at --out.")
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments = make_parser().parse_args(argv)
 
     source = Path(arguments.file.removeprefix(HUB)).expanduser()
     if not arguments.file.startswith(HUB):

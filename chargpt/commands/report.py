@@ -32,7 +32,7 @@ def _default_path(folders: Sequence[Path]) -> Path:
     return folders[0] / f"overlay-{zlib.crc32(paths):08x}.html"
 
 
-def main(argv: Sequence[str]) -> None:
+def make_parser() -> Parser:
     parser = Parser(__doc__, usage="%(prog)s [RUN ... | COMPARISON] [options]")
     add = parser.add_argument
     add(
@@ -47,7 +47,11 @@ def main(argv: Sequence[str]) -> None:
     add("--overwrite", action="store_true", help="Replace --out even if it is no report.")
     add("--data", nargs="+", metavar="PATH", help="Where the corpus is now, if it has moved.")
     add("--val-data", nargs="+", metavar="PATH", help="The same for the validation files.")
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments = make_parser().parse_args(argv)
     folders = arguments.runs or [newest_run()]
     given = {"data": arguments.data, "val_data": arguments.val_data}
     moved = {name: absolute_paths(paths) for name, paths in given.items() if paths}

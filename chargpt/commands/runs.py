@@ -30,7 +30,7 @@ def _row(run: Record) -> list[str]:
     ]
 
 
-def main(argv: Sequence[str]) -> None:
+def make_parser() -> Parser:
     parser = Parser(__doc__, usage="%(prog)s [FOLDER ...] [--json]")
     add = parser.add_argument
     add("folders", nargs="*", type=Path, metavar="FOLDER", help=f"Where to look. (default: {RUNS})")
@@ -39,7 +39,11 @@ def main(argv: Sequence[str]) -> None:
         action="store_true",
         help="Print a JSON list, with reasons, commands and versions.",
     )
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments = make_parser().parse_args(argv)
     for folder in arguments.folders:
         if not folder.is_dir():
             raise UserError(f"{folder} is not a folder.")

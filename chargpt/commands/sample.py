@@ -1,4 +1,4 @@
-"""Write text with a trained model: python sample.py --prompt "ROMEO." """
+"""Write text with a trained model, as in `python sample.py --prompt "ROMEO."`."""
 
 import argparse
 import sys
@@ -112,7 +112,7 @@ def converse(model: object, arguments: argparse.Namespace) -> None:
             say(str(error), sys.stderr)
 
 
-def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+def make_parser() -> Parser:
     parser = Parser(__doc__, verbatim=("--prompt", "--stop", "--match"))
     add, add_prompt = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add_switch = partial(add, **SWITCH)
@@ -120,34 +120,75 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_current_code_argument()
     add_prompt("--prompt", type=verbatim_text, default="", help="Text to continue or translate.")
     add_prompt(
-        "--prompt-file", type=Path, help="The same from a file; to translate, a source a line."
+        "--prompt-file", type=Path, help="Read the prompt from a file. Pairs take one on each line."
     )
     add_prompt("--interactive", action="store_true", help="Read prompts from the keyboard.")
-    add("--max-new-tokens", type=int, help="Length of a sample. (default: 500, or a whole item)")
-    add("--num-samples", type=int, help=f"Drawn as one batch. (default: 1; lists: {LIST_ITEMS})")
-    add("--temperature", type=float, help="0 is greedy. (default: %(default)s)")
-    add("--top-k", type=int, help="Keep the K likeliest tokens; 0 is off.")
-    add("--top-p", type=float, help="Keep the fewest tokens with total probability P.")
-    add("--min-p", type=float, help="Drop tokens under P times the likeliest.")
-    add("--no-repeat", type=int, metavar="N", help="Let no run of N tokens occur twice; 0 is off.")
-    add_switch(
-        "--only-new", default=False, help="Lists: none from the training file, and none twice."
+    add(
+        "--max-new-tokens", type=int, help="The length of a sample. (default: 500, or a whole item)"
     )
-    add("--match", type=verbatim_text, metavar="REGEX", help="Keep only samples that match.")
-    add_switch("--echo", default=True, help="false leaves the prompt out of the output.")
-    add("--stop", type=verbatim_text, action="append", default=[], help="End before this text.")
-    add("--seed", type=int, help="Makes samples repeatable. (default: a new one each time)")
-    add("--cache", type=boolean, default=True, help="false: read it all again for each token.")
-    add("--beam-size", type=int, default=1, help="Encoder-decoders: 1 is greedy. (default: 1)")
+    add(
+        "--num-samples", type=int, help=f"How many to write. (default: 1; for a list, {LIST_ITEMS})"
+    )
+    add(
+        "--temperature",
+        type=float,
+        help="Lower is safer and duller; 0 takes the likeliest token. (default: %(default)s)",
+    )
+    add("--top-k", type=int, help="Draw only from this many of the likeliest tokens.")
+    add(
+        "--top-p",
+        type=float,
+        help="Draw only from the likeliest tokens whose probabilities add up to this.",
+    )
+    add(
+        "--min-p",
+        type=float,
+        help="Never draw a token with under this share of the highest probability.",
+    )
+    add("--no-repeat", type=int, metavar="N", help="Let no run of N tokens occur twice. Try 20.")
+    add_switch(
+        "--only-new",
+        default=False,
+        help="For a list, write no item that its file has, and none twice.",
+    )
+    add(
+        "--match",
+        type=verbatim_text,
+        metavar="REGEX",
+        help="Keep only samples in which this regular expression is found.",
+    )
+    add_switch("--echo", default=True, help="With false, the prompt is not printed.")
+    add(
+        "--stop",
+        type=verbatim_text,
+        action="append",
+        default=[],
+        help="End a sample where it would write this text.",
+    )
+    add(
+        "--seed", type=int, help="The same seed gives the same text. (default: a new one each time)"
+    )
+    add(
+        "--cache",
+        type=boolean,
+        default=True,
+        help="With false, the model reads the whole text again for each token.",
+    )
+    add(
+        "--beam-size",
+        type=int,
+        default=1,
+        help="For pairs, how many outputs to search among. (default: 1)",
+    )
     add("--encoding", default="auto", help="The prompt file's encoding.")
-    add("--device", default="cpu", help="cpu, mps, cuda or auto. (default: cpu)")
+    add("--device", default="cpu", help="Run on cpu, mps, cuda or auto. (default: cpu)")
     parser.set_defaults(**vars(Sampling()))
-    return parser.parse_args(argv)
+    return parser
 
 
 @sharing_cores()
 def main(argv: Sequence[str]) -> None:
-    arguments = parse_arguments(argv)
+    arguments = make_parser().parse_args(argv)
     model = load(arguments.checkpoint, arguments.device, current_code=arguments.current_code)
     say(f"Sampling from {model.path}", sys.stderr)
     if flaw := sampling_flaw(model.model, arguments.cache):

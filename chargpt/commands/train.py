@@ -1,4 +1,4 @@
-"""Train a model: python train.py --config shakespeare"""
+"""Train a model, as in `python train.py --config shakespeare`."""
 
 import time
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ to begin with:
   --watch            follow the run in a browser
   --resume           go on with the newest run, after Ctrl-C or a crash
   --out-dir FOLDER   where to save it
-  --init-from CKPT   start from a trained model
+  --init-from RUN    start from a trained model
   --n-layer N        the model's depth
   --n-embd N         its width
   --block-size N     how much text it sees at once
@@ -26,15 +26,23 @@ to begin with:
 """
 
 
-def main(argv: Sequence[str]) -> None:
+def make_parser() -> Parser:
     parser = Parser(f"{__doc__}\n\n{FIRST_FLAGS}")
     existing = parser.add_mutually_exclusive_group()
-    existing.add_argument("--resume", action="store_true", help="Continue --out-dir or newest run.")
+    existing.add_argument(
+        "--resume",
+        action="store_true",
+        help="Go on with the newest run, or with the one in --out-dir.",
+    )
     existing.add_argument("--overwrite", action="store_true", help="Replace the run in --out-dir.")
     parser.add_argument("--watch", action="store_true", help="Follow the run in a browser.")
     parser.add_current_code_argument()
     add_setting_flags(parser)
-    arguments, unknown = parser.parse_known_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments, unknown = make_parser().parse_known_args(argv)
     flags = flag_values(arguments, unknown)
     settings = resolve_settings(arguments.config, flags, arguments.resume)
     display = None

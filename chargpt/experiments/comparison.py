@@ -166,8 +166,8 @@ def comparison_folder(arms: list[Arm], out_dir: str | None) -> Iterator[tuple[Pl
     if not (found := _find_folder(arms, candidates)):
         if out_dir and _has_lost_its_plan(folder := Path(os.path.expanduser(out_dir))):
             raise UserError(
-                f"{folder / PLAN} is damaged or gone, so there is no telling what the runs there "
-                "are of. Put it back, or pass another --out-dir. Each run still opens."
+                f"{folder / PLAN} is damaged or gone, so the settings of the runs there are "
+                "unknown. Put it back, or pass another --out-dir. Each run still opens."
             )
         raise UserError(
             f"{out_dir} holds a run, or a different comparison: of other settings, corpus or "

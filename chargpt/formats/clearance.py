@@ -21,9 +21,9 @@ MOST_SEARCHED = 8_000_000  # characters of a longer text, from all through it
 SHOWN_PROMPT = 40  # characters
 GO_AHEAD = "If anyone may read that text, pass --text-is-public."
 LIMITS = (
-    "Prompted with the starts of training passages, the model did not recite them. That does not "
-    "rule out that other prompts or random sampling bring out names, facts or short phrases, or "
-    "that someone with the weights can tell whether a given passage was in the text."
+    "The model did not recite its training text when it was tested. Other prompts may still bring "
+    "out names, facts or short phrases, and someone with the weights may be able to tell whether a "
+    "passage was in the text."
 )
 
 
@@ -96,7 +96,7 @@ def _is_complete(lineage: list[Checkpoint]) -> bool:
 
 def _untestable(why: str) -> UserError:
     return UserError(
-        f"{why}, so there is no testing whether it recites its training text. Export from the "
+        f"{why}, so chargpt can't test whether it recites its training text. Export from the "
         f"run's own folder, with everything where it was. {GO_AHEAD}"
     )
 

@@ -1,4 +1,10 @@
-"""MLLM version 1, the model file of the miniLLM C course. docs/formats.md gives the layout."""
+"""MLLM version 1, the model file of the miniLLM C course.
+
+All values are little-endian. The header is b"MLLM" and seven int32s: the version, the vocabulary,
+the width, heads, layers, the feed-forward's width and the context. Float32 tensors follow, in the
+order of the slots below, with matrices as [in, out]. The file holds no vocabulary. With 260 ids it
+is the course's bytes, and a character model's is written beside it.
+"""
 
 import json
 import logging
@@ -151,7 +157,7 @@ def _read_header(path: Path) -> Sizes:
         header, size = file.read(HEADER.size), path.stat().st_size
     if not MAGIC.startswith(header[:4]):
         raise UserError(
-            f"{path} has the wrong magic for an MLLM file ({header[:4]!r}, not {MAGIC!r}), and "
+            f"{path} lacks the magic bytes of an MLLM file ({header[:4]!r}, not {MAGIC!r}), and "
             "is no nanoGPT checkpoint either. Pass a model.bin or a ckpt.pt."
         )
     if size < HEADER.size:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from chargpt import limits
 from chargpt.architectures.encoder_decoder import EncoderDecoder
 from chargpt.corpus.batches import EOS, in_groups, source_batch
 from chargpt.errors import UserError
@@ -13,7 +14,6 @@ from chargpt.model import KVCache
 from chargpt.parity import trial_ids
 from chargpt.shortcuts import cache_agrees
 
-WIDEST_BEAM = 256
 HYPOTHESES_AT_ONCE = 256
 
 
@@ -25,8 +25,10 @@ def translate_ids(
     cache: bool = True,
 ) -> list[list[int]]:
     """The likeliest target found for each source, of at most `most` tokens."""
-    if not 1 <= beam_size <= WIDEST_BEAM or (most or 0) < 0:
-        raise UserError(f"beam_size must be from 1 to {WIDEST_BEAM}; max_new_tokens 0 or more.")
+    if not 1 <= beam_size <= limits.BEAM_SIZE or (most or 0) < 0:
+        raise UserError(
+            f"beam_size must be from 1 to {limits.BEAM_SIZE}, and max_new_tokens 0 or more."
+        )
     limit = model.config.block_size if most is None else min(most, model.config.block_size)
     cache = cache and _cache_agrees(model)
     order = sorted(range(len(sources)), key=lambda index: len(sources[index]))

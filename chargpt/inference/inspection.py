@@ -1,6 +1,6 @@
 """Looking into a model: where it attends, whether it cheats, and what its samples are worth."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -66,16 +66,22 @@ def attention_of(model: nn.Module, *inputs: Tensor) -> dict[str, Tensor]:
     """The weights [H, T, S] that each attention layer uses on one example, by the layer's name."""
     found: dict[str, Tensor] = {}
 
-    def observed(name: str, attend: Any, query: Tensor, key: Tensor, *rest: Any) -> Tensor:
-        # If the values are one-hot, what a query fetches is its weights, however they are made.
-        one_hot = torch.eye(key.size(2)).to(key).expand(*key.shape[:2], -1, -1)
-        try:
-            found[name] = attend(query, key, one_hot, *rest[1:])[0].cpu().float()
-        except RuntimeError:
-            raise EditedModelError(
-                "After the edit to Attention.attend in model.py, there are no weights to show."
-            ) from None
-        return attend(query, key, *rest)
+    def observed(
+        name: str, attend: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any
+    ) -> Tensor:
+        mixed, one_hot = attend(query, key, value, *rest), torch.eye(key.size(2)).to(key)
+        with suppress(
+            RuntimeError, ValueError
+        ):  # given one-hot values, a query fetches its weights
+            weights = attend(query, key, one_hot.expand(*key.shape[:2], -1, -1), *rest)
+            fetched = weights @ value
+            if not parity.mismatch(fetched, mixed, parity.rounding_of(mixed)):
+                found[name] = weights[0].cpu().float()
+                return mixed
+        raise EditedModelError(
+            "After the edit to Attention.attend in model.py, its result is no weighted sum of the "
+            "values, so there are no weights to show."
+        )
 
     with ExitStack() as undo:
         for name, layer in model.named_modules():

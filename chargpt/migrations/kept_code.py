@@ -14,5 +14,5 @@ def why_it_cannot_run(folder: Path, names: tuple[str, ...] = tuple(SIGNS)) -> st
         return ""
     return (
         f"The code in {folder} is for an earlier chargpt, and can't run with this one. Commit "
-        f"{LAST_COMMIT} runs it: check that out, and use its `chargpt --code` or `compare`."
+        f"{LAST_COMMIT} (version 0.3.0) runs it, with `chargpt --code` or `compare --baseline`."
     )

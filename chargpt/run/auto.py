@@ -70,7 +70,7 @@ class Planner:
         if not budget and "max_iters" in given.choose:
             raise UserError("auto needs a budget: pass --max-minutes above 0, or --max-iters.")
         with quiet("chargpt.corpus"):
-            _held = task_class(given).datasets(given)  # while these are, no file is parsed again
+            _held = task_class(given).datasets(given)  # so that no file is parsed again
         task = read_corpus(given, parent.vocabulary if parent else {})
         known = 0.0
         if parent and model and given.tokenizer == "char":  # subwords are too hard to guess
@@ -119,12 +119,12 @@ def _best_start(
     if text.familiarity < min(start.least_familiarity for start in rule.HEAD_STARTS):
         return from_nothing("the starter knows too little of such text")
     if not (worthwhile := rule.passes_for_starter(text)):
-        return from_nothing("with this much text, that does as well as the starter")
+        return from_nothing("with this much text, a new model does as well as the starter")
     tuned, (least, most) = plan(task.with_settings(offer.settings), text), worthwhile
     if "max_iters" not in task.settings.choose and tuned.settings.max_iters == tuned.most_steps:
         least = 0  # a new model's one advantage is that it takes more steps in the time
     if not least <= tuned.passes <= most:
-        return from_nothing("in this time, that does as well as the starter")
+        return from_nothing("in this time, a new model does as well as the starter")
     return tuned, (
         f"It starts from {STARTER}, which knows English (--init-from none starts from nothing)."
     )
@@ -234,9 +234,7 @@ LARGEST_LIST = 50_000_000  # characters: a list is held in memory, and running t
 
 def read_corpus(settings: Settings, known: Vocabulary) -> Task:
     with quiet("chargpt.corpus"):  # the task will give their notices
-        datasets = task_class(settings).datasets(
-            settings
-        )  # while these are held, no file is parsed again
+        datasets = task_class(settings).datasets(settings)  # held, so that no file is parsed again
     if settings.task == "lines":
         with quiet("chargpt.corpus"):
             items = [item for dataset in datasets for item in dataset.items()]

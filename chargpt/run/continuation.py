@@ -84,7 +84,9 @@ def resolve_settings(config: str | None, flags: dict[str, Any], resume: bool = F
         raise UserError("vocab_size only matters with --tokenizer bpe. Pass that too.")
     for flag, paths in (("--data", settings.data), ("--val-data", settings.val_data)):
         if WITHHELD in paths:
-            raise UserError(f"Away from its run, a checkpoint names no files. Pass {flag}.")
+            raise UserError(
+                f"Outside its run's folder, a checkpoint can't find its text. Pass {flag}."
+            )
     absolute = {
         "data": absolute_paths(settings.data),
         "val_data": absolute_paths(settings.val_data),

@@ -190,7 +190,9 @@ class Training:
         """Rank 0's clock sets everyone's progress. Returns a signal that any process got."""
         self.state.elapsed = time.monotonic() - self._clock_zero
         progress = self.schedule.measure_progress() if self.group.is_main else 0
-        self.state.progress, signal = self.group.largest(progress, next(iter(self._signals), 0))
+        self.state.progress, signal = self.group.all_reduce_max(
+            progress, next(iter(self._signals), 0)
+        )
         return int(signal)
 
     def _reserve_time(self) -> None:
@@ -238,7 +240,9 @@ class Meter:
     def collect(self) -> bool:
         """Wait for the device, and return whether every step so far was finite."""
         began, group = time.monotonic(), self.train_state.group
-        broken, *sums = group.total(not self.train_state.all_finite, *map(float, self._losses))
+        broken, *sums = group.all_reduce_sum(
+            not self.train_state.all_finite, *map(float, self._losses)
+        )
         self.state.train_seconds += time.monotonic() - began
         self.state.unlogged_losses += [total / group.size for total in sums]
         self._losses.clear()

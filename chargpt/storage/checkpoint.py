@@ -1,4 +1,4 @@
-"""The checkpoint format: one safetensors file. docs/checkpoints.md describes it."""
+"""The checkpoint format: one safetensors file. docs/runs.md describes it."""
 
 import hashlib
 import json
@@ -45,9 +45,11 @@ def of_other_code(
         path and own_code(path.parent, state),
         "Put back the model.py that it was made with.",
     )
-    if code:
-        too_old = why_it_cannot_run(code)
-        code, cure = (None, too_old) if too_old else (code, f"Its own code is in {code}.")
+    if code and (too_old := why_it_cannot_run(code)):
+        edits = "Undo any edit to model.py, or if the run had one, make that again in today's."
+        code, cure = None, f"{edits} {too_old}"
+    elif code:
+        cure = f"Its own code is in {code}."
     return OtherCodeError(f"{path or 'This model'} {problem} {cure}", path, code, fits)
 
 

@@ -124,9 +124,9 @@ def refuse_stale_code() -> None:
 # The three files as they were released, by which a run knows that its code has been edited --------
 
 RELEASED = {
-    "model.py": "143181c4af2b376244b2cc9f4b1c8654305fe3b2b9b6b292e69592b9ba6ba320",
-    "train.py": "da4e7b7eafb707c41831865c5bae714599022585b414a69f574ea740049abef1",
-    "sample.py": "1845a31df8a28c077d8450e4c08fec0b22318985010910724de3796fc5c8d3d8",
+    "model.py": "fbbeef4e90e3772e46bebc70a678c5275b7fee81e05c268dcb31d0645c19b9f3",
+    "train.py": "abfe0dcc34efb11279599322cc51bc95e49178fe55d41f07469c6570a6ef0962",
+    "sample.py": "73e808fe9b6fc82c84eefae5d80e07b643480c7fc9f7dc5c47500770b012b896",
 }
 
 

@@ -23,11 +23,11 @@ class Group:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def total(self, *numbers: float) -> list[float]:
+    def all_reduce_sum(self, *numbers: float) -> list[float]:
         """Each number summed over the processes."""
         return self._reduce(numbers, "SUM")
 
-    def largest(self, *numbers: float) -> list[float]:
+    def all_reduce_max(self, *numbers: float) -> list[float]:
         return self._reduce(numbers, "MAX")
 
     def _reduce(self, numbers: tuple[float, ...], operation: str) -> list[float]:

@@ -1,10 +1,8 @@
 """What a training step works on: a model and its optimizer, on their hardware."""
 
 import logging
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from contextvars import ContextVar
 from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -14,12 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from chargpt import model as model_py
 from chargpt.architectures.encoder_decoder import EncoderDecoder
 from chargpt.architectures.pointwise import TokenTransformer
 from chargpt.corpus.batches import IGNORE, Batch
 from chargpt.model import GPT
-from chargpt.shortcuts import collecting
+from chargpt.shortcuts import collect_auxiliary_losses
 from chargpt.training.hardware import Hardware, map_tensors
 from chargpt.training.processes import Group
 
@@ -37,7 +34,7 @@ class MicroBatch(NamedTuple):
 
 
 class TrainState:
-    """`forward` is the model as a step calls it: perhaps compiled, or kept equal across ranks."""
+    """`wrapped_model` is what a step calls: perhaps compiled, or kept equal across ranks."""
 
     def __init__(
         self,
@@ -50,20 +47,19 @@ class TrainState:
     ) -> None:
         self.model, self.optimizer, self.hardware, self.group = model, optimizer, hardware, group
         self.grad_clip, self.accumulation = grad_clip, accumulation
-        self.parameters = [p for each in optimizer.param_groups for p in each["params"]]
         self.scaler = torch.GradScaler(
             hardware.device.type, enabled=hardware.dtype == torch.float16
         )
         self._parallel = DistributedDataParallel(model) if group.size > 1 else None
-        self.forward: Callable[..., Any] = model if self._parallel is None else self._parallel
+        self.wrapped_model: Callable[..., Any] = model if self._parallel is None else self._parallel
         self.targets_seen = 0
         # These stay on the device: reading them would make every step wait for a GPU.
         self.grad_norm = torch.zeros((), device=hardware.device)
         self.all_finite = torch.ones((), dtype=torch.bool, device=hardware.device)
-        # `import model` in a checkout, like any copy of model.py, has an `add_loss` of its own.
-        homes = {model_py, *(sys.modules.get(type(part).__module__) for part in model.modules())}
-        lists = (getattr(home, "auxiliary_losses", None) for home in homes)
-        self._loss_lists = [each for each in lists if isinstance(each, ContextVar)]
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [p for each in self.optimizer.param_groups for p in each["params"]]
 
     def autocast(self) -> AbstractContextManager[None]:
         """The fastest arithmetic for the machine. Other people's models keep torch's dropout."""
@@ -71,7 +67,7 @@ class TrainState:
         return self.hardware.autocast(stored_masks=ours)
 
     def auxiliary_losses(self) -> AbstractContextManager[list[Tensor]]:
-        return collecting(self._loss_lists)
+        return collect_auxiliary_losses()
 
     def micro_batches(self, batch: tuple[Any, Any]) -> Iterator[MicroBatch]:
         """This process's, on the device. Weighted, their losses add up to the batch's mean."""
@@ -89,8 +85,8 @@ class TrainState:
         for batch in islice(batches, self.group.rank, None, self.group.size):
             yield self._on_device(batch, count_targets(batch[1]))
 
-    def measure_gradients(self) -> Tensor:
-        """Their norm. In float16, this first undoes the scaling of the loss."""
+    def unscaled_grad_norm(self) -> Tensor:
+        """The size of all the gradients, once float16's scaling of them has been undone."""
         if gradients := [p.grad for p in self.parameters if p.grad is not None]:
             self.scaler.unscale_(self.optimizer)
             self.grad_norm = nn.utils.get_total_norm(gradients)
@@ -103,18 +99,18 @@ class TrainState:
 
     def try_compiling(self, loss: Loss, batch: tuple[Any, Any]) -> None:
         """Compilation happens, and may fail, in the first forward and backward pass."""
-        eager = self.forward, self.hardware
+        eager = self.wrapped_model, self.hardware
         try:
-            self.forward = torch.compile(self.forward)
+            self.wrapped_model = torch.compile(self.wrapped_model)
             self.hardware = replace(self.hardware, fast_kernels=False)
             for inputs, targets, _ in self.micro_batches(batch):
                 with self.autocast():
-                    trial = loss(self.forward(*inputs), targets)
+                    trial = loss(self.wrapped_model(*inputs), targets)
                 trial.backward()
         except Exception as error:  # a missing compiler, an unsupported Python or device...
             reason = (str(error).strip() or type(error).__name__).splitlines()[0]
             log.warning(f"Warning: torch.compile failed, so training runs eagerly. ({reason})")
-            self.forward, self.hardware = eager
+            self.wrapped_model, self.hardware = eager
         self.optimizer.zero_grad()
         self.targets_seen = 0
 
