@@ -429,7 +429,9 @@ class LayerConfig:
     attention_bias: bool = setting(True, "With false, attention has no biases, whatever bias says.")
     tie_head: bool = setting(False, "Use the token embedding as the output layer too.")
     dropout: float = setting(0.0, "The share of channels zeroed at random in training.", high=0.95)
-    init: Literal["zero", "gpt2"] = setting("zero", "Blocks start as the identity, or as GPT-2's.")
+    init: Literal["zero", "gpt2"] = setting(
+        "zero", "Blocks start by adding nothing, or as GPT-2's."
+    )
     qk_norm: bool = setting(True, "Normalise queries and keys.")
     token_shift: bool = setting(True, "Mix the two previous positions into each layer's input.")
     attention_every: int = setting(1, "Only every n-th block of a GPT has attention.", low=1)

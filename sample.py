@@ -1,4 +1,4 @@
-"""Write text, one token after another: python sample.py --prompt "ROMEO."
+"""Write text, one token after another: python sample.py --prompt "Romeo."
 
 Shapes: B batch, T positions, V vocabulary. docs/lesson.md walks through this file.
 """

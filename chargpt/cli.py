@@ -46,7 +46,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--checkpoint", metavar="RUN", help=help)
 
     def add_current_code_argument(self) -> None:
-        help = "Use today's model.py, even if the model was trained with a different one."
+        help = "Use model.py as it is now, even if the model was trained with a different one."
         self.add_argument("--current-code", action="store_true", help=help)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
@@ -63,7 +63,9 @@ class Parser(argparse.ArgumentParser):
         return super().parse_known_args(respelled, namespace)
 
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message[0].upper()}{message[1:]}. See --help.")
+        stray_words = re.match("unrecognized arguments: [^-]", message)
+        cure = "Put a text that has spaces in quotes." if stray_words else "See --help."
+        raise UserError(f"{message[0].upper()}{message[1:]}. {cure}")
 
 
 def verbatim_text(argument: str) -> str:

@@ -182,7 +182,7 @@ def add_setting_flags(parser: argparse.ArgumentParser) -> None:
     )
     for title, group in GROUPS.items():
         section = parser.add_argument_group(
-            f"{title} settings (a default counts only if the config has no value)"
+            f"{title} settings (a preset may override these defaults)"
         )
         for field in fields(group):
             shape: dict[str, Any] = {"metavar": "|".join(choices(field.name)) or "VALUE"}

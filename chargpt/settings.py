@@ -23,6 +23,7 @@ CHOOSABLE = (
     *("short_context_fraction", "embedding_lr_scale", "decay_fraction", "eval_tokens"),
     *("ngram_weight_decay", "init_from"),
 )
+SEE_HELP = " `python train.py --help` lists them."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +40,8 @@ class DataSettings:
     template: str = setting("", "Build an item from each row's columns, as in '{mood}: {text}'.")
     whole_files: bool = setting(False, "Make each file one item, such as a poem.")
     raw: bool = setting(False, "Learn files as they stand, with any markup or licence.")
-    legacy_reading: bool = setting(False, "chargpt sets this for a run in checkpoint format 1.")
-    legacy_folders: bool = setting(False, "chargpt sets this for a run in checkpoint format 2.")
+    legacy_reading: bool = setting(False, "Internal: it marks a run in checkpoint format 1.")
+    legacy_folders: bool = setting(False, "Internal: it marks a run in checkpoint format 2.")
     encoding: str = setting("auto", "The files' encoding, such as cp1252 or utf-8:replace.")
     tokenizer: Literal["char", "byte", "bpe", "whitespace"] = setting(
         "char", "What a token is: a character, a byte, a subword, or for pairs a word."
@@ -103,7 +104,7 @@ class TrainingSettings(OptimizerSettings):
         1.0, "The share of the run, at its end, in which the learning rate falls.", high=1
     )
     pace: tuple[int, ...] = setting(
-        (), "auto sets this to the steps that it took, so that its run can be repeated."
+        (), "Internal: the steps that auto took, so that its run can be repeated."
     )
     min_lr_ratio: float = setting(0.0, "The last learning rate, as a share of the peak.", high=1)
     grad_clip: float = setting(
@@ -117,7 +118,7 @@ class TrainingSettings(OptimizerSettings):
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
     name: str = setting(
-        "run", "The name of the run's folder under checkpoints/. A config gives its own."
+        "run", "The name of the run's folder under checkpoints/; usually the preset's."
     )
     out_dir: str = setting("", "The run's folder, in place of a new one under checkpoints/.")
     init_from: str = setting(
@@ -233,7 +234,7 @@ def choices(name: str) -> tuple[str, ...]:
 
 
 def suggestion(word: str, known: Any) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
     return f" Did you mean {close[0]}?" if close else ""
 
 
@@ -249,7 +250,7 @@ def _check(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     problems = []
     for name, value in values.items():
         if name not in FIELDS:
-            problems.append(f"There is no setting {name!r}.{suggestion(name, FIELDS)}")
+            problems.append(f"There is no setting {name!r}.{suggestion(name, FIELDS) or SEE_HELP}")
             continue
         try:
             checked[name] = _check_value(name, value)
@@ -274,9 +275,12 @@ def _check_value(name: str, value: Any) -> Any:
         if value not in choices(name):
             raise ValueError(f"one of {', '.join(choices(name))}")
     elif kind in (int, float):
-        wanted = f"{'a whole number' if kind is int else 'a number'} from {limits['low']:g}"
-        wanted += f" to {limits['high']:,}" if kind is int else f" to {limits['high']:g}"
         numeric = isinstance(value, int | float) and not isinstance(value, bool)
+        wanted = f"{'a whole number' if kind is int else 'a number'} from {limits['low']:g}"
+        if limits["high"] < 10**6 or (numeric and value > limits["high"]):
+            wanted += f" to {limits['high']:,}" if kind is int else f" to {limits['high']:g}"
+        else:
+            wanted += " up"
         if not numeric or not limits["low"] <= value <= limits["high"]:
             raise ValueError(wanted)
         if kind is int and value != math.floor(value):

@@ -49,7 +49,9 @@ def files():
     """Those that the manual takes a reader to have."""
     names = ["my-book", "letters", "tinyshakespeare", "train", "valid", "test"]
     for place, name in enumerate(names, 1):
-        Path(f"{name}.txt").write_text(PLAYS[place * 100_000 :][:5000] + "\nROMEO. Once upon\n")
+        Path(f"{name}.txt").write_text(
+            PLAYS[place * 100_000 :][:5000] + "\nROMEO Romeo. Juliet. Once upon\n"
+        )
     words = sorted(set(re.findall(r"\b[a-z]{3,8}\b", PLAYS[:5000])))
     Path("pairs.tsv").write_text("source\ttarget\n" + "".join(f"{w}\t{w[::-1]}\n" for w in words))
     Path("cmudict.dict").write_text("".join(f"{w} {' '.join(w.upper())}\n" for w in words))

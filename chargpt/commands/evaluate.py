@@ -40,7 +40,11 @@ def make_parser() -> Parser:
         default=1,
         help="For pairs, how many outputs to search among. (default: 1)",
     )
-    add("--device", default="cpu", help="Run on cpu, mps, cuda or auto. (default: cpu)")
+    add(
+        "--device",
+        default="cpu",
+        help="Run on cpu, mps (Apple), cuda (NVIDIA) or auto. (default: cpu)",
+    )
     add("--json", action="store_true", help="Print one JSON object; with --each, one a line.")
     return parser
 

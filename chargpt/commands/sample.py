@@ -1,4 +1,4 @@
-"""Write text with a trained model, as in `python sample.py --prompt "ROMEO."`."""
+"""Write text with a trained model, as in `python sample.py --prompt "Romeo."`."""
 
 import argparse
 import sys
@@ -120,11 +120,15 @@ def make_parser() -> Parser:
     parser.add_current_code_argument()
     add_prompt("--prompt", type=verbatim_text, default="", help="Text to continue or translate.")
     add_prompt(
-        "--prompt-file", type=Path, help="Read the prompt from a file. Pairs take one on each line."
+        "--prompt-file",
+        type=Path,
+        help="Read the prompt from a file; to translate, one on each line.",
     )
     add_prompt("--interactive", action="store_true", help="Read prompts from the keyboard.")
     add(
-        "--max-new-tokens", type=int, help="The length of a sample. (default: 500, or a whole item)"
+        "--max-new-tokens",
+        type=int,
+        help="How many tokens to write. (default: 500, or a whole item)",
     )
     add(
         "--num-samples", type=int, help=f"How many to write. (default: 1; for a list, {LIST_ITEMS})"
@@ -134,18 +138,23 @@ def make_parser() -> Parser:
         type=float,
         help="Lower is safer and duller; 0 takes the likeliest token. (default: %(default)s)",
     )
-    add("--top-k", type=int, help="Draw only from this many of the likeliest tokens.")
+    add("--top-k", type=int, help="Choose only among this many of the likeliest tokens.")
     add(
         "--top-p",
         type=float,
-        help="Draw only from the likeliest tokens whose probabilities add up to this.",
+        help="Choose only among the likeliest tokens whose probabilities add up to this.",
     )
     add(
         "--min-p",
         type=float,
-        help="Never draw a token with under this share of the highest probability.",
+        help="Never choose a token with under this share of the highest probability.",
     )
-    add("--no-repeat", type=int, metavar="N", help="Let no run of N tokens occur twice. Try 20.")
+    add(
+        "--no-repeat",
+        type=int,
+        metavar="N",
+        help="Never repeat a stretch of this many tokens. Try 20.",
+    )
     add_switch(
         "--only-new",
         default=False,
@@ -171,6 +180,7 @@ def make_parser() -> Parser:
     add(
         "--cache",
         type=boolean,
+        metavar="true|false",
         default=True,
         help="With false, the model reads the whole text again for each token.",
     )
@@ -181,7 +191,11 @@ def make_parser() -> Parser:
         help="For pairs, how many outputs to search among. (default: 1)",
     )
     add("--encoding", default="auto", help="The prompt file's encoding.")
-    add("--device", default="cpu", help="Run on cpu, mps, cuda or auto. (default: cpu)")
+    add(
+        "--device",
+        default="cpu",
+        help="Run on cpu, mps (Apple), cuda (NVIDIA) or auto. (default: cpu)",
+    )
     parser.set_defaults(**vars(Sampling()))
     return parser
 

@@ -19,15 +19,16 @@ to begin with:
   --resume           go on with the newest run, after Ctrl-C or a crash
   --out-dir FOLDER   where to save it
   --init-from RUN    start from a trained model
-  --n-layer N        the model's depth
-  --n-embd N         its width
+  --n-layer N        how many blocks the model has
+  --n-embd N         its width: wider learns more, but is slower
   --block-size N     how much text it sees at once
-  --learning-rate R  how far each step moves it
+  --learning-rate R  how much each step changes the model
 """
 
 
 def make_parser() -> Parser:
     parser = Parser(f"{__doc__}\n\n{FIRST_FLAGS}")
+    parser.epilog = "The flags to begin with are at the top of this help."
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument(
         "--resume",

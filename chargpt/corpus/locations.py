@@ -74,7 +74,10 @@ def locate(source: str) -> Path:
             )
         if re.search(r"[\t\n\r\b\f]", source):  # what TOML makes of "C:\temp\new.txt"
             raise UserError(f"{source!r} does not exist. {WINDOWS_PATHS}")
-        raise UserError(f"{source} does not exist. Pass --data with a text file or a folder.")
+        raise UserError(
+            f"{source} does not exist. Check the name after --data, and put it in quotes if it has "
+            "spaces."
+        )
     return Path(source)
 
 

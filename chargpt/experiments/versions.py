@@ -119,8 +119,8 @@ def _from_git(revision: str | None) -> Version:
     if revision:
         raise UserError(f"{revision} is no folder, and no commit of {BUNDLE}. {HOW_TO_NAME}")
     raise UserError(
-        f"With no --vary, compare judges your edit against the last commit, and git has none of "
-        f"{BUNDLE}. {HOW_TO_NAME}"
+        f"With no --vary, compare judges your edit against the last commit, but {BUNDLE} has "
+        f"no git history. {HOW_TO_NAME}"
     )
 
 

@@ -112,7 +112,7 @@ def _blown_up(
     if status == "diverged" or best > first * (1 - LEAST_GAIN):
         return Verdict("blew up", f"{rise}, and did not recover.", advice)
     if best > (bigram or POOR_RECOVERY * first):
-        beaten = f", above the bigram baseline of {bigram:.2f}" if bigram else ""
+        beaten = f", worse than the bigram baseline of {bigram:.2f}" if bigram else ""
         return Verdict("blew up", f"{rise}, and came back only to {best:.2f}{beaten}.", advice)
     return None
 
@@ -200,7 +200,7 @@ def _overfitted(records: list[Record]) -> Verdict | None:
             return None
         reason = (  # the turn fell between two evaluations
             f"The training loss is {training[-1][1]:.2f}, but the validation loss is {lowest:.2f}, "
-            f"above the bigram baseline of {bigram:.2f}."
+            f"worse than the bigram baseline of {bigram:.2f}."
         )
     else:
         return None
@@ -232,7 +232,9 @@ def _finished(records: list[Record], losses: list[float]) -> Verdict:
     else:
         reason = f"The validation loss fell {_change(losses[0], best)}"
     if bigram and bigram < losses[0]:  # a fine-tuned model may start below it
-        reason += f", {'below' if best < bigram else 'above'} the bigram baseline of {bigram:.2f}"
+        reason += (
+            f", {'better' if best < bigram else 'worse'} than the bigram baseline of {bigram:.2f}"
+        )
     if steps >= last.get("most_steps", math.inf):
         return Verdict("learnt", f"{reason}.", "Try it out. More text may do better.")
     has_room = "most_steps" in last or last.get("passes", FEW_PASSES) < FEW_PASSES
@@ -240,6 +242,8 @@ def _finished(records: list[Record], losses: list[float]) -> Verdict:
         budget = "--max-minutes or --max-iters" if "most_steps" in last else "--max-iters"
         reason += ". It was still falling at the end."
         return Verdict("still improving", reason, f"A larger {budget} may lower it further.")
+    if has_room and best > (bigram or math.inf):
+        return Verdict("learnt", f"{reason}.", "It has barely begun. Try a larger --max-iters.")
     advice = "Try it out. More data, or a larger model for longer, may do better."
     return Verdict("learnt", f"{reason}.", advice)
 

@@ -101,8 +101,8 @@ def _closing_message(folder: Path, task: Task, records: list[Record], sample: st
     lines.append(f"Report:  {command_line('report', folder)}")
     if task.settings.init_from == STARTER and task.settings.task == "text":
         lines.append(
-            "For sense as well as spelling, --config finetune starts from GPT-2: a download, and "
-            "slower."
+            "For better English, --config finetune starts from GPT-2. It is slower, and needs the "
+            "hf extra and a download."
         )
     return "\n".join(lines)
 

@@ -124,9 +124,9 @@ def refuse_stale_code() -> None:
 # The three files as they were released, by which a run knows that its code has been edited --------
 
 RELEASED = {
-    "model.py": "fbbeef4e90e3772e46bebc70a678c5275b7fee81e05c268dcb31d0645c19b9f3",
+    "model.py": "13c6ecf2f0208954463e50b6068e1996bd43803a09e811847f52f9be69b33e05",
     "train.py": "abfe0dcc34efb11279599322cc51bc95e49178fe55d41f07469c6570a6ef0962",
-    "sample.py": "73e808fe9b6fc82c84eefae5d80e07b643480c7fc9f7dc5c47500770b012b896",
+    "sample.py": "32e61d7575c6a7911d158ad9c10118cba7b754000e10c66e8505ae99284fb399",
 }
 
 

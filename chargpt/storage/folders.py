@@ -94,7 +94,10 @@ def find_checkpoint(given: str | os.PathLike[str] | None) -> Path:
         return STARTER_FILE
     path = Path(os.path.expanduser(given)) if given else newest_run()
     if not path.exists():
-        raise UserError(f"{path} does not exist. Name a checkpoint file or a run folder.")
+        raise UserError(
+            f"{path} does not exist. Name a checkpoint file or a run's folder. "
+            f"`{command_line('runs')}` lists your runs."
+        )
     if not path.is_dir():
         return path
     finish_replacing(path)

@@ -176,10 +176,7 @@ class TextTask(Task):
             raise UserError(f"--data has {train} {units} and --val-data {val}; each needs 2.")
         if train + val < 4:
             size = f"has only {train + val} {units}" if train + val else "is empty (0 characters)"
-            raise UserError(
-                f"{name} {size}. Pass --data with more text: block_size {block_size} needs "
-                f"{block_size + 1} to train on, and 2 to validate."
-            )
+            raise UserError(f"{name} {size}. Pass --data with at least a few pages of text.")
         cures = []
         if val < 2 or train < 2:
             cures, train = ["--val-fraction 0.5"], (train + val) // 2
