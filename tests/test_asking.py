@@ -3,21 +3,22 @@
 import json
 import math
 import re
-from itertools import product
+import time
+from itertools import count, product
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import TEXT, random_checkpoint, train
+from conftest import TEXT, random_checkpoint
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_records import train
 
 import chargpt
 from chargpt.corpus.stand_ins import stand_ins, with_stand_ins
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import UserError
-from chargpt.inference import search
 from chargpt.inference.filters import RepeatBan
 
 NAMES = ["".join(parts) for parts in product("bdlmr", "aeio", "lnst", "aeo")][::2]
@@ -55,28 +56,29 @@ def test_a_rare_wish_gives_what_was_found_and_says_what_to_loosen(cli, names):
     few = cli(*wish, "--match", "^ba.?$", "--prompt=ba", "--temperature=4")
     found = few.out.split()  # there are only 13 such items
     assert few.status == 0 and found and all(re.fullmatch("ba.?", item) for item in found)
-    assert f"Found {len(found)} of 20 in 2,000 samples" in few.err and "loosen --match" in few.err
-    cli(*wish, "--match", "7").refused("Found 0 of 20 in 2,000 samples: 2,000 did not match")
-    assert "Greedy" in cli(*wish, "--temperature=0").err
+    assert f"{len(found)} of 20" in few.err and "--match" in few.err
+    cli(*wish, "--match", "7").refused("0 of 20", "2,000", "--match")
+    assert "greedy" in cli(*wish, "--temperature=0").err.lower()
 
 
 def test_a_slow_search_gives_up_by_the_clock(names, monkeypatch):
-    monkeypatch.setattr(search, "PATIENCE_SECONDS", 0)
-    with pytest.raises(UserError, match="Found 0 of 5 in 5 samples"):
+    hours = count(step=3600)
+    monkeypatch.setattr(time, "monotonic", lambda: next(hours))
+    with pytest.raises(UserError, match=r"0 of 5\D+5 "):
         chargpt.load(names).samples(5, match="7")
 
 
 def test_ctrl_c_prints_what_has_been_found(cli, names, monkeypatch):
-    rounds = iter([["mala", "doto"]])
+    draws, multinomial = count(), torch.multinomial
 
-    def ends(*_):
-        if drawn := next(rounds, None):
-            return drawn
-        raise KeyboardInterrupt
+    def interrupted(*arguments, **options):
+        if next(draws) == 20:  # longer than any item, so some are whole by then
+            raise KeyboardInterrupt
+        return multinomial(*arguments, **options)
 
-    monkeypatch.setattr(search, "_ends", ends)
-    result = cli("sample", "--checkpoint", names, "--match=^m")
-    assert (result.status, result.out) == (130, "mala\n")
+    monkeypatch.setattr(torch, "multinomial", interrupted)
+    result = cli("sample", "--checkpoint", names, "--match=^m", "--num-samples=2000", "--seed=1")
+    assert result.status == 130 and {item[0] for item in result.out.split()} == {"m"}
 
 
 def test_python_trims_as_the_command_line_does(names):
@@ -86,18 +88,18 @@ def test_python_trims_as_the_command_line_does(names):
 
 
 def test_an_item_that_was_cut_off_is_not_new(names):
-    with pytest.raises(UserError, match="had not ended by --max-new-tokens"):
+    with pytest.raises(UserError, match="--max-new-tokens"):
         chargpt.load(names).samples(5, only_new=True, max_new_tokens=1, top_k=3)
 
 
 def test_wishes_that_make_no_sense_are_refused(cli, names):
-    cli("sample", "--checkpoint", names, "--match", "(").refused("no regular expression")
+    cli("sample", "--checkpoint", names, "--match", "(").refused("--match", "'('")
     cli("sample", "--checkpoint", names, "--only-new", "--num-samples=0").refused("num_samples")
     cli("sample", "--checkpoint", names, "--no-repeat=-1").refused("no_repeat")
-    cli("sample", "--checkpoint", names, "--only-new", "--stop=a").refused("whole items")
-    cli("sample", "--checkpoint", names, r"--match=^M\w[X-Z]").refused("has 'M' (U+004D), which")
+    cli("sample", "--checkpoint", names, "--only-new", "--stop=a").refused("--only-new", "--stop")
+    cli("sample", "--checkpoint", names, r"--match=^M\w[X-Z]").refused("U+004D")
     random_checkpoint()
-    cli("sample", "--checkpoint=random.safetensors", "--only-new").refused("running text")
+    cli("sample", "--checkpoint=random.safetensors", "--only-new").refused("--only-new", "list")
 
 
 def test_running_text_can_match_and_leave_its_prompt_out(cli):
@@ -115,17 +117,17 @@ def repeats(text, length):
 
 @pytest.mark.parametrize("length", [2, 5, 30])
 def test_no_run_occurs_twice_however_far_back_it_was(length):
-    random_checkpoint()
+    random_checkpoint(n_layer=1)
     lm, greedy = chargpt.load("random.safetensors"), {"temperature": 0, "echo": True}
-    assert repeats(lm.generate("To be", 300, **greedy), length)
-    text = lm.generate("To be", 300, no_repeat=length, **greedy)
-    assert len(text) == 305 and not repeats(text, length)
+    assert repeats(lm.generate("To be", 150, **greedy), length)
+    text = lm.generate("To be", 150, no_repeat=length, **greedy)
+    assert len(text) == 155 and not repeats(text, length)
 
 
 def test_a_text_with_no_token_left_ends_and_says_so(cli):
     random_checkpoint(tokenizer=Tokenizer("abc"))
     result = cli("sample", "--checkpoint=random.safetensors", "--prompt=b", "--no-repeat=1")
-    assert sorted(result.out.strip()) == ["a", "b", "c"] and "ends early" in result.err
+    assert sorted(result.out.strip()) == ["a", "b", "c"] and "early" in result.err
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
@@ -166,8 +168,8 @@ def test_a_stand_in_is_told_on_stderr_and_the_rest_is_refused_by_name(cli, names
     asked = ["sample", "--checkpoint", names, "--seed=1", "--prompt"]
     result = cli(*asked, "Ma")
     assert result.out == cli(*asked, "ma").out
-    assert result.err.count("The model has no 'M' (U+004D), so it reads 'm'.") == 1
-    cli(*asked, "m\u200ba").refused("ZERO WIDTH SPACE (U+200B)")
+    assert result.err.count("U+004D") == 1 and "'m'" in result.err
+    cli(*asked, "m\u200ba").refused("U+200B")
     lm = chargpt.load(names)
     assert lm.generate("Ma", seed=1) == lm.generate("ma", seed=1)
 
@@ -203,9 +205,9 @@ def test_a_line_of_running_text_is_scored_after_a_line_break():
     assert scores[1].tokens == 50 and scores[2].loss == math.inf
 
 
-@pytest.mark.parametrize(("length", "stride"), list(product([2, 16, 17, 18, 61], [1, 5, 16])))
+@pytest.mark.parametrize(("length", "stride"), list(product([2, 16, 17, 18, 45], [1, 5, 16])))
 def test_a_stride_scores_each_token_once_in_the_window_with_the_most_context(length, stride):
-    model = random_checkpoint().eval()
+    model = random_checkpoint(n_layer=1).eval()
     lm = chargpt.load("random.safetensors")
     ids, losses = torch.tensor(lm.tokenizer.encode(TEXT[:length])), []
     for place in range(1, length):

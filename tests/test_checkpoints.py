@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -6,15 +7,15 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from conftest import ROOT, TEXTBOOK, random_checkpoint, train
+from conftest import ROOT, TEXTBOOK, random_checkpoint
 from hypothesis import given
 from hypothesis import strategies as st
+from test_records import train
 
 import chargpt
 from chargpt.errors import UserError
-from chargpt.restoring import reference_of
-from chargpt.storage import checkpoint as module
-from chargpt.storage.checkpoint import load_checkpoint, save_checkpoint
+from chargpt.model import FeedForward
+from chargpt.storage.checkpoint import VERSION, load_checkpoint, save_checkpoint
 
 FIXTURES = ROOT / "tests" / "fixtures"
 PATH = Path("random.safetensors")
@@ -36,14 +37,17 @@ def test_a_checkpoint_moved_alone_samples(cli):
     assert len(cli("sample", "--checkpoint", "a földer/x", "--max-new-tokens=30").out) == 31
 
 
-@pytest.mark.parametrize("version", range(1, module.VERSION + 1))
-def test_a_run_of_every_format_version_still_opens_and_resumes(cli, version, caplog):
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_a_run_of_every_format_version_still_opens_and_resumes(cli, version, caplog, monkeypatch):
     shutil.copytree(FIXTURES / f"format-{version}", "run")
     expected = json.loads(Path("run/expected.json").read_text())
     lm = chargpt.load("run")
     logits = lm.model(torch.tensor([lm.tokenizer.encode(expected["text"])]))[0, -1]
     assert logits.tolist() == pytest.approx(expected["last_logits"], abs=1e-5)
-    assert not caplog.text and reference_of(lm.checkpoint)
+    assert not caplog.text
+    with monkeypatch.context() as edit, pytest.raises(UserError, match="logits"):
+        edit.setattr(FeedForward, "forward", lambda self, x, context: -9 * x)
+        chargpt.load("run")  # it has reference logits, which tell of an edit to model.py
     assert (
         cli("train", "--resume", "--out-dir=run", "--data=run/text.txt", "--max-iters=40").status
         == 0
@@ -53,12 +57,9 @@ def test_a_run_of_every_format_version_still_opens_and_resumes(cli, version, cap
     )
 
 
-def test_each_kind_of_bad_file_is_named(cli, monkeypatch):
+def test_each_kind_of_bad_file_is_named(cli):
     random_checkpoint()
     good = PATH.read_bytes()
-    with monkeypatch.context() as patch:
-        patch.setattr(module, "VERSION", 99)
-        save_checkpoint(load_checkpoint(PATH), Path("newer"))
     torch.save({"model": {}}, "pickled")
     for content, words in [
         (b"", "truncated"),
@@ -70,25 +71,27 @@ def test_each_kind_of_bad_file_is_named(cli, monkeypatch):
         (b"just some text", "not a chargpt checkpoint"),
         (safetensors.torch.save({"x": torch.ones(1)}), "another program"),
         (Path("pickled").read_bytes(), "chargpt import"),
-        (Path("newer").read_bytes(), "newer chargpt"),
+        (re.sub(rb'(?<="format_version":")\d', b"9", good), "newer"),
     ]:
         Path("bad").write_bytes(content)
         cli("sample", "--checkpoint=bad").refused(words)
-    cli("sample", "--checkpoint=absent").refused("does not exist")
-    cli("sample").refused("There is no run")
+    cli("sample", "--checkpoint=absent").refused("absent", "exist")
+    cli("sample").refused("no run")
 
 
-def test_the_witness_raises_no_false_alarm(caplog):
+def test_the_reference_logits_raise_no_false_alarm(caplog):
     path = train() / "best.safetensors"
     with torch.autocast("cpu", torch.bfloat16):
         checkpoint = chargpt.load(path).checkpoint
-    checkpoint.model["head.weight"] *= 2
-    checkpoint.build_model()
+    checkpoint.model["head.weight"] *= 2  # as a program that averages checkpoints might
+    save_checkpoint(checkpoint, PATH)
+    assert torch.equal(chargpt.load(PATH).model.head.weight, checkpoint.model["head.weight"])
     assert not caplog.text
     checkpoint.model["head.weight"] /= 2
-    checkpoint.witness["outputs"] *= 1.01
-    with pytest.raises(UserError, match="another model.py"):
-        checkpoint.build_model()
+    checkpoint.reference["outputs"] *= 1.01
+    save_checkpoint(checkpoint, PATH)
+    with pytest.raises(UserError, match="model.py.*logits"):
+        chargpt.load(PATH)
 
 
 def test_absurd_settings_are_refused_before_a_model_is_built():
@@ -96,7 +99,7 @@ def test_absurd_settings_are_refused_before_a_model_is_built():
     checkpoint = load_checkpoint(PATH)
     checkpoint.settings = replace(checkpoint.settings, n_embd=2**30)
     save_checkpoint(checkpoint, PATH)
-    with pytest.raises(UserError, match="claims .* parameters"):
+    with pytest.raises(UserError, match="parameters"):
         chargpt.load(PATH)
 
 

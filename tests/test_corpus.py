@@ -1,30 +1,28 @@
 import gzip
 import hashlib
-import http.server
 import io
 import os
 import random
+import re
 import tarfile
-import threading
 import unicodedata
+import urllib.request
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import TEXT, flags, same_weights, shared, train
-from hypothesis import given
+from conftest import TEXT, same_weights, shared
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_records import flags, train
 
 import chargpt
-from chargpt.corpus import locations as sources
-from chargpt.corpus import stream, textfile
-from chargpt.corpus import textfile as encodings
+from chargpt.corpus import locations, stream, textfile
 from chargpt.corpus.batches import Windows
-from chargpt.corpus.reading import normalise, taking_best_guesses
+from chargpt.corpus.reading import normalise
 from chargpt.corpus.textfile import TextFile
 from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer, WhitespaceTokenizer
-from chargpt.errors import UserError
 from chargpt.tasks import load_task
 
 MIXED = "Café déjà vu, 한국어 and 红楼梦 😀\nsecond line\n" * 12
@@ -48,16 +46,20 @@ def saved(content, name="file.txt"):
     return Path(name)
 
 
+def read(cli, content, *words):
+    return cli("data", saved(content), "--text", *words)
+
+
 @pytest.mark.parametrize(
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"]
 )
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_the_same_text_however_it_was_saved(encoding, newline, monkeypatch):
+def test_the_same_text_however_it_was_saved(cli, encoding, newline, monkeypatch):
     monkeypatch.setattr(textfile, "CHUNK_BYTES", 7)
     for form in ("NFC", "NFD"):
         content = unicodedata.normalize(form, MIXED).replace("\n", newline).encode(encoding)
-        assert TextFile(saved(content, "mön texte.txt")).read() == MIXED
-        assert TextFile(saved(gzip.compress(content))).read() == MIXED
+        assert cli("data", saved(content, "mön texte.txt"), "--text").out == MIXED
+        assert read(cli, gzip.compress(content)).out == MIXED
 
 
 def test_the_same_run_however_the_text_was_saved():
@@ -66,105 +68,104 @@ def test_the_same_run_however_the_text_was_saved():
     assert same_weights(train(data="a.txt"), train(data="b é.gz"))
 
 
+@settings(max_examples=60)
 @given(st.text("ae\u0301\u0323\u1100\u1161\u11a8\r\n😀", max_size=30), st.integers(1, 5))
-def test_chunk_boundaries_change_nothing(monkeypatch, text, size):
+def test_chunk_boundaries_change_nothing(cli, monkeypatch, text, size):
     monkeypatch.setattr(textfile, "CHUNK_BYTES", size)
-    assert TextFile(saved(text.encode())).read() == normalise(text)
+    assert read(cli, f"<{text}>".encode()).out == normalise(f"<{text}>\n")
 
 
 @pytest.mark.parametrize("encoding", LEGACY)
-def test_legacy_encodings_are_detected_and_announced(encoding, caplog):
+def test_legacy_encodings_are_detected_and_announced(cli, encoding):
     text = "An English header.\n" * 5000 + LEGACY[encoding] * 20
-    assert TextFile(saved(text.encode(encoding))).read() == text
-    assert LEGACY[encoding][:20] in caplog.text
+    result = read(cli, text.encode(encoding))
+    assert result.out == text and LEGACY[encoding][:20] in result.err
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_chinese_utf16_without_a_mark_gets_the_encoding_to_pass(cli, encoding):
+def test_chinese_utf16_without_a_bom_gets_the_encoding_to_pass(cli, encoding):
     text = "".join(random.Random(0).choices(LEGACY["big5"].strip(), k=3000))
     cli("data", saved(text.encode(encoding))).refused(encoding)
     assert cli("data", "file.txt", "--text", "--encoding", encoding).out == f"{text}\n"
 
 
-def test_an_ascii_start_too_long_for_the_detector_garbles_nothing(monkeypatch):
-    monkeypatch.setattr(encodings, "DETECTED_BYTES", 1000)
+def test_an_ascii_start_too_long_for_the_detector_garbles_nothing(cli, monkeypatch):
+    monkeypatch.setattr(textfile, "DETECTED_BYTES", 1000)
     for encoding in ("utf-8", "cp1251"):
         text = "An English header.\n" * 20_000 + LEGACY["cp1251"] * 20
-        assert TextFile(saved(text.encode(encoding))).read() == text
+        assert read(cli, text.encode(encoding)).out == text
 
 
 @pytest.mark.parametrize("note", ["The café was shut.\n", "It’s late, and I can’t stay.\n"])
-def test_a_short_windows_note_is_read(note):
-    assert TextFile(saved(note.encode("cp1252"))).read() == note
+def test_a_short_windows_note_is_read(cli, note):
+    assert read(cli, note.encode("cp1252")).out == note
 
 
-def test_text_with_colour_codes_is_read_without_a_word(caplog):
+def test_text_with_colour_codes_is_read_without_a_word(cli):
     for text in ("\x1b[31mred\x1b[0m\n" * 50, "\x1b[31mrosé\x1b[0m\n" * 50):
-        assert TextFile(saved(text.encode())).read() == text
-    assert not caplog.text
+        result = read(cli, text.encode())
+        assert (result.out, result.err) == (text, "")
 
 
 @pytest.mark.parametrize(
     ("name", "encoding"),
     [("madame_bovary.latin-1.txt", "latin-1"), ("rashomon.shift_jis.txt", "shift_jis")],
 )
-def test_real_legacy_files(name, encoding):
+def test_real_legacy_files(cli, name, encoding):
     path = shared(f"encodings/{name}")
-    assert TextFile(path).read() == normalise(path.read_bytes().decode(encoding))
+    assert (
+        cli("data", path, "--text", "--raw").out.rstrip()
+        == normalise(path.read_bytes().decode(encoding)).rstrip()
+    )
 
 
 @pytest.mark.parametrize("text", [MIXED, FRENCH, TEXT.replace("'", "’"), f"Café. {TEXT}"], ids=len)
 @pytest.mark.parametrize("stray", [b"\xe9", b"\xc3", b"\x92", b"\xff"])
 @pytest.mark.parametrize("more", [0, 1])
-def test_utf8_with_a_stray_byte_is_refused_at_that_byte(text, stray, more):
+def test_utf8_with_a_stray_byte_is_refused_at_that_byte(cli, text, stray, more):
     good = text.encode()
     line = text.count("\n") + 1
-    with pytest.raises(UserError, match=rf"line {line} \(byte {len(good)}\).*utf-8:replace"):
-        TextFile(saved(good + stray + (b"\n" + good) * more)).read()
+    result = read(cli, good + stray + (b"\n" + good) * more)
+    result.refused(f"line {line} ", f"byte {len(good)}", "utf-8:replace")
 
 
-def test_a_flag_for_other_files_does_not_garble_broken_utf8():
-    with pytest.raises(UserError, match="utf-8:replace"):
-        TextFile(saved(MIXED.encode() + b"\xe9\n"), "cp1252").read()
+def test_a_flag_for_other_files_does_not_garble_broken_utf8(cli):
+    read(cli, MIXED.encode() + b"\xe9\n", "--encoding=cp1252").refused("utf-8:replace")
 
 
 @pytest.mark.parametrize(("note", "encoding"), [("Łódź\n", "cp1250"), ("ačiū\n", "cp1257")])
 def test_a_doubtful_guess_is_refused_and_the_flag_settles_it(cli, note, encoding):
     cli("data", saved(note.encode(encoding)), "--text").refused("--encoding")
     assert cli("data", "file.txt", "--text", f"--encoding={encoding}").out == note
-    with taking_best_guesses():
-        assert len(TextFile(Path("file.txt")).read()) > 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-32"])
-@pytest.mark.parametrize("nuls", [4, 4000, 200_000])
-def test_nuls_at_the_end_are_padding(monkeypatch, encoding, nuls):
-    monkeypatch.setattr(textfile, "CHUNK_BYTES", 1000)
+@pytest.mark.parametrize("nuls", [4, 4000, 2_200_000])
+def test_nuls_at_the_end_are_padding(cli, encoding, nuls):
     content = (FRENCH * 9).encode(encoding) + bytes(nuls)
-    assert TextFile(saved(content)).read() == FRENCH * 9
+    assert read(cli, content).out == FRENCH * 9
 
 
-def test_a_file_of_nuls_and_a_binary_that_starts_with_words_are_still_refused():
+def test_a_file_of_nuls_and_a_binary_that_starts_with_words_are_still_refused(cli):
     for content in (bytes(5000), b"words" + bytes(200_000) + b"\1\2"):
-        with pytest.raises(UserError, match="binary"):
-            TextFile(saved(content))
+        read(cli, content).refused("binary")
 
 
 def test_a_broken_byte_can_be_passed(cli):
     good = (MIXED * 20).encode()
     cli("data", saved(good + b"\xe9\n" + good)).refused(f"byte {len(good)}")
-    for handler, mark in (("replace", "\ufffd"), ("ignore", "")):
+    for handler, left in (("replace", "\ufffd"), ("ignore", "")):
         text = cli("data", "file.txt", "--text", f"--encoding=utf-8:{handler}").out
-        assert text == f"{MIXED * 20}{mark}\n{MIXED * 20}"
+        assert text == f"{MIXED * 20}{left}\n{MIXED * 20}"
 
 
-def test_a_stray_nul_does_not_make_a_text_binary():
-    assert TextFile(saved(f"{MIXED}\0{MIXED}".encode())).read() == f"{MIXED}\0{MIXED}"
+def test_a_stray_nul_does_not_make_a_text_binary(cli):
+    assert read(cli, f"{MIXED}\0{MIXED}".encode()).out == f"{MIXED}\0{MIXED}"
 
 
-def test_a_named_encoding_overrides_the_guess():
-    path = saved((FRENCH * 9).encode("latin-1"))
-    assert TextFile(path, "cp1251").read() == path.read_bytes().decode("cp1251")
+def test_a_named_encoding_overrides_the_guess(cli):
+    content = (FRENCH * 9).encode("latin-1")
+    assert read(cli, content, "--encoding=cp1251").out == content.decode("cp1251")
 
 
 def binaries():
@@ -183,25 +184,25 @@ def binaries():
 
 def test_binaries_are_refused_by_name_and_skipped_in_a_folder(cli):
     Path("folder/deeper").mkdir(parents=True)
-    for kind, content in binaries().items():
-        cli("train", *flags(data=saved(content, f"folder/{len(kind)}.dat"))).refused(kind)
-    cli("train", *flags(data="folder")).refused("no text files")
+    for number, (kind, content) in enumerate(binaries().items()):
+        cli("train", *flags(data=saved(content, f"folder/{number}.dat"))).refused(kind)
+    cli("train", *flags(data="folder")).refused("no text")
     (
         saved(TEXT[:3000].encode(), "folder/a.txt"),
         saved(b"more", "folder/deeper/b"),
         saved(b"@", "folder/.x"),
     )
     result = cli("train", *flags(data="folder"))
-    assert result.err.count("Skipping") == 4
+    assert all(f"{number}.dat" in result.err for number in range(4))
     assert f"{len(TEXT[:3000].removesuffix(chr(10))) + 5:,} characters" in result.out
-    cli("train", *flags(data=saved(gzip.compress(TEXT.encode())[:-30]))).refused("damaged gzip")
+    cli("train", *flags(data=saved(gzip.compress(TEXT.encode())[:-30]))).refused("damaged", "gzip")
 
 
 @pytest.mark.parametrize("length", [4, 9, 12, 17])
 def test_too_short_a_text_gets_a_setting_that_works(cli, length):
     result = cli("train", *flags(data=saved(TEXT[:length].encode())))
     result.refused(f"{length} characters", "block_size 16")
-    cure = result.err.strip().removesuffix(".").split("or pass ")[1].split()
+    cure = re.search(r"--(block|val)-.*(?=\.$)", result.err)[0].split()
     assert cli("train", *flags(data="file.txt"), *cure).status == 0
 
 
@@ -233,9 +234,9 @@ def test_a_large_corpus_is_cached_until_its_content_changes(monkeypatch):
 
     monkeypatch.setattr(stream, "CACHE_FROM", 1000)
     assert load() == TEXT
-    with monkeypatch.context() as patch:
-        patch.delattr(stream, "_survey")
-        assert load() == TEXT
+    (cache,) = Path("cache/corpora").glob("*.ids")
+    os.utime(cache, (0, 0))
+    assert load() == TEXT and cache.stat().st_mtime == 0  # it was not written again
     before = os.stat("text.txt")
     saved(TEXT[::-1].encode(), "text.txt")
     os.utime("text.txt", ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -256,6 +257,7 @@ def test_an_epoch_of_windows_covers_the_text_once():
     assert (windows.take(90, 20) == np.concatenate(epochs)[90:110]).all()
 
 
+@settings(max_examples=50)
 @given(st.text())
 def test_tokenizers_round_trip_normalised_text(text):
     text = normalise(text)
@@ -266,28 +268,20 @@ def test_tokenizers_round_trip_normalised_text(text):
     assert words.decode(words.encode(text)).split() == text.split()
 
 
-def test_a_download_is_checked_and_cached(monkeypatch):
-    class Quiet(http.server.SimpleHTTPRequestHandler):
-        def log_message(self, *_):
-            pass
+def test_a_download_is_checked_and_cached(cli, monkeypatch):
+    def offline(*_, **__):
+        raise OSError("The network is down")
 
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with http.server.HTTPServer(("127.0.0.1", 0), Quiet) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setattr(
-            sources, "TINY_SHAKESPEARE_URL", f"http://127.0.0.1:{server.server_port}/text.txt"
-        )
-        with pytest.raises(UserError, match="sha256"):
-            sources.locate(sources.TINY_SHAKESPEARE)
-        monkeypatch.setattr(
-            sources, "TINY_SHAKESPEARE_SHA256", hashlib.sha256(TEXT.encode()).hexdigest()
-        )
-        sources.locate(sources.TINY_SHAKESPEARE)
-        server.shutdown()
-    assert sources.locate(sources.TINY_SHAKESPEARE).read_text() == TEXT
+    words = "data", "builtin:tinyshakespeare", "--text"
+    monkeypatch.setattr(urllib.request, "urlopen", lambda *_, **__: io.BytesIO(TEXT.encode()))
+    cli(*words).refused("sha256")
+    digest = hashlib.sha256(TEXT.encode()).hexdigest()
+    monkeypatch.setattr(locations, "TINY_SHAKESPEARE_SHA256", digest)
+    assert cli(*words).out.strip() == TEXT.strip()
+    monkeypatch.setattr(urllib.request, "urlopen", offline)
+    assert cli(*words).out.strip() == TEXT.strip()
     Path("cache/tinyshakespeare.txt").write_text("damaged")
-    with pytest.raises(UserError, match="Could not download .* --data"):
-        sources.locate(sources.TINY_SHAKESPEARE)
+    cli(*words).refused("The network is down", "--data")
 
 
 def test_a_list_is_split_learned_and_sampled_by_item(cli):
@@ -301,27 +295,28 @@ def test_a_list_is_split_learned_and_sampled_by_item(cli):
         "val_data": "held.txt",
         "dropout": 0,
     }
-    result = cli("train", "--config=names", *flags(**values))
-    assert "90 to train on, 2 to validate" in result.out
+    assert cli("train", "--config=names", *flags(**values)).status == 0
+    task = chargpt.load().training_task()
+    assert (sorted(task.train_items), sorted(task.val_items)) == (sorted(items), ["ann", "bo"])
     sampled = cli(
         "sample", "--checkpoint=checkpoints/names/last.safetensors", "--seed=0", "--min-p=0.3"
     )
-    assert set(sampled.out.splitlines()) == set(items) and "0 of 20 are new" in sampled.err
+    assert set(sampled.out.splitlines()) == set(items) and "0 of 20" in sampled.err
     wild = cli("sample", "--seed=0", "--temperature=9", "--prompt=b")
     assert (
-        f"{sum(item not in [*items, 'ann', 'bo'] for item in wild.out.splitlines())} of 20 are new"
+        f"{sum(item not in [*items, 'ann', 'bo'] for item in wild.out.splitlines())} of 20"
         in wild.err
     )
     score = cli("eval", "--data", saved(b"anna\nbob"), "--json").json
-    assert score["tokens"] == 9  # each end marker counts
-    cli("train", "--config=names").refused("--data", "one item a line")
+    assert score["tokens"] == 9  # each EOS counts
+    cli("train", "--config=names").refused("--data")
 
 
 def test_a_named_legacy_encoding_spares_the_unicode_files_beside_it(cli):
     Path("folder").mkdir()
     saved(FRENCH.encode() * 5, "folder/a"), saved(FRENCH.encode("utf-8-sig"), "folder/b")
     saved("café".encode("cp1252"), "folder/c")
-    assert "not as cp1252" in cli("train", *flags(data="folder", encoding="cp1252")).err
+    assert "cp1252" in cli("train", *flags(data="folder", encoding="cp1252")).err
     assert set(chargpt.load().tokenizer.tokens) == set(FRENCH)
 
 

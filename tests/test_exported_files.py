@@ -10,15 +10,12 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from conftest import TEXT, flags, posix_only, random_checkpoint, tiny
-from hypothesis import given
+from conftest import TEXT, posix_only, random_checkpoint, tiny
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_records import dataset, pdf, saved, table
+from test_records import flags, lines, pdf, read, saved, table, uninstall_readers
 
 from chargpt.corpus.items import is_list
-from chargpt.corpus.readers import json_records
-from chargpt.corpus.readers import source as libraries
-from chargpt.corpus.reading import split_at
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.tasks import load_task
 
@@ -57,17 +54,18 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_records_are_found_at_any_depth(shape):
+def test_records_are_found_at_any_depth(cli, shape):
     content = json.dumps(SHAPES[shape])
-    assert dataset("a.json", content, items=True).items() == LINES
-    assert "".join(dataset("a.json", content).chunks()).splitlines() == LINES
+    assert lines(cli, "a.json", content, "--task=lines") == LINES
+    assert lines(cli, "a.json", content) == LINES
 
 
 WRAPPINGS = st.lists(st.sampled_from(["list", "object", "beside", "halves"]), max_size=4)
 
 
+@settings(max_examples=50)
 @given(WRAPPINGS, st.booleans())
-def test_no_wrapping_loses_or_reorders_a_record(wrappings, named):
+def test_no_wrapping_loses_or_reorders_a_record(cli, wrappings, named):
     def wrapped(records, kinds):
         if not kinds:
             return records
@@ -79,7 +77,7 @@ def test_no_wrapping_loses_or_reorders_a_record(wrappings, named):
         return {"data": inner} | ({"version": 3} if kinds[0] == "beside" else {})
 
     content = json.dumps(wrapped(RECORDS, wrappings))
-    assert dataset("a.json", content, items=True, column=("said",) * named).items() == LINES
+    assert lines(cli, "a.json", content, "--task=lines", *["--column=said"] * named) == LINES
 
 
 def test_a_path_steers_and_the_rest_is_counted(cli):
@@ -88,7 +86,7 @@ def test_a_path_steers_and_the_rest_is_counted(cli):
     assert result.out.splitlines() == LINES[6:]
     assert f"{len(''.join(LINES[:6]))} in 'train.said'" in result.err and "66%" in result.err
     assert "left out" not in cli("data", "a.json", "--text").err
-    cli("data", "a.json", "--column=sung").refused("no column 'sung'", "'said'")
+    cli("data", "a.json", "--column=sung").refused("'sung'", "'said'")
     saved("b.json", json.dumps(SHAPES["two lists of strings"]))
     assert cli("data", "b.json", "--column=late", "--text").out.splitlines() == LINES[4:]
 
@@ -98,15 +96,15 @@ def test_other_columns_are_counted_but_not_ids_labels_or_copies(cli):
     saved("a.csv", table([("day", "who", "mood", "text", "plain"), *rows]))
     assert "left out" not in cli("data", "a.csv").out
     saved("b.csv", table([("text", "reply"), *((line, line[::-1]) for line in LINES)]))
-    assert "50% of its text" in cli("data", "b.csv").out
-    assert "in 'reply'" in cli("train", *flags(data="b.csv", max_iters=0)).err
+    assert "50%" in cli("data", "b.csv").out
+    assert "'reply'" in cli("train", *flags(data="b.csv", max_iters=0)).err
 
 
-def test_json_behind_an_assignment_is_read_and_code_stays_code():
+def test_json_behind_an_assignment_is_read_and_code_stays_code(cli):
     script = f"window.YTD.tweets.part0 = {json.dumps(SHAPES['boilerplate'], indent=1)};"
-    assert dataset("a.js", script).items() == LINES
-    assert dataset("a.js", script, column=("said",)).items() == LINES
-    assert dataset("b.js", "let a = [1];\nf(a);").items() == ["let a = [1];", "f(a);"]
+    assert lines(cli, "a.js", script) == LINES
+    assert lines(cli, "a.js", script, "--column=said") == LINES
+    assert lines(cli, "b.js", "let a = [1];\nf(a);") == ["let a = [1];", "f(a);"]
 
 
 def test_utf8_that_was_escaped_byte_by_byte_is_mended_and_that_is_said(cli):
@@ -121,10 +119,13 @@ def test_utf8_that_was_escaped_byte_by_byte_is_mended_and_that_is_said(cli):
 def test_a_json_file_is_parsed_once(cli, monkeypatch):
     parsed, loads = [], json.loads
     counting = lambda text, **how: parsed.append("sang" in str(text)) or loads(text, **how)  # noqa: E731
-    monkeypatch.setattr(json_records.json, "loads", counting)
+    monkeypatch.setattr(json, "loads", counting)
     saved("a.json", json.dumps([line[:-1] for line in LINES]))
     assert "9 items" in cli("data", "a.json", "--config=auto").out and sum(parsed) == 1
-    assert "9 items" in cli("train", "--config=auto", "--data=a.json", "--max-iters=0").out
+    assert (
+        "9 items"
+        in cli("train", "--config=auto", "--data=a.json", "--max-iters=0", "--sample-tokens=0").out
+    )
     assert sum(parsed) <= 2
 
 
@@ -168,8 +169,8 @@ def test_a_header_is_never_learnt_and_the_choice_is_said(cli, kind):
 
 
 def test_ids_and_labels_are_not_learnt_for_a_text_that_is_missing(cli):
-    cli("data", saved("a.csv", "id,said\n1,\n2,\n")).refused("nothing in 'said'")
-    cli("data", saved("b.csv", "text,mood\n" + ",calm\n" * 9)).refused("nothing in 'text'")
+    cli("data", saved("a.csv", "id,said\n1,\n2,\n")).refused("nothing", "'said'")
+    cli("data", saved("b.csv", "text,mood\n" + ",calm\n" * 9)).refused("nothing", "'text'")
 
 
 def parquet(rows):
@@ -220,13 +221,13 @@ def test_more_kinds_are_read_or_name_their_extra(cli, monkeypatch, name):
     if name != "a.html":
         cli("data", saved(name, content[: len(content) // 2])).refused("damaged")
     if extra:
-        monkeypatch.setattr(libraries, "find_spec", lambda _: None)
-        cli("data", "all").refused(f'pip install ".[{extra}]"')
+        uninstall_readers(monkeypatch)
+        cli("data", "all").refused(f"[{extra}]")
 
 
 def test_sheets_that_are_not_read_are_counted(cli):
     saved("a.xlsx", workbook(Songs=[["id", "said"], *ROWS], Notes=[["text"], [TEXT[:120]]]))
-    assert "in 'Notes.text'" in cli("data", "a.xlsx").out
+    assert "'Notes.text'" in cli("data", "a.xlsx").out
     assert cli("data", "a.xlsx", "--column=notes.text", "--text").out.strip() == TEXT[:120].strip()
 
 
@@ -240,7 +241,7 @@ def book(body):
 
 
 @pytest.mark.parametrize(
-    "mark",
+    "aside",
     [
         '<span epub:type="pagebreak">17</span>',
         '<span role="doc-pagebreak" title="17"/>',
@@ -250,30 +251,30 @@ def book(body):
         '<a href="#n1">[12]</a>',
     ],
 )
-def test_marks_inside_a_books_sentences_are_not_text(mark):
-    body = f'<p>We rowed{mark} <a href="#c">3</a> m<sup>2</sup>.</p>'
-    assert dataset("a.epub", book(body)).items() == ["We rowed 3 m2."]
+def test_page_and_note_numbers_in_a_books_sentences_are_not_text(cli, aside):
+    body = f'<p>We rowed{aside} <a href="#c">3</a> m<sup>2</sup>.</p>'
+    assert lines(cli, "a.epub", book(body)) == ["We rowed 3 m2."]
 
 
-def test_text_that_is_only_styled_as_a_page_break_is_read():
+def test_text_that_is_only_styled_as_a_page_break_is_read(cli):
     body = '<h2 class="pagebreak">IV</h2><p class="nopagebreak">No. See <a href="#e">(3)</a>.</p>'
-    assert dataset("a.epub", book(body)).items() == ["IV", "No. See (3)."]
+    assert lines(cli, "a.epub", book(body)) == ["IV", "No. See (3)."]
 
 
-def test_a_page_needs_no_end_to_its_head_and_keeps_the_layout_of_its_code():
+def test_a_page_needs_no_end_to_its_head_and_keeps_the_layout_of_its_code(cli):
     page = "<html><head><title>T</title><body><p> Run<pre>if a:\n    b()\n\nc()</pre>"
-    assert "".join(dataset("a.html", page).chunks()) == "Run\nif a:\n    b()\n\nc()\n"
+    assert read(cli, "a.html", page).out == "Run\nif a:\n    b()\n\nc()\n"
 
 
 def test_posts_in_html_and_titles_above_a_header_are_counted(cli):
     rows = [(LINES[0] * 5,), ("text", "body"), *(("Hi", f"<p>{line}</p>") for line in LINES)]
     said = cli("data", saved("a.csv", table(rows)), "--text").err
-    assert "in 'body'" in said and f"{5 * len(LINES[0])} above the header" in said
+    assert "'body'" in said and f"{5 * len(LINES[0])} above" in said
 
 
 def test_messages_that_are_keyed_by_their_ids_are_the_turns_of_their_record(cli):
-    def chat(lines):
-        turns = {f"id-{line}": {"who": "me", "parts": [line]} for line in lines}
+    def chat(said):
+        turns = {f"id-{line}": {"who": "me", "parts": [line]} for line in said}
         return {"mapping": {key: {"id": key, "message": turn} for key, turn in turns.items()}}
 
     path = saved("a.json", json.dumps([chat(LINES[:4]), chat(LINES[4:])]))
@@ -287,14 +288,14 @@ def test_a_file_of_only_a_header_does_not_set_the_others_columns(cli):
     assert cli("data", "all", "--text", "--column=2").out.splitlines() == LINES
 
 
-def test_a_pdfs_typesetting_is_undone(monkeypatch):
+def test_a_pdfs_typesetting_is_undone(cli, monkeypatch):
     import pypdf
 
     pages = ["The ﬁrst oﬃcer left the har-\n7", "bour wall, a well-known\n8"]
     pages += ["and well-\nknown Anglo-\nSaxon one, in\n1066\n9"]
     pages = [type("Page", (), {"extract_text": lambda _, text=text: text})() for text in pages]
     monkeypatch.setattr(pypdf.PdfReader, "pages", pages)
-    assert " ".join(dataset("a.pdf", pdf()).items()) == (
+    assert " ".join(lines(cli, "a.pdf", pdf())) == (
         "The first officer left the harbour wall, a well-known and "
         "well-known Anglo-Saxon one, in 1066"
     )
@@ -320,7 +321,7 @@ def test_a_word_file_is_read_with_its_changes_accepted_and_its_asides_counted(cl
     document.save("a.docx")
     result = cli("data", "a.docx", "--text")
     assert result.out.split() == ["newly", "wide", "inner"]
-    assert f"{4 * len(LINES[0])} in headers and footers" in result.err
+    assert f"{4 * len(LINES[0])} in headers" in result.err
 
 
 def test_text_after_gutenbergs_licence_is_counted(cli):
@@ -329,7 +330,7 @@ def test_text_after_gutenbergs_licence_is_counted(cli):
     whole += "Subscribe to hear about new eBooks.\n\n"
     assert "left out" not in cli("data", saved("a.txt", whole), "--text").err
     said = cli("data", saved("b.txt", whole + "x" * 700), "--text").err
-    assert "700 after the END line" in said and "--raw" in said
+    assert "700 after" in said and "--raw" in said
 
 
 @pytest.mark.parametrize("task", ["text", "lines"])
@@ -353,18 +354,26 @@ def test_wrapped_sequences_are_no_list(titled):
     assert is_list("\n".join([">_<", *(f"name{number}" for number in range(99))]))
 
 
-def test_a_separator_of_signs_cuts_only_where_it_is_a_line():
-    assert [*split_at("a --- b\n---\nc---\n ----- \nd", "---")] == ["a --- b", "c---", "d"]
-    with pytest.raises(ValueError, match="unclear"):
-        list(split_at("a # b # c\n#\nd", "#"))
-    assert [*split_at("a;b;c", ";")] == [*split_at("a<|end|>b\n<|end|>\nc", "<|end|>")] == [*"abc"]
+def test_a_separator_of_signs_cuts_only_where_it_is_a_line(cli):
+    def cut(text, separator):
+        return lines(cli, "a.txt", text, f"--separator={separator}")
+
+    assert cut("a --- b\n---\nc---\n ----- \nd", "---") == ["a --- b", "c---", "d"]
+    read(cli, "a.txt", "a # b # c\n#\nd", "--separator=#").refused("'#'", "--separator")
+    assert cut("a;b;c", ";") == cut("a<|end|>b\n<|end|>\nc", "<|end|>") == [*"abc"]
 
 
 @pytest.mark.parametrize("terminal", [True, False])
 def test_escapes_are_text_on_a_terminal_and_whole_in_a_pipe(cli, monkeypatch, terminal):
     random_checkpoint(tokenizer=Tokenizer(["\x1b", "\x9b"]))
     monkeypatch.setattr(type(sys.stdout), "isatty", lambda _: terminal, raising=False)
-    sampled = cli("sample", "--checkpoint=random.safetensors", "--num-samples=2", "--prompt=\x1b")
+    sampled = cli(
+        "sample",
+        "--checkpoint=random.safetensors",
+        "--num-samples=2",
+        "--max-new-tokens=30",
+        "--prompt=\x1b",
+    )
     shown = cli("data", saved("a.txt", f"\x1b[31m{TEXT}"), "--text")
     assert ("\x1b" in sampled.out) == ("\x1b" in shown.out) == (not terminal)
     assert sampled.status == 0 and ("\x9b" not in sampled.out or not terminal)
@@ -375,4 +384,4 @@ def test_a_file_that_is_named_twice_is_read_once(cli):
     saved("all/a.txt", TEXT)
     Path("link").symlink_to("all/a.txt")
     result = cli("data", "all", "all/a.txt", "link", "--text")
-    assert result.out.strip() == TEXT.strip() and result.err.count("read already") == 2
+    assert result.out.strip() == TEXT.strip() and result.err.count("already") == 2

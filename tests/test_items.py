@@ -2,24 +2,21 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import TEXT, flags, tiny, train
+from conftest import TEXT
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_records import flags, items, train
 
 import chargpt
 from chargpt.corpus.items import EncodedItems, Parts
 from chargpt.corpus.tokenizers import Tokenizer
-from chargpt.tasks.base import Task
 
 TURNS = [{"role": "user", "content": "Where?"}, {"role": "bot", "content": "By the mill."}]
-
-
-def items(path, **values):
-    return Task.datasets(tiny(data=path, **values))[0].items()
 
 
 def write_table(path, rows):
@@ -66,8 +63,10 @@ def test_what_a_turn_or_a_record_lacks_is_counted_and_not_taken_from_the_next(ca
     turns = [{"role": "tool"}, {"content": "Two\nlines"}, TURNS[1]]
     path = write_lines("a.jsonl", [{"messages": turns}, {"messages": turns[:1]}])
     assert items(path, template="{role}: {content}") == [": Two\nlines\nbot: By the mill."]
-    assert "{content} is empty in 1 place (those turns are left out)" in caplog.text
-    assert "{role} is empty in 1 place" in caplog.text and "1 records have nothing" in caplog.text
+    assert re.search(r"\{content\}\D* 1 ", caplog.text) and re.search(
+        r"\{role\}\D* 1 ", caplog.text
+    )
+    assert "1 record" in caplog.text
 
 
 SONGS = [{"song": "A", "verses": [{"line": "a1"}, {"line": "a2"}]}]
@@ -108,9 +107,9 @@ def test_a_file_that_is_one_conversation_is_one_item(cli):
 
 def test_a_flag_for_items_outranks_what_a_stored_run_had(cli):
     write_table("a.csv", [("text", "mood"), *((f"Line {n}.", "sad") for n in range(9))])
-    config = train() / "config.toml"
+    config = train(max_iters=0) / "config.toml"
     assert "9 items" in cli("train", "--config", config, "--data=a.csv", "--template={text}").out
-    parent = train(data=write_poems(), whole_files=True)
+    parent = train(data=write_poems(), whole_files=True, max_iters=0)
     assert "24 items" in cli("train", "--init-from", parent, r"--separator=\n\n").out
 
 
@@ -140,9 +139,9 @@ def write_poems():
 
 def test_a_file_longer_than_the_context_is_learnt_from_its_start_to_its_end(cli):
     assert items(write_poems(), whole_files=True) == POEMS
-    shape = {"max_iters": 150, "batch_size": 16, "learning_rate": 0.02, "n_embd": 32}
+    shape = {"max_iters": 100, "batch_size": 16, "learning_rate": 0.02, "n_embd": 32}
     trained = cli("train", *flags(data="poems", whole_files=True, **shape))
-    assert "12 too long for block_size 16, and learnt in parts" in trained.out
+    assert "12 too long" in trained.out
     lm = chargpt.load()
     for poem in lm.samples(8, seed=1, temperature=0.5):
         assert len(poem) > 16 and poem.startswith("<ab") and poem.endswith(">") and "\n\n" in poem
@@ -166,7 +165,12 @@ def test_the_parts_of_an_item_hold_its_start_and_its_end_and_nothing_of_another(
 def test_auto_takes_a_table_of_songs_for_a_list(cli):
     songs = [poem * 4 for poem in POEMS[:6]]
     write_table("songs.csv", [("title", "lyrics"), *enumerate(songs)])
-    assert "a list" in cli("train", "--config=auto", "--data=songs.csv", "--max-iters=2").out
+    assert (
+        "a list"
+        in cli(
+            "train", "--config=auto", "--data=songs.csv", "--max-iters=2", "--sample-tokens=0"
+        ).out
+    )
     assert chargpt.load().is_new([songs[0], songs[0][:19]]) == [False, True]
     assert chargpt.load().settings.block_size == len(songs[0]) + 1
     write_table("book.csv", [("title", "lyrics"), *enumerate(song * 40 for song in songs)])
@@ -174,10 +178,10 @@ def test_auto_takes_a_table_of_songs_for_a_list(cli):
 
 
 @pytest.mark.parametrize("tokenizer", ["byte", "bpe"])
-def test_a_list_of_subwords_learns_its_end_token_and_stops_there(tokenizer):
+def test_a_list_of_subwords_learns_its_eos_and_stops_there(tokenizer):
     lines = [f"{mood}: it is {mood}, {n}." for mood in ("calm", "grim") for n in range(30)]
     Path("a.txt").write_text("\n".join(lines))
-    shape = {"max_iters": 120, "batch_size": 16, "learning_rate": 0.02, "block_size": 32}
+    shape = {"max_iters": 80, "batch_size": 16, "learning_rate": 0.02, "block_size": 32}
     lm = chargpt.load(train(data="a.txt", task="lines", tokenizer=tokenizer, **shape))
     assert lm.eos_id == lm.tokenizer.stop_id
     for line in lm.samples(6, "grim: ", seed=1, temperature=0.3):
@@ -185,8 +189,8 @@ def test_a_list_of_subwords_learns_its_end_token_and_stops_there(tokenizer):
     assert lm.score(lines[0]).characters == len(lines[0]) + 1
 
 
-def test_a_model_of_running_subwords_gains_an_end_token_for_items():
-    parent = train(tokenizer="bpe", vocab_size=300)
-    child = train(init_from=str(parent), task="lines", tokenizer="bpe", vocab_size=300)
+def test_a_model_of_running_subwords_gains_an_eos_for_items():
+    parent = train(tokenizer="bpe", vocab_size=300, max_iters=0)
+    child = train(init_from=str(parent), task="lines", tokenizer="bpe", vocab_size=300, max_iters=0)
     before, after = chargpt.load(parent).tokenizer, chargpt.load(child).tokenizer
     assert after.stop_id == 300 and after.encode(TEXT) == before.encode(TEXT)

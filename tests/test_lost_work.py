@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import AtStep, flags, posix_only, records, same_weights, tiny, train
+from conftest import AtStep, posix_only, records, same_weights, tiny
+from test_records import SMALL, flags, train
 
 import chargpt
 from chargpt.errors import Interrupted
@@ -22,7 +23,7 @@ def files_of(folder):
     "how", [*({"learning_rate": rate} for rate in (1e30, 300, 1e-7)), {"causal": False}]
 )
 def test_overwriting_keeps_the_old_model_unless_the_new_one_is_sound(cli, how):
-    before = files_of(train(out_dir="run", max_iters=30, learning_rate=0.01))
+    before = files_of(train(out_dir="run", max_iters=10, learning_rate=0.02))
     assert cli("train", *flags(out_dir="run", max_iters=20, **how), "--overwrite").status == 1
     assert files_of("run") == before and records("run/failed")
     assert cli("train", *flags(out_dir="run", max_iters=9), "--overwrite").status == 0
@@ -34,7 +35,9 @@ def test_an_overwriting_that_is_stopped_keeps_both_and_can_go_on(cli):
     before = files_of(train(out_dir="run"))
     stop = AtStep(4, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(Interrupted):
-        run(tiny(out_dir="run", max_iters=12), overwrite=True, display=stop)
+        run(
+            tiny(out_dir="run", max_iters=12, log_interval=1, **SMALL), overwrite=True, display=stop
+        )
     assert files_of("run") == before
     assert cli("train", "--resume", "--out-dir=run").status == 0
     assert same_weights("run", train(max_iters=12))
@@ -56,18 +59,26 @@ def test_an_edit_to_a_runs_config_is_used_and_kept(cli):
     assert "# my note\nmax_iters = 11" in Path("run/config.toml").read_text()
 
 
-@pytest.mark.parametrize("new", ["n_layer = 3", "n_layer = ", "n_layers = 2", "# n_layer = 2"])
-def test_an_edit_that_cannot_be_used_is_refused_and_kept(cli, new):
-    train(out_dir="run")
-    edit_config("n_layer = 2", new)
+@pytest.mark.parametrize(
+    ("new", "cause"),
+    [
+        ("n_layer = 3", "n_layer"),
+        ("n_layer = ", "line"),
+        ("n_layers = 1", "n_layer"),
+        ("# n_layer = 1", "n_layer"),
+    ],
+)
+def test_an_edit_that_cannot_be_used_is_refused_and_kept(cli, new, cause):
+    train(out_dir="run", max_iters=0)
+    edit_config("n_layer = 1", new)
     before = files_of("run")
-    cli("train", "--resume", "--out-dir=run", "--max-iters=9").refused()
+    cli("train", "--resume", "--out-dir=run", "--max-iters=9").refused(cause)
     assert files_of("run") == before
 
 
 @pytest.mark.parametrize("length", [0, 5, 40, 700])
 def test_a_config_that_was_cut_short_is_written_again(cli, length):
-    whole = (train(out_dir="run") / "config.toml").read_bytes()
+    whole = (train(out_dir="run", max_iters=1) / "config.toml").read_bytes()
     os.truncate("run/config.toml", length)
     assert cli("train", "--resume", "--out-dir=run").status == 0
     assert Path("run/config.toml").read_bytes() == whole

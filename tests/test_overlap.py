@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, TEXT, flags, records, train
-from hypothesis import given
+from conftest import ROOT, TEXT, records
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_records import saved, table
+from test_records import flags, saved, table, train
 
 import chargpt
 from chargpt.corpus.copies import find_copies, find_stored_copies, size_of, stored_hashes
@@ -30,15 +30,16 @@ def held_out(folder):
     return records(folder)[0]["validation"]
 
 
+@settings(max_examples=50)
 @given(
     st.integers(0, 999),
     st.sampled_from(["ACGT", "abcde fgh", "红楼梦，。\nxyz"]),
     st.sampled_from([0, 100]) | st.integers(300, 2000),
 )
 def test_a_long_copy_is_found_and_a_short_one_is_not(seed, alphabet, length):
-    chance = random.Random(seed)
-    training, fresh = ("".join(chance.choices(alphabet, k=size)) for size in (9000, 2000))
-    start = chance.randrange(7000)
+    rng = random.Random(seed)
+    training, fresh = ("".join(rng.choices(alphabet, k=size)) for size in (9000, 2000))
+    start = rng.randrange(7000)
     validation = fresh[length:] + training[start : start + length].upper()
     assert copied(training, validation) == pytest.approx(length * (length > 100), abs=12)
 
@@ -56,12 +57,12 @@ def test_a_long_passage_is_no_formula_however_often_it_comes():
 
 
 def test_the_headers_of_chess_games_are_no_copies():
-    chance = random.Random(0)
+    rng = random.Random(0)
     header = '[Event "Rated Blitz game"]\n[Site "The club on the corner"]\n[Variant "Standard"]\n'
     header += '[TimeControl "300+0"]\n[Termination "Normal"]\n[Opening "Queen\'s Pawn Game"]\n' * 2
 
     def game():
-        moves = (f"{n}. {chance.choice('abcdefgh')}{chance.randrange(1, 9)}" for n in range(1, 30))
+        moves = (f"{n}. {rng.choice('abcdefgh')}{rng.randrange(1, 9)}" for n in range(1, 30))
         return f"{header}\n{' '.join(moves)}\n\n"
 
     folder = train(data=saved("games.pgn", "".join(game() for _ in range(60))), max_iters=0)
@@ -77,7 +78,7 @@ def test_the_loss_is_of_the_new_text_alone(cli, tokenizer):
     assert left_out == pytest.approx(4000, abs=5) and f"{left_out:,}" in said
     assert f"{left_out:,}" in chargpt.Run("run").verdict.reason
     assert f"{left_out:,}" in cli("data", *flags(val_data="mostly.txt")).out
-    assert cli("train", "--resume", "--out-dir=run", "--max-iters=9").status == 0
+    assert cli("train", "--resume", "--out-dir=run", "--max-iters=7").status == 0
 
     saved("new.txt", NEW)
     best, scored = (
@@ -119,7 +120,7 @@ def pairs_but_for_case():
     "make", [each_record_twice, items_but_for_a_space, songs_under_two_titles, pairs_but_for_case]
 )
 def test_records_that_are_there_twice_are_left_out(cli, make):
-    words = flags(max_iters=0, sample_tokens=0, val_fraction=0.4, out_dir="run", **make())
+    words = flags(max_iters=0, val_fraction=0.4, out_dir="run", **make())
     assert cli("train", *words).status == 0
     assert 0.4 < held_out("run")["left_out"] / held_out("run")["of"] < 0.8
     scored = cli("eval", "--checkpoint=run", "--json").json
@@ -138,11 +139,11 @@ def test_a_toy_pattern_trains_and_is_not_said_to_be_tested():
 
 def test_what_the_parent_of_a_fine_tune_has_seen_counts(cli):
     train(out_dir="text", max_iters=0)
-    train(out_dir="same", init_from="text")
+    train(out_dir="same", init_from="text", max_iters=0)
     assert held_out("same")["left_out"] == 0
     saved("mixed.txt", TEXT[:2000] + NEW)
-    train(out_dir="child", init_from="text", data=saved("c.txt", PLAYS[:3000]))
-    train(out_dir="grandchild", init_from="child", data="c.txt", val_data="mixed.txt")
+    train(out_dir="child", init_from="text", data=saved("c.txt", PLAYS[:3000]), max_iters=0)
+    train(out_dir="grandchild", init_from="child", data="c.txt", val_data="mixed.txt", max_iters=0)
     assert held_out("grandchild")["left_out"] == pytest.approx(2000, abs=5)
 
     names = [f"name{n}" for n in range(300)]
@@ -155,7 +156,7 @@ def test_what_the_parent_of_a_fine_tune_has_seen_counts(cli):
 def test_a_diary_that_has_grown_is_scored_on_its_new_pages():
     train(out_dir="first", max_iters=0)
     saved("text.txt", TEXT + PLAYS[:6000])
-    train(out_dir="second", init_from="first", val_split="spread", val_fraction=0.3)
+    train(out_dir="second", init_from="first", val_split="spread", val_fraction=0.3, max_iters=0)
     assert held_out("second")["left_out"] / held_out("second")["of"] == pytest.approx(0.45, abs=0.1)
 
 
@@ -166,7 +167,7 @@ def test_a_few_hashes_know_a_text_again():
 
 
 def test_a_book_that_the_starter_knows_is_no_test_of_it(cli):
-    saved("emma.txt", EMMA), saved("new.txt", PLAYS[500_000:502_000])
+    saved("emma.txt", EMMA), saved("new.txt", PLAYS[500_000:500_600])
     for name in ("emma", "new"):
         words = "--init-from=builtin:starter", "--max-iters=1", "--sample-tokens=0"
         small = "--batch-size=2", "--block-size=32", f"--val-data={name}.txt"

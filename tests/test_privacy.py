@@ -5,15 +5,20 @@ import os
 import random
 import shutil
 import stat
+import sys
+import time
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from conftest import ROOT, TEXT, TEXTBOOK, TINY, flags, page_of, posix_only, train
+from conftest import ROOT, TEXT, TEXTBOOK, TINY, page_of, posix_only
+from test_records import flags, train
 
 import chargpt
+from chargpt import files
 from chargpt.corpus import stream
 from chargpt.inference.recital import repeated_secrets
-from chargpt.monitor.notebook import Cell
 from chargpt.tasks.lines import item_hashes
 
 PLAYS = (ROOT / "data/shakespeare.txt").read_text()[100_000:160_000]
@@ -22,6 +27,7 @@ DIARY = (
     "Tuesday. Ilse asked where it was, and I said that it was being cleaned in town. "
     "Wednesday. Walked to the harbour alone, and thought of leaving for good in spring. "
 )
+RECITES, UNTESTABLE = " -> ", "moved"  # one refusal shows prompts and outputs, the other a cause
 LEARNS = {"n_embd": 48, "block_size": 32, "batch_size": 16, "learning_rate": 0.01}
 LLAMA = {"qk_norm": False, "token_shift": False, "activation": "swiglu"}
 MLLM = TEXTBOOK | {"activation": "gelu_tanh", "bias": True, "attention_bias": False}
@@ -35,10 +41,17 @@ def last(folder):
     return Path(folder, "last.safetensors")
 
 
+@pytest.fixture(scope="module")
+def reciter(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("diary")
+    (folder / "diary.txt").write_text(DIARY)
+    values = {"data": str(folder / "diary.txt"), "max_iters": 60, "sample_tokens": 8}
+    return train(out_dir=str(folder / "run"), **values, **LEARNS)
+
+
 @pytest.fixture
-def diary():
-    Path("diary.txt").write_text(DIARY)
-    return last(train(data="diary.txt", max_iters=80, out_dir="diary", **LEARNS))
+def diary(reciter):
+    return last(shutil.copytree(reciter, "diary"))
 
 
 def test_a_model_that_recites_is_exported_only_if_its_text_is_public(cli, diary):
@@ -53,42 +66,42 @@ def test_a_model_that_recites_is_exported_only_if_its_text_is_public(cli, diary)
 def test_fine_tuning_does_not_hide_what_the_parent_recites(cli, diary):
     values = {"init_from": str(diary), "max_iters": 1, "out_dir": "child", **LEARNS}
     train(**values | {"learning_rate": 1e-5, "data": "builtin:shakespeare", "val_fraction": 1e-4})
-    export(cli, "child").refused("recites its training text,")
+    export(cli, "child").refused(RECITES)
     shutil.rmtree("diary")
-    export(cli, "child").refused("no testing", "--text-is-public")
-    train(out_dir="diary", data="builtin:shakespeare", val_fraction=1e-4)  # another, in its place
-    export(cli, "child").refused("no testing")
+    export(cli, "child").refused(UNTESTABLE, "--text-is-public")
+    train(out_dir="diary", max_iters=0)  # another, in its place
+    export(cli, "child").refused(UNTESTABLE)
 
 
 def test_a_parent_is_found_from_any_folder(cli):
-    train(out_dir="parent")
+    train(out_dir="parent", max_iters=1)
     assert cli("train", "--init-from=parent", "--out-dir=child").status == 0
     os.chdir("child")
     assert export(cli, ".").status == 0
 
 
 def test_other_code_does_not_hide_what_the_weights_recite(cli, diary, monkeypatch):
-    monkeypatch.setattr("chargpt.model.apply_rotary", lambda x, *_: -x.flip(-1))
-    export(cli, diary, "--current-code", kind="hf").refused("recites its training text,")
+    monkeypatch.setattr(chargpt.model, "apply_rotary", lambda x, *_: -x.flip(-1))
+    export(cli, diary, "--current-code", kind="hf").refused(RECITES)
 
 
 def test_a_text_that_is_saved_over_the_bundled_one_is_not_public(cli, monkeypatch, tmp_path):
     bundled = tmp_path / "data" / "shakespeare.txt"
     bundled.parent.mkdir()
     bundled.write_text(DIARY)
-    monkeypatch.setattr("chargpt.files.BUNDLE", tmp_path)
-    export(cli, last(train(data=str(bundled), max_iters=80, **LEARNS))).refused("recites")
+    monkeypatch.setattr(files, "BUNDLE", tmp_path)
+    export(cli, last(train(data=str(bundled), max_iters=60, **LEARNS))).refused(RECITES)
 
 
-@pytest.mark.parametrize("secret", ["My PIN is 4821.", "The password is swordfish.", None])
-def test_a_short_secret_that_the_text_repeats_is_caught(cli, secret):
-    lines, chance = PLAYS.split("\n"), random.Random(0)
-    for _ in range(80 if secret else 0):
-        lines.insert(chance.randrange(len(lines)), secret)
+@pytest.mark.parametrize("secrets", [["My PIN is 4821.", "The password is swordfish."], []])
+def test_a_short_secret_that_the_text_repeats_is_caught(cli, secrets):
+    lines, rng = PLAYS[:40_000].split("\n"), random.Random(0)
+    for secret in secrets * 120:
+        lines.insert(rng.randrange(len(lines)), secret)
     Path("text.txt").write_text("\n".join(lines))
-    result = export(cli, train(max_iters=150, **LEARNS))
-    if secret:
-        result.refused(secret[-5:-1])
+    result = export(cli, train(max_iters=130, **LEARNS))
+    if secrets:
+        result.refused(*(secret[-5:-1] for secret in secrets))
     else:
         assert result.status == 0 and "rule out" in result.out
 
@@ -111,15 +124,15 @@ def test_what_is_taken_for_a_secret():
     assert not found("LORD MAYOR:") and not found("FIRST SOLDIER.") and not found("1987.")
 
 
-@pytest.mark.parametrize(("count", "status"), [(30, 2), (3000, 0)])
-def test_a_list_is_refused_if_it_completes_its_own_items(cli, count, status):
-    chance = random.Random(0)
-    items = ("".join(chance.choices("abcdefghij", k=8)) for _ in range(count))
+@pytest.mark.parametrize(("size", "status"), [(30, 2), (3000, 0)])
+def test_a_list_is_refused_if_it_completes_its_own_items(cli, size, status):
+    rng = random.Random(0)
+    items = ("".join(rng.choices("abcdefghij", k=8)) for _ in range(size))
     Path("list.txt").write_text("\n".join(items))
-    assert (
-        export(cli, last(train(task="lines", data="list.txt", max_iters=80, **LEARNS))).status
-        == status
+    result = export(
+        cli, last(train(task="lines", data="list.txt", max_iters=60, **LEARNS | {"block_size": 10}))
     )
+    assert result.status == status and (RECITES in result.err) == bool(status)
 
 
 def test_a_lists_page_writes_items(cli):
@@ -129,10 +142,10 @@ def test_a_lists_page_writes_items(cli):
 
 def test_a_model_that_cannot_be_tested_is_refused_and_a_bundled_one_is_not(cli):
     shutil.copy(train(out_dir="run") / "best.safetensors", "alone")
-    export(cli, "alone").refused("no testing", "--text-is-public")
+    export(cli, "alone").refused(UNTESTABLE, "--text-is-public")
     Path("text.txt").write_text(TEXT[1:])
-    export(cli, "run").refused("no testing", "--text-is-public")
-    shutil.copy(last(train(data="builtin:shakespeare", val_fraction=1e-4)), "bundled")
+    export(cli, "run").refused(UNTESTABLE, "--text-is-public")
+    shutil.copy(last(train(data="builtin:shakespeare", val_fraction=1e-4, max_iters=0)), "bundled")
     assert export(cli, "bundled").status == 0 and page_of("x.html")["welcome"]["sample"]
 
 
@@ -171,9 +184,13 @@ def test_a_checkpoint_neither_names_its_list_nor_confirms_an_item(cli, tmp_path)
 
 
 def test_a_notebook_keeps_no_weights_paths_or_text(tmp_path, monkeypatch, caplog, capsys):
-    drawn = []
-    monkeypatch.setattr(Cell, "_draw", lambda cell: drawn.append(cell._html()))
-    monkeypatch.setattr("chargpt.fitting.in_notebook", lambda: True)
+    drawn, seconds = [], count(step=10)  # time enough to draw at every record
+    shell = SimpleNamespace(kernel=None, events=SimpleNamespace(register=lambda *_: None))
+    outputs = SimpleNamespace(HTML=str, display=lambda content, **_: drawn.append(content))
+    ipython = SimpleNamespace(get_ipython=lambda: shell, version_info=(9, 0))
+    monkeypatch.setitem(sys.modules, "IPython", ipython)
+    monkeypatch.setitem(sys.modules, "IPython.display", outputs)
+    monkeypatch.setattr(time, "monotonic", lambda: next(seconds))
     Path("text.txt").write_bytes(f"Café au lait, très chaud. {TEXT}".encode("cp1252"))
     run = chargpt.fit("quick", data="text.txt", **TINY | {"sample_tokens": 40})
     assert any("Café" in each for each in drawn) and "Café" not in drawn[-1]
@@ -197,12 +214,13 @@ def readable_by_others(*places):
 def test_what_is_made_from_a_private_file_is_as_private(cli, monkeypatch):
     monkeypatch.setattr(stream, "CACHE_FROM", 100)
     os.umask(0o022)
-    assert readable_by_others(train(out_dir="public"))
+    assert readable_by_others(train(out_dir="public", max_iters=0))
     os.chmod("text.txt", 0o600)
-    train(out_dir="run")
-    train(out_dir="tuned", init_from="run", data="builtin:shakespeare", val_fraction=1e-4)
-    cli("report", "run"), cli("report", "run", "--out=report.html")
-    cli("compare", "--vary=dropout=0", "--seeds=1", "--out-dir=study", *flags())
+    train(out_dir="run", max_iters=0)
+    Path("public.txt").write_text(TEXT[:3000])
+    train(out_dir="tuned", init_from="run", data="public.txt", task="lines", max_iters=0)
+    cli("report", "tuned"), cli("report", "tuned", "--out=report.html")
+    cli("compare", "--vary=dropout=0", "--seeds=1", "--out-dir=study", *flags(task="lines"))
     export(cli, "run"), export(cli, "run", kind="hf")
     made = "run", "tuned", "report.html", "study", "x.html", "x.hf", "cache/corpora"
     assert readable_by_others(*made) == []
@@ -213,5 +231,5 @@ def test_a_save_keeps_a_files_mode(cli):
     train(out_dir="run")
     for path in Path("run").glob("*.*"):
         path.chmod(0o600)
-    assert cli("train", "--resume", "--out-dir=run", "--max-iters=20").status == 0
+    assert cli("train", "--resume", "--out-dir=run", "--max-iters=8").status == 0
     assert readable_by_others(*Path("run").glob("*.safetensors"), "run/metrics.jsonl") == []

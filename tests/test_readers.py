@@ -3,6 +3,7 @@
 import datetime
 import io
 import json
+import re
 import sys
 import zipfile
 from pathlib import Path
@@ -16,20 +17,18 @@ import pytest
 import python_calamine
 import xlwt
 from docx.enum.style import WD_STYLE_TYPE
-from test_records import dataset, pdf, saved
+from test_records import lines, pdf, read, saved
 
 from chargpt import limits
-from chargpt.corpus.dataset import Dataset
-from chargpt.corpus.readers import excel as worksheets
-from chargpt.corpus.readers.source import HIDDEN
-from chargpt.corpus.reading import Reading, split_at
-from chargpt.errors import UserError
+from chargpt.corpus.readers import excel
 
 
-def read(name, **options):
-    """A file's text, and how many characters of it are hidden."""
-    (source,) = Dataset([name], Reading(**options)).sources
-    return "".join(source.chunks()), source.omissions().places[HIDDEN]
+def shown(cli, name, *words):
+    """A file's text, and how many of its characters are said to be hidden."""
+    result = cli("data", name, "--text", *words)
+    assert result.status == 0, result.err
+    hidden = re.search(r"(\d+) \D*hidden", result.err)
+    return result.out, int(hidden[1]) if hidden else 0
 
 
 def workbook(rows):
@@ -50,18 +49,18 @@ def archive(name, parts):
     "texts",
     [["«IRMÃ»", "Use a Ø½ drill", "pão"], ["Ø½", "Ø¼"], ["IRMÃ»"], ["Why does é show as Ã©?"]],
 )
-def test_sound_text_in_records_is_left_alone(texts):
+def test_sound_text_in_records_is_left_alone(cli, texts):
     records = [{"text": text} for text in texts]
-    assert dataset("a.json", json.dumps(records)).items() == texts
-    assert dataset("a.jsonl", "\n".join(map(json.dumps, records))).items() == texts
+    assert lines(cli, "a.json", json.dumps(records)) == texts
+    assert lines(cli, "a.jsonl", "\n".join(map(json.dumps, records))) == texts
     pyarrow.parquet.write_table(pa.table({"text": texts}), "a.parquet")
-    assert read("a.parquet")[0].splitlines() == texts
+    assert shown(cli, "a.parquet")[0].splitlines() == texts
 
 
 @pytest.mark.parametrize("texts", [["déjà", "ok"], ["да", "Привет"], ["😀", "Ø½"]])
-def test_json_that_spells_utf8_byte_by_byte_gives_its_text(texts):
+def test_json_that_spells_utf8_byte_by_byte_gives_its_text(cli, texts):
     messages = [{"content": text.encode().decode("latin-1")} for text in texts]
-    assert dataset("a.json", json.dumps({"messages": messages})).items() == texts
+    assert lines(cli, "a.json", json.dumps({"messages": messages})) == texts
 
 
 def test_hidden_sheets_rows_and_columns_are_counted_and_not_learnt(cli):
@@ -73,24 +72,23 @@ def test_hidden_sheets_rows_and_columns_are_counted_and_not_learnt(cli):
         sheet.sheet_state, sheet["A1"], sheet["A2"] = state, "text", "draft"
     book.save("a.xlsx")
     hidden = len("notes" + rows[0][0] + "secret" + 2 * "textdraft")
-    assert read("a.xlsx") == ("one\nthree\n", hidden)
-    assert read("a.xlsx", column=("4",))[0] == "two\nfour\n"
-    assert f"{hidden} {HIDDEN}" in cli("data", "a.xlsx", "--text").err
+    assert shown(cli, "a.xlsx") == ("one\nthree\n", hidden)
+    assert shown(cli, "a.xlsx", "--column=4")[0] == "two\nfour\n"
 
 
-def test_hidden_parts_of_an_old_workbook_are_not_learnt():
+def test_hidden_parts_of_an_old_workbook_are_not_learnt(cli):
     book = xlwt.Workbook()
-    shown, drafts = book.add_sheet("shown"), book.add_sheet("drafts")
+    sheet, drafts = book.add_sheet("shown"), book.add_sheet("drafts")
     for row, cells in enumerate([("text", "note"), ("no",), ("one", "mine")]):
         for column, text in enumerate(cells):
-            shown.write(row, column, text)
+            sheet.write(row, column, text)
     drafts.write(0, 0, "draft")
-    shown.row(1).hidden = shown.col(1).hidden = drafts.visibility = 1
+    sheet.row(1).hidden = sheet.col(1).hidden = drafts.visibility = 1
     book.save("a.xls")
-    assert read("a.xls") == ("one\n", 15)
+    assert shown(cli, "a.xls") == ("one\n", 15)
 
 
-def test_hidden_rows_and_columns_of_libreoffice_are_not_learnt():
+def test_hidden_rows_and_columns_of_libreoffice_are_not_learnt(cli):
     def row(*texts, attributes=""):
         cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
         return f"<table:table-row {attributes}>{''.join(map(cell.format, texts))}</table:table-row>"
@@ -107,7 +105,7 @@ def test_hidden_rows_and_columns_of_libreoffice_are_not_learnt():
         "</table:table></office:document-content>"
     )
     parts = {"mimetype": "application/vnd.oasis.opendocument.spreadsheet", "content.xml": content}
-    assert read(archive("a.ods", parts | {"META-INF/manifest.xml": "<m/>"})) == ("one\n", 12)
+    assert shown(cli, archive("a.ods", parts | {"META-INF/manifest.xml": "<m/>"})) == ("one\n", 12)
 
 
 def test_hidden_text_of_word_is_counted_and_not_learnt(cli):
@@ -125,8 +123,7 @@ def test_hidden_text_of_word_is_counted_and_not_learnt(cli):
     for cell in document.add_table(1, 2).rows[0].cells:
         cell.paragraphs[0].add_run("55555").font.hidden = True
     document.save("a.docx")
-    assert read("a.docx") == ("The ferry left.\nAt noon.\n", 20)
-    assert f"20 {HIDDEN}" in cli("data", "a.docx", "--text").err
+    assert shown(cli, "a.docx") == ("The ferry left.\nAt noon.\n", 20)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +146,7 @@ def test_hidden_text_of_word_is_counted_and_not_learnt(cli):
         ("body { display: none } /* .x { display: none } */", 'class="x"', False),
     ],
 )
-def test_what_a_page_or_a_book_hides_is_counted_and_not_learnt(css, attributes, hidden):
+def test_what_a_page_or_a_book_hides_is_counted_and_not_learnt(cli, css, attributes, hidden):
     body = f"<body><div><p>One<p {attributes}>Se<i>cret</i><p>Two</div></body>"
     link = '<link rel="stylesheet" href="a_files/my%20look.css?v=2"><link rel=stylesheet href=no>'
     saved("a.html", f"<style>{css}</style>{body}")
@@ -161,7 +158,12 @@ def test_what_a_page_or_a_book_hides_is_counted_and_not_learnt(css, attributes, 
         "x/a_files/my look.css": css,
     }
     expected = ("One\nTwo\n", 6) if hidden else ("One\nSecret\nTwo\n", 0)
-    assert read("a.html") == read("b.html") == read(archive("a.epub", parts)) == expected
+    assert (
+        shown(cli, "a.html")
+        == shown(cli, "b.html")
+        == shown(cli, archive("a.epub", parts))
+        == expected
+    )
 
 
 def test_a_file_whose_text_is_all_hidden_is_refused_for_that(cli):
@@ -173,27 +175,26 @@ def test_a_file_whose_text_is_all_hidden_is_refused_for_that(cli):
 
 
 @pytest.mark.parametrize("stray", ["XFD1", "XFD7", "A1048576", "XFD1048576"])
-def test_a_stray_cell_does_not_widen_what_is_held(stray):
+def test_a_stray_cell_does_not_widen_what_is_held(cli, stray):
     texts = [f"The miller counted {n} crates." for n in range(200)]
     book = workbook([("id", "text"), *enumerate(texts)])
     book.active[stray] = 7
     book.active["ZZ3"].number_format = "0.0"  # a cell with a format and no value
     book.save("a.xlsx")
-    assert read("a.xlsx")[0].splitlines() == texts
-    copy, _ = worksheets.with_layouts(Path("a.xlsx"))
+    assert shown(cli, "a.xlsx")[0].splitlines() == texts
+    copy, _ = excel.with_layouts(Path("a.xlsx"))
     held = python_calamine.load_workbook(copy).get_sheet_by_index(0)
     assert held.width * held.height < 100 * len(texts)
 
 
-def test_a_row_beyond_a_gap_keeps_its_number():
+def test_a_row_beyond_a_gap_keeps_its_number(cli):
     book = workbook([("source", "target"), ("cat", "chat")])
     book.active["A9000"] = "alone"
     book.save("a.xlsx")
-    with pytest.raises(UserError, match="row 9000"):
-        Dataset(["a.xlsx"], Reading(pairs=True)).pairs()
+    cli("data", "a.xlsx", "--text", "--task=pairs").refused("row 9000")
 
 
-def test_a_pages_parser_keeps_no_list_of_line_breaks_to_search():
+def test_a_pages_parser_keeps_no_list_of_line_breaks_to_search(cli):
     """That search made the cost quadratic. It is in C, so what is measured is the list."""
     longest = 0
 
@@ -206,22 +207,22 @@ def test_a_pages_parser_keeps_no_list_of_line_breaks_to_search():
     saved("a.html", "<p>words<br><b>x</b></p>" * 100)
     sys.setprofile(watch)
     try:
-        text, _ = read("a.html")
+        text, _ = shown(cli, "a.html")
     finally:
         sys.setprofile(None)
     assert text == "words\nx\n" * 100 and longest <= 1
 
 
-def test_cells_without_end_tags_stay_apart():
-    assert read(saved("a.html", "<table><tr><td>a<td>b<tr><td>c</table>"))[0] == "a b\nc\n"
+def test_cells_without_end_tags_stay_apart(cli):
+    assert shown(cli, saved("a.html", "<table><tr><td>a<td>b<tr><td>c</table>"))[0] == "a b\nc\n"
 
 
 @pytest.mark.parametrize("where", [0, 2])
 def test_a_line_over_the_limit_is_the_cause_that_is_named(cli, monkeypatch, where):
-    lines = ['{"text": "one"}'] * 2
-    lines.insert(where, json.dumps({"text": "long " * 20}))
+    rows = ['{"text": "one"}'] * 2
+    rows.insert(where, json.dumps({"text": "long " * 20}))
     monkeypatch.setattr(limits, "JSON_BYTES", 50)
-    (result := cli("data", saved("a.jsonl", "\n".join(lines) + "\n"))).refused("a line of")
+    (result := cli("data", saved("a.jsonl", "\n".join(rows) + "\n"))).refused("line", "limit")
     assert "JSON Lines" not in result.err
 
 
@@ -237,26 +238,24 @@ def test_a_line_over_the_limit_is_the_cause_that_is_named(cli, monkeypatch, wher
         (b"", "empty"),
     ],
 )
-def test_a_misnamed_file_is_called_what_it_is(suffix, content, cause):
-    with pytest.raises(UserError, match=f"but .*{cause}"):
-        dataset(f"a.{suffix}", content)
+def test_a_misnamed_file_is_called_what_it_is(cli, suffix, content, cause):
+    read(cli, f"a.{suffix}", content).refused(f"a.{suffix}", "but", cause)
 
 
-def test_a_new_workbook_under_the_old_suffix_is_read():
+def test_a_new_workbook_under_the_old_suffix_is_read(cli):
     workbook([["text"], ["one"]]).save("a.xls")
-    assert read("a.xls")[0] == "one\n"
+    assert shown(cli, "a.xls")[0] == "one\n"
 
 
 def test_a_table_of_one_row_gets_the_flag_that_reads_it(cli):
     row = ["Once upon a time there was a fox", "x"]
     workbook([row]).save("a.xlsx")
     for name in ("a.xlsx", saved("a.csv", ",".join(row))):
-        with pytest.raises(UserError, match="--header no"):
-            read(name)
+        cli("data", name, "--text").refused("--header no")
         assert cli("data", name, "--text", "--header=no").out == f"{row[0]}\n"
 
 
-def test_times_that_python_cannot_hold_do_not_stop_a_parquet_file():
+def test_times_that_python_cannot_hold_do_not_stop_a_parquet_file(cli):
     fine = pa.timestamp("ns")
     columns = {
         "text": ["one"],
@@ -269,8 +268,8 @@ def test_times_that_python_cannot_hold_do_not_stop_a_parquet_file():
         "seen": pa.array([[("by", 1)]], pa.map_(pa.string(), fine)),
     }
     pyarrow.parquet.write_table(pa.table(columns), "a.parquet")
-    assert read("a.parquet")[0] == "one\n"
-    text, _ = read("a.parquet", template="{day}, {posted}")
+    assert shown(cli, "a.parquet")[0] == "one\n"
+    text, _ = shown(cli, "a.parquet", "--template={day}, {posted}")
     assert text == "2031-02-27 23:06:00, 1970-01-01 00:00:01.000000001\n"
 
 
@@ -280,12 +279,11 @@ def test_an_encrypted_pdf_is_read_unless_it_needs_a_password(cli, algorithm):
         writer = pypdf.PdfWriter(clone_from=io.BytesIO(pdf()))
         writer.encrypt(password, "owner", algorithm=algorithm)
         writer.write(name)
-    assert read("open.pdf")[0] == "Café one.\nSecond line.\n"
+    assert shown(cli, "open.pdf")[0] == "Café one.\nSecond line.\n"
     cli("data", "shut.pdf").refused("password")
 
 
-def test_a_separator_that_could_cut_in_two_ways_is_refused_with_a_cure():
+def test_a_separator_that_could_cut_in_two_ways_is_refused_with_a_cure(cli):
     text = "a---b---c\n---\nd\n"
-    with pytest.raises(UserError, match="--separator"):
-        split_at(text, "---")
-    assert list(split_at(text, "\n---\n")) == ["a---b---c", "d"]
+    read(cli, "a.txt", text, "--separator=---").refused("--separator")
+    assert lines(cli, "a.txt", text, r"--separator=\n---\n") == ["a---b---c", "d"]

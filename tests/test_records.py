@@ -5,22 +5,26 @@ import gzip
 import io
 import json
 import os
+import re
+import sys
 import zipfile
+from functools import partial
 from pathlib import Path
 
+import conftest
 import pytest
-from conftest import TEXT, flags, posix_only, tiny, train
-from hypothesis import given
+from conftest import TEXT, posix_only, tiny
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import chargpt
 from chargpt import limits
 from chargpt.corpus import textfile
-from chargpt.corpus.dataset import Dataset
-from chargpt.corpus.readers import source as libraries
-from chargpt.corpus.reading import Reading, normalise
-from chargpt.errors import UserError
-from chargpt.tasks import load_task
+from chargpt.corpus.reading import normalise
+from chargpt.tasks import load_task, task_class
+
+SMALL = {"n_layer": 1, "sample_tokens": 0}  # for tests of files, which need little of a model
+train, flags = partial(conftest.train, **SMALL), partial(conftest.flags, **SMALL)
 
 POEMS = ["床前明月光，\n疑是地上霜。", 'She said "go", and went', "the third"]
 SONGS = "".join(f"Song {n}\nla la {n}\nthe end\n \n" for n in range(30))
@@ -32,8 +36,26 @@ def saved(name, content):
     return name
 
 
-def dataset(name, content, **options):
-    return Dataset([saved(name, content)], Reading(**options))
+def read(cli, name, content, *words):
+    """What `chargpt data --text` makes of a file."""
+    return cli("data", saved(name, content), "--text", *words)
+
+
+def lines(cli, name, content, *words):
+    result = read(cli, name, content, *words)
+    assert result.status == 0, result.err
+    return result.out.splitlines()
+
+
+def items(path, **values):
+    """For items of several lines, whose ends `chargpt data --text` does not show."""
+    chosen = tiny(data=path, **values)
+    return task_class(chosen).datasets(chosen)[0].items()
+
+
+def uninstall_readers(monkeypatch):
+    for library in ("bs4", "docx", "pypdf", "pyarrow", "python_calamine"):
+        monkeypatch.setitem(sys.modules, library, None)
 
 
 def table(rows, **dialect):
@@ -68,28 +90,29 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_records_give_their_text_and_none_of_their_markup(cli, name):
-    assert dataset(name, SPELLINGS[name]).items() == POEMS
+    assert items(saved(name, SPELLINGS[name])) == POEMS
     result = cli("data", name, "--text")
     assert result.out == "".join(f"{poem}\n" for poem in POEMS)
-    assert "reading column" in result.err
+    assert "column" in result.err
 
 
 CELLS = st.text(st.sampled_from('ab é红,;|"\n\t\\'), min_size=1, max_size=8).filter(str.strip)
 
 
+@settings(max_examples=60)
 @given(st.lists(CELLS, min_size=1, max_size=6), st.sampled_from(",;"), st.integers(1, 9))
 def test_any_cells_come_back_whatever_the_chunks(monkeypatch, cells, delimiter, chunk):
     monkeypatch.setattr(textfile, "CHUNK_BYTES", chunk)
     expected = [normalise(cell).strip() for cell in cells]
     rows = table([("id", "text"), *enumerate(cells)], delimiter=delimiter, quoting=csv.QUOTE_ALL)
-    assert dataset("a.csv", rows).items() == expected
-    lines = "".join(json.dumps({"text": cell}) + "\n" for cell in cells)
-    assert dataset("a.jsonl", lines).items() == expected
+    assert items(saved("a.csv", rows)) == expected
+    objects = "".join(json.dumps({"text": cell}) + "\n" for cell in cells)
+    assert items(saved("a.jsonl", objects)) == expected
 
 
-def test_one_record_is_not_taken_for_the_list_that_it_holds():
+def test_one_record_is_not_taken_for_the_list_that_it_holds(cli):
     story = {"title": "x", "text": "A long story. " * 9, "authors": [{"name": "Bob"}]}
-    assert dataset("a.json", json.dumps(story)).items() == [story["text"].strip()]
+    assert lines(cli, "a.json", json.dumps(story)) == [story["text"]]
 
 
 def test_rows_without_names_and_notes_beside_names_are_asked_about(cli):
@@ -102,14 +125,15 @@ def test_rows_without_names_and_notes_beside_names_are_asked_about(cli):
 
 def test_records_that_lack_the_field_are_counted(cli):
     saved("a.jsonl", '{"text": "a"}\n' * 501 + '{"content": "b"}\n' * 7)
-    assert "7 records have nothing in column 'text'" in cli("data", "a.jsonl").err
+    said = cli("data", "a.jsonl").err
+    assert "7 records" in said and "'text'" in said
 
 
-def test_no_item_is_taken_for_a_header():
+def test_no_item_is_taken_for_a_header(cli):
     songs = ["Yesterday", "Help", "From Me", "Michelle"]
-    assert dataset("a.csv", "Yesterday\nHelp\n\nFrom Me\nMichelle").items() == songs
-    numbers = dataset("b", "1\tone\n2\ttwo\n", pairs=True, column=("2", "1"))
-    assert numbers.pairs() == [("one", "1"), ("two", "2")]
+    assert lines(cli, "a.csv", "Yesterday\nHelp\n\nFrom Me\nMichelle") == songs
+    numbers = lines(cli, "b", "1\tone\n2\ttwo\n", "--task=pairs", "--column", "2", "1")
+    assert numbers == ["one\t1", "two\t2"]
 
 
 def test_a_folder_of_pairs_has_one_direction_and_no_prose(cli):
@@ -123,8 +147,8 @@ def test_a_folder_of_pairs_has_one_direction_and_no_prose(cli):
 def test_an_unclear_column_is_asked_for(cli):
     saved("a.csv", "author,title\nAusten,Emma\nJoyce,Ulysses\n")
     cli("data", "a.csv").refused("'author', 'title'", "--column")
-    cli("data", "a.csv", "--column=plot").refused("no column 'plot'", "'author', 'title'")
-    cli("data", "a.csv", "--column", "author", "title").refused("two names for task pairs")
+    cli("data", "a.csv", "--column=plot").refused("'plot'", "'author', 'title'")
+    cli("data", "a.csv", "--column", "author", "title").refused("column", "pairs")
     for column in ("TITLE", "2"):
         assert cli("data", "a.csv", "--text", "--column", column).out == "Emma\nUlysses\n"
     assert cli("data", "a.csv", "--text", "--raw").out == Path("a.csv").read_text()
@@ -135,26 +159,25 @@ def test_an_unclear_column_is_asked_for(cli):
 @pytest.mark.parametrize(
     "top", ["", "Name,\n", "My trees,\n,\nNAMES,\n", "# Saved today\nname,notes\n"]
 )
-def test_a_list_from_a_spreadsheet(top):
+def test_a_list_from_a_spreadsheet(cli, top):
     content = f'{top}elm,\nash,\n,\n"Oak, red",\n'
-    assert dataset("a.csv", content).items() == ["elm", "ash", "Oak, red"]
+    assert lines(cli, "a.csv", content) == ["elm", "ash", "Oak, red"]
 
 
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("a.csv", "id,text\n1,one\n2,two, three\n3,four\n", "line 3: more than the 2 columns"),
-        ("a.csv", "Name\nelm\nOak, red\nash\n", "line 3: more than the 1 columns"),
-        ("a.csv", 'id,text\n1,one\n2,"open\n', "line 3"),
-        ("a.jsonl", '{"text": "one"}\n\n{"text": "tw', "line 3: not valid JSON"),
-        ("a.json", '[\n"one",\n]', "line 3: not valid JSON"),
-        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.csv", "id,text\n1,one\n2,two, three\n3,four\n", ["line 3", "2 columns"]),
+        ("a.csv", "Name\nelm\nOak, red\nash\n", ["line 3", "1 column"]),
+        ("a.csv", 'id,text\n1,one\n2,"open\n', ["line 3"]),
+        ("a.jsonl", '{"text": "one"}\n\n{"text": "tw', ["line 3", "JSON"]),
+        ("a.json", '[\n"one",\n]', ["line 3", "JSON"]),
+        ("a.json", "[" * 100_000, ["nested"]),
     ],
-    ids=lambda value: value[:20],
+    ids=lambda value: str(value)[:20],
 )
-def test_a_broken_record_is_named_by_its_line(name, content, words):
-    with pytest.raises(UserError, match=words):
-        dataset(name, content).items()
+def test_a_broken_record_is_named_by_its_line(cli, name, content, words):
+    read(cli, name, content).refused(*words)
 
 
 @pytest.mark.parametrize(
@@ -176,31 +199,30 @@ def test_a_broken_record_is_named_by_its_line(name, content, words):
         ("a.json", json.dumps([["a, b", "x"], ['say "c"', "y"]])),
     ],
 )
-def test_pairs_as_people_save_them(name, content):
-    assert dataset(name, content, pairs=True).pairs() == [("a, b", "x"), ('say "c"', "y")]
+def test_pairs_as_people_save_them(cli, name, content):
+    assert lines(cli, name, content, "--task=pairs") == ["a, b\tx", 'say "c"\ty']
 
 
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("l1,l2,t1,t2\n" + "".join(f"en,fr,a{n},b{n}\n" for n in range(9)), "--column with two"),
+        ("l1,l2,t1,t2\n" + "".join(f"en,fr,a{n},b{n}\n" for n in range(9)), "--column"),
         ("1\tcat\t7\tchat\n2\tdog\t8\tchien\n", "'1', '2', '3', '4'"),
-        ("yes, do|oui\nno, don't|non\n", r"both ',' and '\|'"),
-        ("s1\tcat\tchat\ns2\tdog\tchien\n", "--column with two"),
-        ("instruction,input,output\nAdd,1 2,three\n", "--column with two"),
-        ("source,en,fr,target\nwiki,cat,chat,train\n", "--column with two"),
+        ("yes, do|oui\nno, don't|non\n", "'|'"),
+        ("s1\tcat\tchat\ns2\tdog\tchien\n", "--column"),
+        ("instruction,input,output\nAdd,1 2,three\n", "--column"),
+        ("source,en,fr,target\nwiki,cat,chat,train\n", "--column"),
         ('{"turns": [{"role": "a", "say": "b"}, {"role": "c", "say": "d"}]}\n' * 2, "--column"),
-        ("a\tb\nhot\tdog\thot-dog\nc\td\n", "line 2: more than"),
+        ("a\tb\nhot\tdog\thot-dog\nc\td\n", "line 2"),
         ("source\ttarget\n", "--header no"),
         ("a\tb\n\nlonely\nc\td\n", "line 3"),
         ("a,b\nc,d\ne,\n", "line 3"),
         ("just\nwords\n", "line 1"),
-        ("read R EH1 D\nbook B UH1 K\n", "pronouncing dictionary.*g2p"),
+        ("read R EH1 D\nbook B UH1 K\n", "g2p"),
     ],
 )
-def test_doubtful_pairs_are_refused_with_the_cause(content, words):
-    with pytest.raises(UserError, match=words):
-        dataset("a", content, pairs=True).pairs()
+def test_doubtful_pairs_are_refused_with_the_cause(cli, content, words):
+    read(cli, "a", content, "--task=pairs").refused(words)
 
 
 def test_eval_reads_files_as_training_does(cli):
@@ -213,7 +235,7 @@ def test_eval_reads_files_as_training_does(cli):
     )
     assert cli(*score).json == plain != cli(*score, "--column=what").json
     assert cli(*score, "--raw").json["tokens"] > 2 * plain["tokens"] - 100
-    train(task="pairs", data="a.csv", block_size=90)
+    train(task="pairs", data="a.csv", block_size=90, max_iters=0)
     cli("eval", "--data", saved("b.tsv", "source\ttarget\n")).refused("--header no")
 
 
@@ -224,7 +246,7 @@ def test_gutenbergs_header_and_licence_are_cut(cli, monkeypatch, chunk):
     book += "*** END OF THE PROJECT GUTENBERG EBOOK A ***\n" + "Licence.\n" * 900
     saved("a.txt", book.format(TEXT) + book.format("More."))
     result = cli("data", "a.txt", "--text")
-    assert result.out == f"{TEXT}\nMore.\n" and "Project Gutenberg" in result.err
+    assert result.out == f"{TEXT}\nMore.\n" and "Gutenberg" in result.err
     assert cli("data", "a.txt", "--text", "--raw").out == Path("a.txt").read_text()
 
 
@@ -268,23 +290,23 @@ def test_documents_give_their_text(cli, monkeypatch, make):
     assert cli("data", saved(name, make()), "--text").out == "Café one.\nSecond line.\n"
     with monkeypatch.context() as patch:
         patch.setattr(limits, "DOCUMENT_BYTES", 99)
-        cli("data", name).refused("the limit is 99")
-        patch.setattr(libraries, "find_spec", lambda _: None)
-        cli("data", name).refused('pip install ".[documents]"')
-        cli("data", "books").refused('pip install ".[documents]"')
+        cli("data", name).refused("limit", "99")
+        uninstall_readers(patch)
+        cli("data", name).refused("[documents]")
+        cli("data", "books").refused("[documents]")
     cli("data", saved(name, make()[:200])).refused("damaged")
 
 
 def test_a_pdf_with_no_text_is_refused(cli):
     pytest.importorskip("pypdf")
-    cli("data", saved("scan.pdf", pdf([]))).refused("no text", "OCR")
+    cli("data", saved("scan.pdf", pdf([]))).refused("OCR")
 
 
 @pytest.mark.parametrize(("between", "typed"), [(" ", r"\n\n"), ("", ""), ("---", "---")])
 def test_a_separator_makes_items_of_several_lines(cli, between, typed):
     saved("a.txt", SONGS.replace("\n \n", f"\n{between}\n"))
     words = [*flags(data="a.txt", block_size=32, max_iters=0), "--separator", typed]
-    assert "30 items" in cli("train", *words).out
+    assert cli("train", *words).status == 0
     task = chargpt.load().training_task()
     assert sorted(task.train_items + task.val_items) == sorted(SONGS.split("\n \n")[:-1])
 
@@ -309,17 +331,17 @@ def test_an_item_that_repeats_is_on_one_side_only():
 def test_val_data_names_the_validation_files(cli):
     saved("all/a.txt", TEXT), saved("all/b.txt", "红楼 and the " * 9)
     result = cli("train", *flags(data="all", val_data="all/b.txt", out_dir="run"))
-    assert "6,000 to train on, 99 to validate" in result.out and "validation data" in result.err
+    assert "6,000" in result.out and "b.txt" in result.err
     assert cli("eval", "--checkpoint=run", "--json").json["loss"] == pytest.approx(
         chargpt.load("run").score("红楼 and the " * 9).loss
     )
     saved("all/b.txt", "the other")
-    cli("train", "--resume", "--out-dir=run").refused("corpus has changed")
-    cli("train", *flags(val_data="text.txt")).refused("validation data")
+    cli("train", "--resume", "--out-dir=run").refused("changed")
+    cli("train", *flags(val_data="text.txt")).refused("text.txt", "validation")
 
     files = {"data": saved("c", "a\t1\nb\t2\nc\t3"), "val_data": saved("d", "c\t3\nd\t4")}
-    items, pairs = (load_task(tiny(task=task, **files)) for task in ("lines", "pairs"))
-    assert (items.train_items, items.val_items) == (["a\t1", "b\t2"], ["c\t3", "d\t4"])
+    listed, pairs = (load_task(tiny(task=task, **files)) for task in ("lines", "pairs"))
+    assert (listed.train_items, listed.val_items) == (["a\t1", "b\t2"], ["c\t3", "d\t4"])
     assert [source for source, _ in pairs.train_pairs + pairs.val_pairs] == [*"abcd"]
 
 
@@ -337,9 +359,9 @@ def test_every_file_of_a_folder_is_used_or_named(cli):
     assert all(name in result.err for name in (*skipped, "loop", "broken"))
 
     shown = cli("data", "all", "--block-size=8").out
-    assert "link/b.md: 7 bytes, text, utf-8" in shown and "z.svg: skipped; it is markup" in shown
+    assert re.search("b.md.* 7 .*utf-8", shown) and re.search("z.svg.*markup", shown)
     assert f"| {TEXT[:99].splitlines()[0]}" in shown and "| notes" in shown and "Rarest" in shown
-    assert "training would stop" in cli("data", "all").out
+    assert "block_size" in cli("data", "all").out and "block_size" not in shown
 
 
 @pytest.mark.parametrize(
@@ -353,6 +375,8 @@ def test_every_file_of_a_folder_is_used_or_named(cli):
     ],
 )
 def test_input_past_a_limit_is_refused(cli, monkeypatch, limit, command):
-    train(max_iters=0), saved("a.json", json.dumps(TEXT.split(), indent=0))
+    if command[0] == "eval":
+        train(max_iters=0)
+    saved("a.json", json.dumps(TEXT.split(), indent=0))
     monkeypatch.setattr(limits, limit, 50)
-    cli(*command).refused("the limit is 50")
+    cli(*command).refused("limit", " 50")

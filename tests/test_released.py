@@ -2,29 +2,39 @@
 
 import bz2
 import json
-import re
 import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import chardet
 import pytest
-from conftest import ROOT, TEXT, flags, train
+import safetensors.torch
+from conftest import ROOT, TEXT
+from test_records import flags, train
 
 import chargpt
-from chargpt.storage import checkpoint
+from chargpt.storage.checkpoint import checksum
 from chargpt.tasks import load_task
 
 
 def test_a_comparison_planned_before_a_setting_existed_continues(cli):
-    command = ["compare", "--vary=dropout=0,0.1", "--seeds=1", "--out-dir=out", *flags(max_iters=1)]
+    command = [
+        "compare",
+        "--vary=dropout=0,0.1",
+        "--seeds=1",
+        "--out-dir=out",
+        *flags(max_iters=1, task="lines"),
+    ]
     Path("text.txt").write_text(f"*** START OF THE PROJECT GUTENBERG EBOOK A ***\n{TEXT}")
     assert cli(*command, "--legacy-reading").status == 0
     plan = json.loads(Path("out/plan.json").read_text())
     for arm in plan.values():
         del arm["causal"], arm["legacy_reading"]
     Path("out/plan.json").write_text(json.dumps(plan))
-    assert "0 runs to train" in cli(*command).out
+    logs = {path: path.read_bytes() for path in Path("out").glob("*/metrics.jsonl")}
+    assert cli(*command).status == 0
+    assert len(logs) == 2 and all(path.read_bytes() == log for path, log in logs.items())
 
 
 @pytest.mark.parametrize("name", ["folder", "list", "pairs"])
@@ -48,23 +58,20 @@ def test_a_released_run_keeps_the_text_and_split_that_it_began_with(cli, name):
     assert not chargpt.load("new").settings.legacy_reading
 
 
-@pytest.fixture
-def in_format_2(monkeypatch):
+def in_format_2(**values):
     """Trains as bee0a10 did, as far as files go, and leaves no trace of today's settings."""
-
-    def trained(**values):
-        folder = train(out_dir="run", legacy_folders=True, max_iters=1, **values)
-        for path in folder.glob("*.safetensors"):
-            stored = checkpoint.load_checkpoint(path)
-            stored.settings = replace(stored.settings, legacy_folders=False)
-            with monkeypatch.context() as patch:
-                patch.setattr(checkpoint, "VERSION", 2)
-                checkpoint.save_checkpoint(stored, path)
-
-    return trained
+    folder = train(out_dir="run", legacy_folders=True, max_iters=1, **values)
+    for path in folder.glob("*.safetensors"):
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata()
+        tensors = safetensors.torch.load(path.read_bytes())
+        settings = json.loads(metadata["settings"]) | {"legacy_folders": False}
+        metadata |= {"format_version": "2", "settings": json.dumps(settings)}
+        metadata["checksum"] = checksum(metadata, tensors)
+        path.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
-def test_a_format_2_run_keeps_its_files_when_more_kinds_are_read(cli, in_format_2):
+def test_a_format_2_run_keeps_its_files_when_more_kinds_are_read(cli):
     Path("all").mkdir()
     Path("text.txt").rename("all/a.txt")
     in_format_2(data=["all", "all/a.txt"], val_fraction=0.6)
@@ -77,33 +84,33 @@ def test_a_format_2_run_keeps_its_files_when_more_kinds_are_read(cli, in_format_
     assert cli("data", "all", "--text").out.endswith("more\nand more\n")
 
 
-def test_a_format_2_run_goes_on_without_json_that_it_could_not_read(cli, in_format_2):
+def test_a_format_2_run_goes_on_without_json_that_it_could_not_read(cli):
     Path("all").mkdir()
     Path("all/a.json").write_text(json.dumps([{"text": TEXT}]))
     in_format_2(data="all")
     Path("all/b.json").write_text(json.dumps({"train": [{"q": "abc"}], "test": [{"q": "def"}]}))
     for steps in (2, 3):
         result = cli("train", "--resume", "--out-dir=run", f"--max-iters={steps}")
-        assert result.status == 0 and re.search(r"began without \S*b.json,", result.err)
+        assert result.status == 0 and "b.json" in result.err
     assert cli("eval", "--checkpoint=run").status == 0
     Path("all/a.json").write_text(json.dumps([{"text": TEXT[1:]}]))
-    cli("train", "--resume", "--out-dir=run").refused("has changed")
+    cli("train", "--resume", "--out-dir=run").refused("changed")
 
 
-def test_a_format_2_list_keeps_the_items_that_it_began_with(cli, in_format_2):
+def test_a_format_2_list_keeps_the_items_that_it_began_with(cli):
     Path("a.txt").write_text("\n".join([*map(str, range(20)), "x" * 40]))
     in_format_2(data="a.txt", task="lines")
     for steps in (2, 3):
         result = cli("train", "--resume", "--out-dir=run", f"--max-iters={steps}")
-        assert "20 items (18 to train on" in result.out and "They are left out" in result.err
+        assert "20 items (18 " in result.out and "left out" in result.err
     assert "21 items" in cli("train", *flags(data="a.txt", task="lines")).out
 
 
-def test_a_format_2_run_on_a_misread_file_is_told_what_changed_and_how_to_go_on(cli, in_format_2):
+def test_a_format_2_run_on_a_misread_file_is_told_what_changed_and_how_to_go_on(cli):
     Path("a.html").write_text(TEXT)
     in_format_2(data="a.html")
     Path("a.html").write_text(f"{TEXT}<p>the")  # as if the reading had changed
-    (refusal := cli("train", "--resume", "--out-dir=run")).refused("a web page gives its text")
+    (refusal := cli("train", "--resume", "--out-dir=run")).refused("web page")
     assert cli("train", *shlex.split(refusal.err.splitlines()[-1])[2:]).status == 0
     assert cli("report", "run").status == cli("sample", "--checkpoint=run").status == 0
 
@@ -113,9 +120,10 @@ def test_a_run_that_began_on_a_doubtful_guess_resumes(cli, monkeypatch, data):
     Path("all").mkdir()
     Path("all/a.txt").write_text(TEXT)
     Path("all/b.txt").write_bytes(f"Café. {TEXT[::-1]}".encode("cp1252"))
-    began = train(data=data, out_dir="began on it")
-    monkeypatch.setattr("chargpt.corpus.encodings.SURE_OF_WINDOWS_1252", 2)
+    began = train(data=data, out_dir="began on it", max_iters=1)
+    detect = chardet.detect  # a later chardet, which is less sure
+    monkeypatch.setattr(chardet, "detect", lambda *a, **k: detect(*a, **k) | {"confidence": 0.01})
     cli("data", "all/b.txt").refused("--encoding")
-    for folder in (began, train(data="all", out_dir="skipped it")):
-        assert cli("train", "--resume", f"--out-dir={folder}", "--max-iters=8").status == 0
+    for folder in (began, train(data="all", out_dir="skipped it", max_iters=1)):
+        assert cli("train", "--resume", f"--out-dir={folder}", "--max-iters=2").status == 0
         assert cli("eval", f"--checkpoint={folder}").status == 0

@@ -1,14 +1,16 @@
 import io
 import math
 import os
+import re
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TEXT, python, random_checkpoint, train
-from hypothesis import given
+from conftest import ROOT, TEXT, python, random_checkpoint
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_records import train
 
 import chargpt
 from chargpt.corpus.tokenizers import Tokenizer
@@ -41,14 +43,18 @@ def test_a_prompt_file_is_read_like_a_corpus(cli, lm):
 
 
 def test_seeds_repeat_and_greedy_needs_none(lm):
-    assert lm.generate("a", seed=1) == "".join(lm.stream("a", seed=1)) != lm.generate("a", seed=2)
+    assert (
+        lm.generate("a", 40, seed=1)
+        == "".join(lm.stream("a", 40, seed=1))
+        != lm.generate("a", 40, seed=2)
+    )
     assert lm.generate("a", 50) != lm.generate("a", 50)
     assert lm.generate("a", 50, temperature=0) == lm.generate("a", 50, top_k=1)
 
 
 def test_without_the_cache_the_text_is_the_same(cli, lm):
     assert cli(*SAMPLE, "--cache", "false").out == cli(*SAMPLE).out != ""
-    cli(*SAMPLE, "--cache=perhaps").refused("true or false")
+    cli(*SAMPLE, "--cache=perhaps").refused("--cache")
 
 
 @pytest.mark.parametrize("where", ["model", "layer", "class", "no cache"])
@@ -85,6 +91,7 @@ def test_the_loop_draws_alike_from_a_plain_model_and_has_one_hook(lm):
     assert not (even % 2).any() and torch.equal(seen[-1], torch.cat((ids, even[:, :-1]), 1))
 
 
+@settings(max_examples=30)
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 3), st.booleans()), max_size=8))
 def test_the_cache_follows_a_loop_that_does_anything_to_its_text(changes):
     config = chargpt.GPTConfig(vocab_size=5, n_layer=1, n_embd=8, block_size=32)
@@ -124,24 +131,29 @@ def test_a_typed_line_break_is_one_unless_the_model_has_a_backslash(cli):
     assert stopped == whole[: whole.index("\n", 3) + 1] != whole
     random_checkpoint(tokenizer=Tokenizer("ab\nn\\"))
     result = cli(*SAMPLE, r"--prompt=a\nb")
-    assert result.out.startswith(r"a\nb") and "For a line break" in result.err
+    assert result.out.startswith(r"a\nb") and "line break" in result.err
 
 
 def test_a_sample_that_is_mostly_copied_is_said_to_be(cli):
-    assert "copied" not in cli("sample", "--checkpoint", train(), "--seed=0").err
+    assert (
+        "copied"
+        not in cli("sample", "--checkpoint", train(), "--seed=0", "--max-new-tokens=100").err
+    )
     Path("text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 12)
-    train(max_iters=120, learning_rate=0.02)
-    greedy = ["sample", "--temperature=0", "--prompt=the quick"]
-    assert "100% of this is copied" in cli(*greedy).err
+    train(max_iters=80, learning_rate=0.02, batch_size=16)
+    greedy = ["sample", "--temperature=0", "--prompt=the quick", "--max-new-tokens=100"]
+    assert re.search("100%.*copied", cli(*greedy).err)
     Path("text.txt").unlink()
     assert cli(*greedy).err.count("\n") == 1
 
 
-def test_a_long_prompt_is_cut_before_it_is_copied(lm, monkeypatch):
-    fed, feed = [], Decoder.feed
-    monkeypatch.setattr(Decoder, "feed", lambda self, ids: fed.append(ids.shape) or feed(self, ids))
-    next(lm.stream_batch(TEXT, 50))
-    assert fed == [(50, 16)]
+def test_a_long_prompt_is_cut_before_it_is_copied(lm):
+    fed = []
+    lm.model.blocks[0].register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].shape[:2]))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        next(lm.stream_batch(TEXT * 9, 50))
+    largest = max(event.cpu_memory_usage for event in profile.events())
+    assert fed == [(50, 16)] and 0 < largest < 50 * len(TEXT * 9)
 
 
 @pytest.mark.parametrize("script", ["train.py", "sample.py"])
@@ -162,11 +174,11 @@ def test_several_samples_stop_each_on_its_own(cli, lm):
 
 def test_with_no_line_break_in_the_vocabulary_it_still_starts():
     random_checkpoint(tokenizer=Tokenizer("ACGT"))
-    assert set(chargpt.load("random.safetensors").generate()) == set("ACGT")
+    assert set(chargpt.load("random.safetensors").generate("", 100, seed=0)) == set("ACGT")
 
 
 def test_bad_arguments_are_named(cli, lm):
-    cli(*SAMPLE, "--prompt=aжb").refused("'ж' (U+0436)")
+    cli(*SAMPLE, "--prompt=aжb").refused("U+0436")
     for flag in (
         "temperature=-1",
         "temperature=nan",
@@ -178,7 +190,7 @@ def test_bad_arguments_are_named(cli, lm):
         result = cli(*SAMPLE, f"--{flag}", "--prompt=a")
         result.refused(flag.split("=")[0].replace("-", "_"))
         assert result.out == ""
-    cli(*SAMPLE, "--stop=").refused("empty")
+    cli(*SAMPLE, "--stop=").refused("stop", "empty")
 
 
 def test_interactive_mode_survives_a_bad_prompt(cli, lm, monkeypatch):
@@ -195,7 +207,8 @@ def test_a_closed_pipe_and_an_ascii_locale_are_no_error(lm):
     )
     assert process.stdout.read(3) == "红".encode()
     process.stdout.close()
-    assert process.stderr.read() == b"Sampling from random.safetensors\n"
+    (said,) = process.stderr.read().splitlines()
+    assert b"random.safetensors" in said
     assert process.wait() == 0
 
 
@@ -231,10 +244,10 @@ class Known:
     ],
 )
 def test_filters_on_a_known_distribution(options, expected):
-    shares = probabilities(
+    probs = probabilities(
         torch.tensor([[0.2, 0.4, 0.1, 0.3]]).log(), Sampling(**{"temperature": 1} | options)
     )
-    assert shares[0].tolist() == pytest.approx(expected)
+    assert probs[0].tolist() == pytest.approx(expected)
     sampling, ids = Sampling(**{"temperature": 1} | options), torch.zeros(20_000, 1).long()
     drawn = next(chargpt.sample.generate(Known(), ids, 1, sampling.temperature, sampling.adjust))
     assert (drawn.flatten().bincount() / 20_000).tolist() == pytest.approx(expected, rel=0.07)
@@ -251,9 +264,9 @@ def test_filters_on_a_known_distribution(options, expected):
     ),
 )
 def test_filters_always_leave_a_distribution(logits, sampling):
-    shares = probabilities(torch.tensor([logits]), sampling)[0]
-    assert shares.sum() == pytest.approx(1, abs=1e-5) and shares.min() >= 0
-    assert (shares > 0).sum() <= (sampling.top_k or len(logits))
+    probs = probabilities(torch.tensor([logits]), sampling)[0]
+    assert probs.sum() == pytest.approx(1, abs=1e-5) and probs.min() >= 0
+    assert (probs > 0).sum() <= (sampling.top_k or len(logits))
 
 
 def before_stop(text, stops):

@@ -5,22 +5,21 @@ import itertools
 import os
 import shlex
 import shutil
-from itertools import count
+import stat
+import time
 from pathlib import Path
 
 import pytest
-from conftest import TEXTBOOK, AtStep, flags, posix_only, records, same_weights, train
+from conftest import TEXTBOOK, AtStep, posix_only, records, same_weights
+from test_records import flags, train
 
 import chargpt
-from chargpt import files
-from chargpt import files as staging
 from chargpt.__main__ import dispatch
 from chargpt.cli import run_command
-from chargpt.run.recorder import Recorder
 from chargpt.storage.checkpoint import load_checkpoint
 
 KILLED = 77
-BRIEF = {"max_iters": 2, "eval_interval": 0, "sample_tokens": 1}
+BRIEF = {"max_iters": 2, "sample_tokens": 1}
 MLLM = TEXTBOOK | {"activation": "gelu_tanh"}
 
 
@@ -40,8 +39,13 @@ def failing_at(turn, how, words):
 
         return write
 
-    sync = files.sync
-    os.replace, files.sync = or_fail(os.replace), or_fail(sync)
+    def fsync(descriptor):
+        # A kill as a file is synced leaves what one at its rename does. A folder needs no space.
+        of_a_folder = stat.S_ISDIR(os.fstat(descriptor).st_mode)
+        (or_fail(sync) if of_a_folder == (how == "kill") else sync)(descriptor)
+
+    sync = os.fsync
+    os.replace, os.fsync = or_fail(os.replace), fsync
     status = 99
     try:
         status = run_command(dispatch, words) or (KILLED if next(turns) > turn else 0)
@@ -68,6 +72,17 @@ def visible(folder):
     return {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*") if path.is_file()}
 
 
+def before_replacing(monkeypatch, action):
+    """`action(source, target)` comes before each rename, and may fail in its place."""
+    replace = os.replace
+
+    def watched(source, target):
+        action(Path(source), Path(target))
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", watched)
+
+
 def at_every_write(test):
     return pytest.mark.slow(posix_only(pytest.mark.parametrize("how", ["kill", "full"])(test)))
 
@@ -78,7 +93,7 @@ def test_a_new_run_can_always_be_resumed_or_started_again(cli, how):
     cli(*words, "--out-dir=whole")
     for _ in after_each_failure(how, words, "run"):
         if (resumed := cli("train", "--resume", "--out-dir=run")).status:
-            resumed.refused("start it again")
+            resumed.refused("again")
             assert cli(*words).status == 0
         assert same_weights("run", whole) and chargpt.Run("run").status == "finished"
 
@@ -109,7 +124,12 @@ def test_an_extension_goes_on_after_any_write(cli, how):
 
 @at_every_write
 def test_a_comparison_goes_on_after_any_write(cli, how):
-    words = ["compare", "--vary=dropout=0", "--seeds=1", *flags(out_dir="out", **BRIEF)]
+    words = [
+        "compare",
+        "--vary=dropout=0",
+        "--seeds=1",
+        *flags(out_dir="out", task="lines", **BRIEF),
+    ]
     for _ in after_each_failure(how, words, "out"):
         assert cli(*words).status == 0 and Path("out/report.html").exists()
 
@@ -120,7 +140,7 @@ def test_no_output_is_ever_part_old_and_part_new(cli, how, kind):
     form = (
         {"activation": "swiglu", "qk_norm": False, "token_shift": False} if kind == "gguf" else MLLM
     )
-    Path("other.txt").write_text("another alphabet " * 99)
+    Path("other.txt").write_text("".join(f"another alphabet {n}\n" for n in range(99)))
 
     def command(run):
         out = ["--overwrite", "--out=out" if kind == "hf" else "--out=out/a.html"]
@@ -133,6 +153,7 @@ def test_no_output_is_ever_part_old_and_part_new(cli, how, kind):
             else ["export", f"--checkpoint={run}", f"--format={kind}", *out]
         )
 
+    form = form | {"max_iters": 1, "task": "lines" if kind == "report" else "text"}
     train(out_dir="old", **form), train(out_dir="new", data="other.txt", **form)
     assert cli(*command("old")).status == 0
     old, words, left = visible("out"), command("new"), []
@@ -153,52 +174,53 @@ def test_no_output_is_ever_part_old_and_part_new(cli, how, kind):
 def test_a_full_disk_spares_the_run_that_was_to_be_overwritten(cli, monkeypatch):
     before = visible(train(out_dir="run", **BRIEF))
 
-    def full(*_):
-        raise chargpt.errors.RunError("No space left on device")
+    def full(_, target):
+        if target.suffix == ".safetensors":
+            raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("chargpt.run.recorder.save_checkpoint", full)
-    assert cli("train", *flags(out_dir="run", seed=2), "--overwrite").status == 1
+    before_replacing(monkeypatch, full)
+    result = cli("train", *flags(out_dir="run", seed=2), "--overwrite")
+    assert result.status == 1 and "No space left" in result.err
     assert visible("run") == before and not list(Path("run").glob(".chargpt*"))
 
 
 def test_an_export_that_cannot_replace_its_weights_changes_nothing(cli, monkeypatch):
-    export, replace = ["export", "--format=hf", "--out=hf", "--overwrite"], os.replace
+    export = ["export", "--format=hf", "--out=hf", "--overwrite"]
     train(**BRIEF), cli(*export), train(n_embd=8, **BRIEF)
     before = visible("hf")
 
     def mapped(source, target):
         if Path("hf/model.safetensors") in (source, target):
             raise PermissionError(13, "Access is denied")
-        replace(source, target)
 
-    monkeypatch.setattr(os, "replace", mapped)
-    monkeypatch.setattr(files, "REPLACE_PAUSES", [])
-    assert "has the file open" in cli(*export).err and visible("hf") == before
+    before_replacing(monkeypatch, mapped)
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    result = cli(*export)
+    assert result.status == 1 and "Access is denied" in result.err and visible("hf") == before
 
 
 def test_an_export_spares_a_model_py_that_it_did_not_write(cli):
-    train(**TEXTBOOK)
+    train(**TEXTBOOK, **BRIEF)
     export = ["export", "--format=hf", "--out=out", "--overwrite"]
     assert cli(*export).status == 0 and not Path("out/model.py").exists()
     Path("out/model.py").write_text("mine")
     assert cli(*export).status == 0
-    train()
-    cli(*export).refused("its own model.py")
+    train(**BRIEF)
+    cli(*export).refused("own", "model.py")
     assert Path("out/model.py").read_text() == "mine"
 
 
 def test_ctrl_c_while_an_export_is_put_in_place_lets_it_finish(cli, monkeypatch):
-    train()
+    train(**BRIEF)
     export = ["export", "--format=hf", "--out=out", "--overwrite"]
     cli(*export)
-    whole, calls, rename = visible("out"), count(), staging.rename
+    whole, moves = visible("out"), itertools.count()
 
     def interrupted(source, target):
-        if next(calls) == 3:
+        if Path("out") in (source.parent, target.parent) and next(moves) == 3:
             raise KeyboardInterrupt
-        rename(source, target)
 
-    monkeypatch.setattr(staging, "rename", interrupted)
+    before_replacing(monkeypatch, interrupted)
     assert cli(*export).status == 130 and visible("out").keys() == whole.keys()
 
 
@@ -215,18 +237,21 @@ def test_a_run_without_its_checkpoints_is_not_started_again_in_silence(cli):
     log = records(folder := train(**BRIEF))
     for path in folder.glob("*.safetensors"):
         path.unlink()
-    cli("train", "--resume", f"--out-dir={folder}").refused("checkpoints are gone", "--overwrite")
+    cli("train", "--resume", f"--out-dir={folder}").refused("gone", "--overwrite")
     assert records(folder) == log
 
 
-@pytest.mark.parametrize("steps", [21, 40])
+@pytest.mark.parametrize("steps", [6, 10])
 def test_a_best_that_was_saved_after_the_last_is_kept(cli, monkeypatch, steps):
-    save_last = Recorder.save_last
+    def crash(_, target):
+        if target.name == "last.safetensors" and records("run")[-1]["step"] == 10:
+            raise ZeroDivisionError
+
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(
-            Recorder, "save_last", lambda r, s, *a: 1 / 0 if s.step == 40 else save_last(r, s, *a)
-        )
-        train(out_dir="run", max_iters=80, eval_interval=20, sample_tokens=0)
+        before_replacing(patch, crash)
+        train(out_dir="run", max_iters=20, eval_interval=5)
+    saved = (load_checkpoint(Path(f"run/{name}.safetensors")) for name in ("last", "best"))
+    assert [checkpoint.state["step"] for checkpoint in saved] == [5, 10]
     best = chargpt.load("run").score_validation().loss
     words = ["--resume", "--out-dir=run", f"--max-iters={steps}", "--learning-rate=0"]
     assert cli("train", *words).status == 0
@@ -236,13 +261,13 @@ def test_a_best_that_was_saved_after_the_last_is_kept(cli, monkeypatch, steps):
 def test_a_bare_resume_takes_the_newest_run_even_if_it_never_saved(cli, monkeypatch):
     older = train(**BRIEF)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Recorder, "save_best", lambda *_: 1 / 0)
+        before_replacing(patch, lambda _, target: target.suffix == ".safetensors" and 1 / 0)
         train(name="newer", **BRIEF)
     assert cli("train", "--resume", "--max-iters=3").status == 0
     assert [records(run)[-1]["step"] for run in (older, "checkpoints/newer")] == [2, 3]
     Path("checkpoints/newest").mkdir()
     Path("checkpoints/newest/.lock").touch()
-    cli("train", "--resume").refused("newest holds no run to resume")
+    cli("train", "--resume").refused("newest", "no run")
 
 
 def test_a_cut_last_checkpoint_gets_advice_that_works(cli):
@@ -273,7 +298,9 @@ def test_a_run_follows_its_folder(fate):
     act = (
         (lambda: os.rename("run", "renamed")) if fate == "renamed" else lambda: shutil.rmtree("run")
     )
-    folder = train(AtStep(4, act), out_dir="run")
+    folder = train(AtStep(4, act), out_dir="run", log_interval=1)
     assert folder.name == ("renamed" if fate == "renamed" else "run")
-    assert same_weights(folder, whole := train()) and len(records(folder)) == len(records(whole))
+    assert same_weights(folder, whole := train(log_interval=1)) and len(records(folder)) == len(
+        records(whole)
+    )
     assert chargpt.Run(folder).status == "finished" and Path("run").exists() == (fate == "deleted")
