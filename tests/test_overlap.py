@@ -168,14 +168,16 @@ def test_a_few_hashes_know_a_text_again():
 
 def test_a_book_that_the_starter_knows_is_no_test_of_it(cli):
     saved("emma.txt", EMMA), saved("new.txt", PLAYS[500_000:500_600])
+    brief = ["train", "--max-iters=1", "--sample-tokens=0", "--batch-size=2"]
+    small = ["--optimizer=adamw", "--block-size=32", "--eval-tokens=64"]
     for name in ("emma", "new"):
-        words = "--init-from=builtin:starter", "--max-iters=1", "--sample-tokens=0"
-        small = "--batch-size=2", "--block-size=32", f"--val-data={name}.txt"
-        assert cli("train", "--data=text.txt", *words, *small, f"--out-dir={name}").status == 0
+        words = "--init-from=builtin:starter", f"--val-data={name}.txt", f"--out-dir={name}"
+        assert cli(*brief, *small, "--data=text.txt", *words).status == 0
     assert chargpt.Run("emma").verdict.kind == "untested" != chargpt.Run("new").verdict.kind
     assert cli("eval", "--checkpoint=emma", "--json").json["seen"]
-    assert cli("train", "--config=auto", "--data=emma.txt", *words[1:], "--out-dir=a").status == 0
-    assert chargpt.Run("a").verdict.kind == "untested"
+    assert cli(*brief, "--config=auto", "--data=emma.txt", "--out-dir=auto").status == 0
+    assert chargpt.Run("auto").settings.init_from == "builtin:starter"
+    assert chargpt.Run("auto").verdict.kind == "untested"
 
 
 def test_a_run_that_scored_its_copies_is_not_taken_at_its_word(cli):

@@ -18,54 +18,84 @@ from chargpt.__main__ import dispatch
 from chargpt.cli import run_command
 from chargpt.storage.checkpoint import load_checkpoint
 
-KILLED = 77
 BRIEF = {"max_iters": 2, "sample_tokens": 1}
 MLLM = TEXTBOOK | {"activation": "gelu_tanh"}
 
 
-def failing_at(turn, how, words):
-    """The exit status of a command in a child process, whose writes fail from this one on."""
-    if child := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    turns = itertools.count()
-
-    def or_fail(real):
-        def write(*arguments):
-            if (now := next(turns)) >= turn and how == "kill":
-                os._exit(KILLED)
-            if now == turn or (now > turn and real is sync):  # a full disk can still rename
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return real(*arguments)
-
-        return write
+def at_each_write(patch, before, before_a_sync=lambda: None):
+    """Calls `before` at each rename, and at each sync but that of a file about to be renamed."""
 
     def fsync(descriptor):
-        # A kill as a file is synced leaves what one at its rename does. A folder needs no space.
-        of_a_folder = stat.S_ISDIR(os.fstat(descriptor).st_mode)
-        (or_fail(sync) if of_a_folder == (how == "kill") else sync)(descriptor)
+        before_a_sync()
+        status = os.fstat(descriptor)
+        if not any(os.path.samestat(status, path.stat()) for path in Path().rglob(".*.tmp")):
+            before(stat.S_ISDIR(status.st_mode))
 
-    sync = os.fsync
-    os.replace, os.fsync = or_fail(os.replace), fsync
-    status = 99
-    try:
-        status = run_command(dispatch, words) or (KILLED if next(turns) > turn else 0)
-    finally:
-        os._exit(status)
+    before_replacing(patch, lambda *_: before(False))
+    patch.setattr(os, "fsync", fsync)
+
+
+def put_back(copy, folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    if copy.exists():
+        shutil.copytree(copy, folder)
+
+
+def after_each_kill(words, folder):
+    """A kill leaves what is on disk at that moment, so one process can copy every such state."""
+    if not (child := os.fork()):
+        moments, status = itertools.count(), 99
+        try:
+            at_each_write(
+                pytest.MonkeyPatch(), lambda _: put_back(folder, f"killed/{next(moments):03}")
+            )
+            status = run_command(dispatch, words)
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    states = {}
+    for copy in sorted(Path("killed").iterdir()):
+        files = sorted(path for path in copy.rglob("*") if path.is_file() and path.suffix != ".tmp")
+        states[tuple((path.relative_to(copy), path.read_bytes()) for path in files)] = copy
+    assert len(states) > 1
+    for copy in states.values():
+        put_back(copy, folder)
+        yield
+
+
+def fills_the_disk(turn, words):
+    """Whether the command came to this write, which fails, as does every sync after it."""
+    writes = 0
+
+    def if_full():
+        if writes > turn:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    def write(of_a_folder):
+        nonlocal writes
+        if not of_a_folder and writes <= turn:  # a full disk can still rename
+            writes += 1
+            if_full()
+
+    with pytest.MonkeyPatch.context() as patch:
+        at_each_write(patch, write, if_full)
+        status = run_command(dispatch, words)
+    assert status == 0 or (status == 1 and writes > turn)
+    return writes > turn
 
 
 def after_each_failure(how, words, folder):
     """Yields with the folder as it was left, once for each write that the command makes."""
-    if Path(folder).exists():
-        shutil.copytree(folder, "before")
+    if how == "kill":
+        yield from after_each_kill(words, Path(folder))
+        return
+    put_back(Path(folder), "before")
     for turn in itertools.count():
-        if not (status := failing_at(turn, how, words)):
-            assert turn > 1
+        if not fills_the_disk(turn, words):
+            assert turn > 0
             return
-        assert status in (1, KILLED)
         yield
-        shutil.rmtree(folder, ignore_errors=True)
-        if Path("before").exists():
-            shutil.copytree("before", folder)
+        put_back(Path("before"), folder)
 
 
 def visible(folder):
