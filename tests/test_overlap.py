@@ -169,10 +169,10 @@ def test_a_few_hashes_know_a_text_again():
 def test_a_book_that_the_starter_knows_is_no_test_of_it(cli):
     saved("emma.txt", EMMA), saved("new.txt", PLAYS[500_000:500_600])
     brief = ["train", "--max-iters=1", "--sample-tokens=0", "--batch-size=2"]
-    small = ["--optimizer=adamw", "--block-size=32", "--eval-tokens=64"]
+    brief += ["--block-size=32", "--eval-tokens=64"]
     for name in ("emma", "new"):
         words = "--init-from=builtin:starter", f"--val-data={name}.txt", f"--out-dir={name}"
-        assert cli(*brief, *small, "--data=text.txt", *words).status == 0
+        assert cli(*brief, "--optimizer=adamw", "--data=text.txt", *words).status == 0
     assert chargpt.Run("emma").verdict.kind == "untested" != chargpt.Run("new").verdict.kind
     assert cli("eval", "--checkpoint=emma", "--json").json["seen"]
     assert cli(*brief, "--config=auto", "--data=emma.txt", "--out-dir=auto").status == 0
