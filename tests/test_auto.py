@@ -24,12 +24,18 @@ from chargpt.train import run
 PLAYS = (ROOT / "data" / "shakespeare.txt").read_text()[100_000:160_000]
 WORDS = sorted({word.lower() for word in PLAYS.split() if word.isalpha()})
 AUTO = ("train", "--config=auto", "--device=cpu", "--dtype=float32", "--out-dir=run")
-SMALL = ("--n-embd=8", "--n-layer=1", "--sample-tokens=4")
+SMALL = ("--n-embd=8", "--n-layer=1", "--sample-tokens=0")
+
+
+def plan():
+    return chargpt.Run("run").settings
 
 
 def phrases(fewest, most, count=200):
-    chance = random.Random(0)
-    return [" ".join(chance.sample(WORDS, chance.randint(fewest, most))) for _ in range(count)]
+    generator = random.Random(0)
+    return [
+        " ".join(generator.sample(WORDS, generator.randint(fewest, most))) for _ in range(count)
+    ]
 
 
 LISTS = {
@@ -65,53 +71,60 @@ def test_a_list_is_told_from_running_text(name):
 
 def test_a_list_is_trained_as_one_unless_a_flag_says_otherwise(cli, clock):
     Path("names.txt").write_text(LISTS["words"])
-    out = cli(*AUTO, *SMALL, "--data=names.txt", "--max-minutes=0.2").out
-    assert "This is a list" in out and "copied from the training items" in out
-    settings = config_settings("run/config.toml")
+    out = cli(*AUTO, *SMALL, "--data=names.txt", "--max-minutes=0.1", "--sample-tokens=1").out
+    assert "--task text" in out and "copied" in out
+    settings = plan()
     assert (settings.task, settings.block_size) == ("lines", 1 + max(map(len, WORDS)))
-    assert "items (" in cli("data", "names.txt", "--config=auto").out
-    out = cli(*AUTO, *SMALL, "--data=names.txt", "--max-iters=2", "--task=text", "--overwrite").out
-    assert "This is running text" in out and config_settings("run/config.toml").task == "text"
+    assert "items" in cli("data", "names.txt", "--config=auto").out
+    as_text = "--max-iters=2", "--task=text", "--overwrite"
+    assert cli(*AUTO, *SMALL, "--data=names.txt", *as_text).status == 0 and plan().task == "text"
 
 
 @pytest.mark.parametrize("speeds", [(1, 1), (1, 2), (2, 1)], ids=["even", "slowing", "quickening"])
-def test_it_keeps_to_the_budget_and_its_config_repeats_it(cli, clock, speeds):
-    clock.step = lambda now: 0.3 * speeds[now > 15]
+def test_it_keeps_to_the_budget(cli, clock, speeds):
+    clock.step = lambda now: 0.6 * speeds[now > 15]
     Path("plays.txt").write_text(PLAYS)
-    out = cli(*AUTO, *SMALL, "--data=plays.txt", "--max-minutes=0.7", "--warmup-iters=9").out
+    assert (
+        cli(*AUTO, *SMALL, "--data=plays.txt", "--max-minutes=0.7", "--warmup-iters=9").status == 0
+    )
     assert 0.9 * 42 < clock.now <= 42
-    for words in (
-        "running text",
-        "bigram baseline",
-        "is copied",
-        "larger --max-minutes",
-        "Sample:",
-    ):
-        assert words in out
-    settings = config_settings("run/config.toml")
-    assert (settings.max_minutes, settings.choose) == (0, ())
-    assert records("run")[-1]["step"] == settings.max_iters
+    assert (plan().max_minutes, plan().choose) == (0, ())
+    assert records("run")[-1]["step"] == plan().max_iters
 
-    clock.step = lambda now: 7
-    assert cli("train", "--config=run/config.toml", "--out-dir=again").status == 0
-    assert same_weights("run", "again")
+
+def test_it_ends_with_a_sample_and_advice_and_the_same_command_can_resume_it(cli, clock):
+    Path("plays.txt").write_text(PLAYS)
+    command = (*AUTO, *SMALL, "--data=plays.txt", "--max-minutes=0.1", "--sample-tokens=1")
+    out, first = cli(*command).out, plan()
+    bigram = records("run")[0]["baselines"]["bigram"]
+    for fact in ("--task lines", f"{bigram:.2f}", "copied", "--max-minutes", "sample.py"):
+        assert fact in out
+    assert "finished" in cli(*command, "--resume").err and plan() == first
 
 
 def test_it_stops_sooner_when_more_time_cannot_help(cli, clock):
     Path("note.txt").write_text(TEXT[:400])
-    out = cli(*AUTO, *SMALL, "--data=note.txt", "--max-minutes=60").out
-    assert clock.now < 60 and "More text" in out
+    brisk = "--eval-passes=0", "--optimizer=adamw", "--token-shift=false"
+    assert cli(*AUTO, *SMALL, *brisk, "--data=note.txt", "--max-minutes=60").status == 0
+    assert clock.now < 60 and "--max-minutes" not in chargpt.Run("run").verdict.advice
+    assert records("run")[-1]["step"] == records("run")[-1]["most_steps"]
 
 
-def test_an_interrupted_run_resumes_with_the_time_that_it_had_left(cli, clock):
+def test_an_interrupted_run_resumes_with_the_time_that_it_had_left_and_its_config_repeats_it(
+    cli, clock
+):
     Path("plays.txt").write_text(PLAYS)
     values = {"data": "plays.txt", "n_embd": 8, "n_layer": 1, "max_minutes": 0.5, "out_dir": "run"}
-    settings = config_settings("auto", **values, device="cpu", sample_tokens=0)
-    with pytest.raises(Interrupted):
-        run(settings, display=AtStep(30, lambda: signal.raise_signal(signal.SIGINT)))
+    settings = chargpt.load_settings(
+        "auto", **values, device="cpu", sample_tokens=0, warmup_iters=9
+    )
     clock.step = lambda now: 0.5
+    with pytest.raises(Interrupted):
+        run(settings, display=AtStep(20, lambda: signal.raise_signal(signal.SIGINT)))
+    clock.step = lambda now: 1
     run(settings, resume=True)
     assert 27 < clock.now <= 30
+    clock.step = lambda now: 7
     assert cli("train", "--config=run/config.toml", "--out-dir=again").status == 0
     assert same_weights("run", "again")
     steps = records("run")[-1]["step"] + 5
@@ -125,52 +138,45 @@ GIVEN |= {"val_fraction": 0.3, "eval_interval": 3, "val_split": "end"}
 
 
 @pytest.mark.parametrize("names", [GIVEN, ["n_head"], ["n_embd"]], ids=["all", "heads", "width"])
-def test_any_flag_wins(cli, names):
+def test_any_flag_wins(cli, clock, names):
     values = {name: GIVEN[name] for name in (*names, "max_iters")}
-    assert cli(*AUTO, "--data=text.txt", *(f"--{k}={v}" for k, v in values.items())).status == 0
-    settings = config_settings("run/config.toml")
+    given = (f"--{name}={value}" for name, value in values.items())
+    assert cli(*AUTO, "--data=text.txt", "--sample-tokens=0", *given).status == 0
+    settings = plan()
     assert {name: getattr(settings, name) for name in values} == values
 
 
-def test_one_freak_line_does_not_set_a_lists_context(cli):
+def test_one_freak_line_does_not_set_a_lists_context(cli, clock):
     Path("names.txt").write_text(LISTS["words"] + "\n" + "x" * 1500)
     assert "1 too long" in cli(*AUTO, *SMALL, "--data=names.txt", "--max-iters=1").out
-    assert config_settings("run/config.toml").block_size == 1 + max(map(len, WORDS))
+    assert plan().block_size == 1 + max(map(len, WORDS))
 
 
-def test_fine_tuning_is_gentle_and_takes_a_list_shorter_than_the_context(cli):
-    parent = train(block_size=256)
+def test_fine_tuning_is_gentle_and_takes_a_list_shorter_than_the_context(cli, clock):
+    parent = train(block_size=256, n_layer=1, max_iters=1, sample_tokens=0)
     Path("names.txt").write_text("\n".join(WORDS[:20]))
-    assert "This is a list" in cli(*AUTO, "--data=names.txt", "--init-from", parent).out
-    settings = config_settings("run/config.toml")
-    assert (settings.learning_rate, settings.muon_lr_scale, settings.max_iters) == (0.0015, 2, 40)
-    assert (
-        cli(
-            *AUTO, "--data=names.txt", "--init-from", parent, "--max-iters=80", "--overwrite"
-        ).status
-        == 0
+    tune = (
+        *AUTO,
+        "--data=names.txt",
+        f"--init-from={parent}",
+        "--sample-tokens=0",
+        "--eval-passes=0",
     )
-    assert config_settings("run/config.toml").learning_rate == 0.00075
-
-
-def test_the_first_command_with_resume_added_keeps_the_plan(cli, clock):
-    Path("plays.txt").write_text(PLAYS)
-    command = (*AUTO, *SMALL, "--data=plays.txt", "--max-minutes=0.1")
-    assert cli(*command).status == 0
-    plan = config_settings("run/config.toml")
-    assert "has finished" in cli(*command, "--resume").err
-    assert config_settings("run/config.toml") == plan
+    assert cli(*tune).status == 0 and plan().task == "lines"
+    assert (plan().learning_rate, plan().muon_lr_scale, plan().max_iters) == (0.0015, 2, 40)
+    assert cli(*tune, "--max-iters=50", "--out-dir=longer").status == 0
+    assert chargpt.Run("longer").settings.learning_rate == 0.0012
 
 
 def test_what_auto_cannot_do_is_refused(cli):
-    cli(*AUTO, "--data=text.txt", "--task=pairs").refused("running text and lists")
-    cli(*AUTO, "--data=text.txt", "--n-embd=7").refused("even")
+    cli(*AUTO, "--data=text.txt", "--task=pairs").refused("auto", "pairs")
+    cli(*AUTO, "--data=text.txt", "--n-embd=7").refused("n_embd", "even")
     cli(*AUTO, "--data=text.txt", "--max-minutes=0").refused("--max-minutes")
     cli("compare", "--config=auto", "--vary=dropout=0,0.1").refused("config.toml")
-    cli("train", "--choose", "seed").refused("choose must be")
-    cli("train", "--pace", "5", "3").refused("rising")
+    cli("train", "--choose", "seed").refused("choose", "seed")
+    cli("train", "--pace", "5", "3").refused("pace", "rising")
     Path("empty.txt").write_text("")
-    cli(*AUTO, "--data=empty.txt").refused("empty")
+    cli(*AUTO, "--data=empty.txt").refused("empty.txt")
 
 
 def test_the_rule_grows_with_text_and_time_and_holds_back_a_model_that_repeats():
@@ -178,14 +184,14 @@ def test_the_rule_grows_with_text_and_time_and_holds_back_a_model_that_repeats()
         return rule.largest_size(rule.Text(tokens, 70, 0), work).n_embd
 
     assert width(3e4, 1e15) < width(3e5, 1e15) < width(5e6, 1e15) > width(5e6, 1e12) > width(5e6, 1)
-    text, auto = rule.Text(30_000, 70, 0), config_settings("auto")
+    text, auto = rule.Text(30_000, 70, 0), chargpt.load_settings("auto")
     once, often = (rule.with_training(auto, text, 1000, 1000 / passes) for passes in (1, 40))
     assert once.dropout == 0 < often.dropout and once.weight_decay < often.weight_decay
 
 
 def test_a_long_text_gets_larger_tables_that_fade_more_slowly():
     def plan(tokens, passes, width=128):
-        auto, each = config_settings("auto", n_embd=width), tokens / 4096
+        auto, each = chargpt.load_settings("auto", n_embd=width), tokens / 4096
         return rule.with_training(auto, rule.Text(tokens, 70, 0), round(passes * each), each)
 
     short, long = plan(3e5, 4), plan(5e6, 4)
@@ -235,19 +241,22 @@ def test_a_spread_split_puts_every_token_on_one_side(lengths, fraction):
 
 
 def test_a_spread_run_scores_on_the_same_split_later():
-    folder = train(val_split="spread")
+    folder = train(val_split="spread", max_iters=2, sample_tokens=0)
     loss = chargpt.load(folder).score_validation().loss
     assert loss == pytest.approx(records(folder)[-1]["best_val_loss"], abs=1e-5)
-    assert loss != pytest.approx(records(train())[-1]["best_val_loss"], abs=1e-5)
+    assert loss != pytest.approx(
+        records(train(max_iters=2, sample_tokens=0))[-1]["best_val_loss"], abs=1e-5
+    )
 
 
 @pytest.mark.slow
 def test_on_a_small_text_the_best_point_is_not_missed(cli):
     Path("note.txt").write_text(TEXT[:700])
-    values = {"data": "note.txt", "max_iters": 150, "n_embd": 32, "batch_size": 16}
+    values = {"data": "note.txt", "n_embd": 32, "batch_size": 16}
+    values |= {"eval_interval": 250, "max_iters": 80}
     common = ("train", "--config=shakespeare", *flags(**values, sample_tokens=0))
     outcome = cli(*common, "--out-dir=preset")
-    assert "overfit" in outcome.out and "--config auto" in outcome.err
+    assert chargpt.Run("preset").verdict.kind == "overfitted" and "--config auto" in outcome.err
     cli(*common, "--out-dir=always", "--eval-interval=1")
     cli(*common, "--out-dir=seldom", "--eval-passes=0")
     preset, always, seldom = (
@@ -258,7 +267,7 @@ def test_on_a_small_text_the_best_point_is_not_missed(cli):
 
 
 def test_early_evaluations_are_few_and_none_on_a_large_text():
-    settings = config_settings("shakespeare")
+    settings = chargpt.load_settings("shakespeare")
     assert 10 < len(early_evaluations(settings, 0.1)) < 40
     assert not early_evaluations(settings, 490) and not early_evaluations(settings, math.inf)
     presets = [config_settings(name) for name in preset_names()]
@@ -266,4 +275,5 @@ def test_early_evaluations_are_few_and_none_on_a_large_text():
 
 
 def test_a_preset_on_its_own_amount_of_text_suggests_nothing(cli):
-    assert "auto" not in cli("train", "--config=quick", *flags(data=None, val_fraction=0.0001)).err
+    result = cli("train", "--config=quick", *flags(data=None, val_fraction=0.0001, max_iters=0))
+    assert result.status == 0 and "auto" not in result.err

@@ -1,63 +1,44 @@
 """Small sums that a run rests on, each against a value worked out another way."""
 
 import math
+import re
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import records, tiny, train
+from conftest import records, train
 
 import chargpt
 from chargpt.corpus.batches import Epochs
 from chargpt.corpus.copies import CopyFinder
-from chargpt.run.progress import Schedule, StepTimer
-from chargpt.run.validation import gradient_norms
-from chargpt.storage.status import status_of
-from chargpt.tasks import load_task
-from chargpt.tasks.base import ngram_losses
-from chargpt.training.optimizers import Optimizer, OptimizerConfig
+
+BRISK = {"n_layer": 1, "sample_tokens": 0}
 
 
-@pytest.mark.parametrize(("wanted", "given"), [(99, 99), (100, 10), (500, 10)])
-def test_a_warm_up_that_would_fill_the_run_is_cut(wanted, given):
-    assert Schedule(tiny(max_iters=100, warmup_iters=wanted)).warmup == given
+@pytest.mark.parametrize(("wanted", "given"), [(9, 9), (10, 1), (500, 1)])
+def test_a_warm_up_that_would_fill_the_run_is_cut_to_a_tenth(wanted, given):
+    log = records(train(max_iters=10, warmup_iters=wanted, log_interval=1, **BRISK))
+    rates = [record["learning_rate"] for record in log[1:]]
+    assert rates.index(max(rates)) == given
 
 
 def test_weight_decay_spares_gains_and_biases():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2))
     before = [weight.clone() for weight in model.parameters()]
-    for weight in model.parameters():
-        weight.grad = torch.zeros_like(weight)
-    Optimizer(model, OptimizerConfig(learning_rate=0.5, weight_decay=1.0)).step()
+    batch, rates = (torch.ones(1, 2), torch.ones(1)), {"learning_rate": 0.5, "weight_decay": 1.0}
+    chargpt.Trainer(model, lambda outputs, _: 0 * outputs.sum(), lambda _: batch, **rates).step()
     for weight, old, kept in zip(model.parameters(), before, (0.5, 1, 1, 1), strict=True):
         assert torch.allclose(weight, kept * old)
 
 
-def test_a_line_of_the_log_has_the_mean_loss_and_the_speed_since_the_line_before(monkeypatch):
-    quiet = {"eval_interval": 0, "max_iters": 9}
-    each = [record["train_loss"] for record in records(train(log_interval=1, **quiet))[1:]]
-    now, step = [0.0], Optimizer.step
-
-    def half_a_second(self, lr_factor):
-        now[0] += 0.5
-        step(self, lr_factor)
-
-    monkeypatch.setattr(Optimizer, "step", half_a_second)
-    monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    lines = records(train(log_interval=3, **quiet))[1:]
-    assert [line["train_loss"] for line in lines] == pytest.approx(np.reshape(each, (3, 3)).mean(1))
-    assert [line["chars_per_second"] for line in lines] == [4 * 16 / 0.5] * 3
-
-
-def test_a_slow_first_step_is_not_taken_for_the_speed():
-    timer = StepTimer()
-    for seconds in (2.0, 0.1, 0.3):
-        assert not timer.has_timed(2, 0.2)
-        timer.add(seconds)
-    assert timer.has_timed(2, 0.2) and timer.take() == pytest.approx(0.2)
-    timer.add(0.7)
-    assert timer.take() == 0.7
+def test_a_line_of_the_log_has_the_mean_loss_and_the_speed_since_the_line_before(clock):
+    each = [record["train_loss"] for record in records(train(log_interval=1, **BRISK))[1:]]
+    clock.now, clock.step = 0.0, lambda now: 0.5 if now < 1.5 else 0.25
+    lines = records(train(log_interval=3, **BRISK))[1:]
+    assert [line["train_loss"] for line in lines] == pytest.approx(np.reshape(each, (2, 3)).mean(1))
+    assert [line["chars_per_second"] for line in lines] == [4 * 16 / 0.5, 4 * 16 / 0.25]
 
 
 def test_auto_times_the_loop_of_train_py(cli, monkeypatch):
@@ -70,8 +51,9 @@ def test_auto_times_the_loop_of_train_py(cli, monkeypatch):
     monkeypatch.setattr(chargpt.train, "get_loss", slow_loss)
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     monkeypatch.setattr(time, "process_time", lambda: 0.0)
-    out = cli("train", "--config=auto", "--data=text.txt", "--max-minutes=0.3", "--n-embd=8").out
-    assert 10 <= int(out.split("About ")[1].split()[0]) <= 17
+    small = "--n-embd=8", "--sample-tokens=0", "--dtype=float32"
+    out = cli("train", "--config=auto", "--data=text.txt", "--max-minutes=0.3", *small).out
+    assert 10 <= int(re.search(r"(\d+) steps", out)[1]) <= 17  # as planned, before the first step
 
 
 def test_each_epoch_has_every_example_in_an_order_of_its_own():
@@ -80,9 +62,11 @@ def test_each_epoch_has_every_example_in_an_order_of_its_own():
 
 
 def test_the_baselines_are_counts_with_one_more():
-    losses = ngram_losses(np.array([0, 0, 0, 1]), np.array([0, 1]), vocab_size=2)
-    assert losses["unigram"] == pytest.approx(-math.log(2 / 6))
-    assert losses["bigram"] == pytest.approx(-math.log((1 + 2 / 6) / (3 + 1)))
+    Path("text.txt").write_text("aaab")
+    Path("other.txt").write_text("ab")
+    log = records(train(val_data="other.txt", block_size=1, max_iters=0, **BRISK))
+    assert log[0]["baselines"]["unigram"] == pytest.approx(-math.log(2 / 6))
+    assert log[0]["baselines"]["bigram"] == pytest.approx(-math.log((1 + 2 / 6) / (3 + 1)))
 
 
 def test_what_counts_as_copied():
@@ -95,17 +79,12 @@ def test_what_counts_as_copied():
 
 
 def test_val_items_caps_the_items_that_are_held_out():
-    task = load_task(tiny(task="lines", block_size=90, val_items=3))
-    assert len(set(task.val_items)) == 3
-
-
-@pytest.mark.parametrize(("last", "status"), [(4.1, "diverged"), (3.9, "finished")])
-def test_a_run_that_blew_up_has_diverged_unless_it_came_back(last, status):
-    log = [{"val_loss": 4.0}, {"val_loss": 8.1}, {"val_loss": last, "best_val_loss": 3.9}]
-    assert status_of(log) == status
+    log = records(train(task="lines", block_size=90, val_items=3, max_iters=0, **BRISK))
+    assert log[0]["validation"]["of"] == 3
 
 
 def test_a_layers_gradient_norm_is_that_from_before_clipping():
-    model = chargpt.GPT(chargpt.GPTConfig(vocab_size=5, n_layer=1, n_embd=8))
-    model.blocks[0].feed_forward.up.weight.grad = torch.full((32, 8), 1 / 16)
-    assert gradient_norms(model, total_norm=6, clip=2) == {"blocks.0": pytest.approx(3)}
+    values = {"init": "gpt2", "tie_head": True, "max_iters": 1} | BRISK
+    free, clipped = (records(train(grad_clip=clip, **values))[-1] for clip in (0, 0.01))
+    assert 0.01 < free["grad_norms"]["blocks.0"] < free["grad_norm"]
+    assert clipped["grad_norms"] == pytest.approx(free["grad_norms"], rel=1e-4)

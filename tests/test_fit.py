@@ -11,24 +11,32 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import ROOT, TINY, AtStep, flags, python, random_checkpoint, same_weights, train
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 import chargpt
 from chargpt.errors import Interrupted
-from chargpt.monitor.display import Terminal
-from chargpt.run.validation import Validator
+from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.folders import locked
 
-SMALL = TINY | {"data": "text.txt"}
+BRISK = {"n_layer": 1, "sample_tokens": 0}
+SMALL = TINY | BRISK | {"data": "text.txt"}
 
 
-def at_step(monkeypatch, step, number):
-    stop = AtStep(step, lambda: signal.raise_signal(number))
-    monkeypatch.setattr(Terminal, "show", lambda _, *shown: stop.show(*shown))
+def signalling(number, when):
+    """Inside this block, the signal comes with the first pass of a GPT for which `when` holds."""
+
+    def hook(module, _):
+        if isinstance(module, chargpt.GPT) and when(module):
+            handle.remove()
+            signal.raise_signal(number)
+
+    handle = register_module_forward_pre_hook(hook)
+    return handle
 
 
 def test_fit_trains_as_the_command_does_again_and_again(cli):
     runs = [chargpt.fit("quick", **SMALL | {"data": Path("text.txt")}) for _ in range(2)]
-    assert cli("train", "--config=quick", *flags(out_dir="command")).status == 0
+    assert cli("train", "--config=quick", *flags(out_dir="command", **BRISK)).status == 0
     assert runs[0].folder != runs[1].folder and same_weights(runs[1].folder, "command")
     run = chargpt.fit(init_from=runs[0])
     os.chdir("command")
@@ -38,46 +46,54 @@ def test_fit_trains_as_the_command_does_again_and_again(cli):
     assert run._repr_html_().count("<") == 2 and "&lt;title&gt;quick-tuned" in run._repr_html_()
 
 
-def test_ctrl_c_saves_the_run_and_ends_a_loop_of_fits(monkeypatch):
+def test_ctrl_c_saves_the_run_and_ends_a_loop_of_fits():
     whole = chargpt.fit("quick", **SMALL)
-    at_step(monkeypatch, 2, signal.SIGINT)
-    with pytest.raises(KeyboardInterrupt, match="resume=True"):
+    with (
+        signalling(signal.SIGINT, lambda model: model.training),
+        pytest.raises(KeyboardInterrupt, match="resume=True"),
+    ):
         for name in ("first", "second"):
             chargpt.fit("quick", out_dir=name, **SMALL)
     run = chargpt.Run("first")
     assert run.status == "interrupted" and not Path("second").exists()
     assert chargpt.fit(resume=True, out_dir=run.folder).status == "finished"
     assert same_weights(run.folder, whole.folder)
-    at_step(monkeypatch, 2, signal.SIGTERM)
-    with pytest.raises(Interrupted):
+    with signalling(signal.SIGTERM, lambda model: model.training), pytest.raises(Interrupted):
         chargpt.fit("quick", **SMALL)
 
 
-def test_so_does_a_stop_during_the_final_scoring(monkeypatch):
-    monkeypatch.setattr(Validator, "final_metrics", lambda _: signal.raise_signal(signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
-        chargpt.fit("quick", **SMALL)
-    assert chargpt.load().checkpoint.state["step"] == 6
+def test_so_does_a_stop_during_the_final_scoring():
+    def has_saved_its_last_step(_):
+        last = Path("run/last.safetensors")
+        return last.exists() and load_checkpoint(last).state["step"] == 6
+
+    with signalling(signal.SIGINT, has_saved_its_last_step), pytest.raises(KeyboardInterrupt):
+        chargpt.fit("quick", out_dir="run", eval_tokens=64, **SMALL)
+    assert chargpt.load("run").checkpoint.state["step"] == 6
+    assert chargpt.Run("run").status == "interrupted"
 
 
 @pytest.mark.parametrize("start", ["none", "builtin:starter"])
-def test_settings_that_are_loaded_train_as_fit_does(start):
+def test_settings_that_are_loaded_train_as_fit_does(clock, start):
     given = {"data": "text.txt", "max_iters": 1, "sample_tokens": 0, "batch_size": 2}
+    given |= {"block_size": 16}
     folder = chargpt.train.run(chargpt.load_settings("auto", init_from=start, **given))
     assert chargpt.Run(folder).settings.init_from == start.replace("none", "")
 
 
 def test_fit_refuses_what_the_command_does():
-    with pytest.raises(chargpt.UserError, match="Did you mean n_layer"):
+    with pytest.raises(chargpt.UserError, match=r"\bn_layer\b"):
         chargpt.fit("quick", n_layers=3)
-    with pytest.raises(chargpt.UserError, match="not the text itself"):
+    with pytest.raises(chargpt.UserError, match="path"):
         chargpt.fit("quick", data=Path("text.txt").read_text())
-    with pytest.raises(chargpt.UserError, match="holds no run"):
+    with pytest.raises(chargpt.UserError, match="no run"):
         chargpt.Run(".")
 
 
 def test_a_notebooks_plotting_backend_does_not_matter_to_a_command():
-    process = python(ROOT / "train.py", *flags(), env=os.environ | {"MPLBACKEND": "absent"})
+    process = python(
+        ROOT / "train.py", *flags(max_iters=0), env=os.environ | {"MPLBACKEND": "absent"}
+    )
     assert process.communicate() and process.returncode == 0
     assert Path("checkpoints/shakespeare/loss.png").exists()
 
@@ -87,37 +103,39 @@ def test_a_plot_that_fails_fails_no_run(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     result = cli("compare", "--vary=dropout=0,0.1", "--seeds=1", *flags(max_iters=1))
     assert result.status == 0
-    for plot in ("The loss curve", "curves.png"):
-        assert f"{plot} could not be drawn" in result.err
+    assert "loss curve" in result.err and "curves.png" in result.err
 
 
-@pytest.mark.parametrize("length", [5, 520], ids=["plain", "fused"])
+@pytest.mark.parametrize("length", [16, 520], ids=["plain", "fused"])
 def test_attention_gives_the_weights_of_the_layers_that_attend(length):
-    model = random_checkpoint(n_layer=4, attention_every=2, block_size=520)
+    model = random_checkpoint(n_layer=4, attention_every=2, block_size=length)
     lm, text = chargpt.load("random.safetensors"), Path("text.txt").read_text()[:length]
     weights = lm.attention(text)
     assert weights.shape == (2, 2, length, length) and not weights.triu(1).any()
     assert chargpt.defect(weights.sum(-1), torch.ones(2, 2, length)) < 1e-5
-    seen = []
-    model.blocks[3].attention.observed.register_forward_hook(lambda *a: seen.append(a[2]))
+    layer, seen = model.blocks[3].attention, []
+    layer.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
     model(torch.tensor([lm.tokenizer.encode(text[:5])]))
-    assert chargpt.defect(weights[1, :, :5, :5], seen[0][0]) < 1e-5
-    assert chargpt.defect(weights[0, :, :5, :5], seen[0][0]) > 0.01
-    for unfit in ("", "a" * 521):
-        with pytest.raises(chargpt.UserError, match="1 to 520"):
+    query, key, _ = layer.project(layer.shift(*seen), seen[1])
+    scores = (query @ key.mT)[0] / 8**0.5 + torch.full((5, 5), -torch.inf).triu(1)
+    assert chargpt.defect(weights[1, :, :5, :5], scores.softmax(-1)) < 1e-5
+    assert chargpt.defect(weights[0, :, :5, :5], scores.softmax(-1)) > 0.01
+    for unfit in ("", "a" * (length + 1)):
+        with pytest.raises(chargpt.UserError, match=f"1 to {length}"):
             lm.attention(unfit)
 
 
 def test_runs_are_listed_with_how_they_stand(cli, monkeypatch):
     monkeypatch.setattr(sys, "orig_argv", ["python", "train.py", "--resume"])
     assert "no runs" in cli("runs").out and cli("runs", "--json").json == []
-    done, busy = train(name="done"), train(name="busy")
+    done, busy = train(name="done", **BRISK), Path("checkpoints/busy")
+    shutil.copytree(done, busy)
     with pytest.raises(Interrupted):
-        train(AtStep(2, lambda: signal.raise_signal(signal.SIGINT)), name="stopped")
+        train(AtStep(0, lambda: signal.raise_signal(signal.SIGINT)), name="stopped", **BRISK)
     with pytest.raises(ZeroDivisionError):
-        train(AtStep(2, lambda: 1 / 0), name="crashed")
-    cli("train", *flags(name="wild", learning_rate=1e20))
-    cli("compare", "--vary=dropout=0", "--seeds=1", "--out-dir=checkpoints/study", *flags())
+        train(AtStep(2, lambda: 1 / 0), name="crashed", log_interval=1, **BRISK)
+    cli("train", *flags(name="wild", learning_rate=1e20, **BRISK))
+    cli("compare", "--vary=dropout=0", "--seeds=1", "--out-dir=checkpoints/study", *flags(**BRISK))
     shutil.copytree(ROOT / "tests/fixtures/format-1", "checkpoints/old")
     Path("checkpoints/crashed/best.safetensors").write_text("damaged")
 
@@ -136,11 +154,11 @@ def test_runs_are_listed_with_how_they_stand(cli, monkeypatch):
     assert run["versions"]["torch"] == torch.__version__
     assert run["command"] == "python train.py --resume"
     assert cli("runs").out.count("text.txt") >= 6
-    cli("runs", "absent").refused("not a folder")
+    cli("runs", "absent").refused("absent", "folder")
 
 
 def test_each_start_is_recorded_and_a_users_own_file_is_left(cli):
-    folder = train()
+    folder = train(**BRISK)
     cli("train", "--resume", "--max-iters=8")
     starts = json.loads((folder / "run.json").read_text())["chargpt_starts"]
     assert [start["step"] for start in starts] == [0, 6]
@@ -150,9 +168,9 @@ def test_each_start_is_recorded_and_a_users_own_file_is_left(cli):
 
 
 def test_resuming_a_named_run_with_its_preset_keeps_its_own_settings(cli):
-    cli("train", "--config=quick", *flags(name="mine", learning_rate=0.001))
+    cli("train", "--config=quick", *flags(name="mine", learning_rate=0.001, **BRISK))
     result = cli("train", "--resume", "--config=quick", "--name=mine", "--max-iters=8")
-    assert result.status == 0 and "its own settings" in result.err
+    assert result.status == 0 and "quick" in result.err
     assert chargpt.Run("checkpoints/mine").settings.learning_rate == 0.001
 
 
@@ -170,7 +188,7 @@ def test_a_real_kernel_redraws_the_cell_and_survives_its_stop_button():
             manager.interrupt_kernel()
 
     try:
-        code = f"import chargpt; chargpt.fit('quick', **{SMALL | {'max_iters': 10**6}})"
+        code = f"import chargpt; chargpt.fit('quick', **{SMALL | {'max_iters': 10**6, 'eval_interval': 250}})"
         reply = client.execute_interactive(code, output_hook=watch, timeout=120)
         assert reply["content"]["ename"] == "KeyboardInterrupt"
         assert client.execute_interactive("chargpt.Run('checkpoints/quick')", output_hook=watch)

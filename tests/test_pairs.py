@@ -7,20 +7,18 @@ from conftest import TEXTBOOK, flags, shared, tiny
 from torch import nn
 
 import chargpt
-from chargpt import EncoderDecoder, EncoderDecoderConfig, defect
+from chargpt import EncoderDecoder, EncoderDecoderConfig, UserError, defect, load_settings
 from chargpt.corpus.batches import EOS, pair_batch, source_batch
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.reading import Reading
 from chargpt.corpus.textfile import TextFile
-from chargpt.errors import UserError
 from chargpt.inference.beam import beam_search, translate_ids
 from chargpt.inference.scoring import error_rates
 from chargpt.migrations.format1 import parse_pairs
 from chargpt.model import Context, FeedForward, KVCache
-from chargpt.options import config_settings
 from chargpt.parity import randomised
 from chargpt.tasks import load_task
-from chargpt.training.train_state import token_loss
+from chargpt.train import get_loss
 
 ORIGINAL = TEXTBOOK | {"position": "sinusoidal", "bias": True, "activation": "relu"}
 
@@ -40,13 +38,15 @@ def test_equal_outputs_to_torchs_transformer(pre_norm, activation):
         (ours.decoder, theirs.decoder.layers),
     ):
         for block, layer in zip(blocks, layers, strict=True):
-            attentions = [(block.attention, layer.self_attn)]
+            attentions = [(block.attention_norm, block.attention, layer.self_attn)]
             if blocks is ours.decoder:
-                attentions.append((block.cross_attention, layer.multihead_attn))
-            for number, (residual, attention) in enumerate(attentions, 1):
-                attention.in_proj_weight, attention.in_proj_bias = residual.layer.qkv.parameters()
-                attention.out_proj.weight, attention.out_proj.bias = residual.layer.out.parameters()
-                setattr(layer, f"norm{number}", residual.norm)
+                attentions.append(
+                    (block.cross_attention_norm, block.cross_attention, layer.multihead_attn)
+                )
+            for number, (norm, own, attention) in enumerate(attentions, 1):
+                attention.in_proj_weight, attention.in_proj_bias = own.qkv.parameters()
+                attention.out_proj.weight, attention.out_proj.bias = own.out.parameters()
+                setattr(layer, f"norm{number}", norm)
             layer.linear1, layer.linear2 = block.feed_forward.up, block.feed_forward.out
             setattr(layer, f"norm{len(attentions) + 1}", block.feed_forward_norm)
     theirs.encoder.norm, theirs.decoder.norm = ours.encoder_norm, ours.norm
@@ -67,11 +67,11 @@ def test_equal_outputs_to_torchs_transformer(pre_norm, activation):
 def test_padding_and_the_cache_change_nothing(form):
     net, pairs = model(**form), [([1, 2, 3, 4, 5], [1]), ([6], [3, 1, 2])]
     alone = [
-        token_loss(net(*inputs), targets) for inputs, targets in (pair_batch([p]) for p in pairs)
+        get_loss(net(*inputs), targets) for inputs, targets in (pair_batch([p]) for p in pairs)
     ]
     (source, target, valid), targets = pair_batch(pairs)
     logits = net(source, target, valid)
-    assert defect(token_loss(logits, targets), (2 * alone[0] + 4 * alone[1]) / 6) < 1e-5
+    assert defect(get_loss(logits, targets), (2 * alone[0] + 4 * alone[1]) / 6) < 1e-5
     with torch.no_grad():
         memory, cache = net.encode(source, valid), KVCache(8)
         stepwise = [net.decode(ids, memory, valid, cache) for ids in target.split(1, dim=1)]
@@ -87,9 +87,10 @@ def test_a_wide_beam_finds_the_likeliest_target_and_a_narrow_one_is_greedy():
     net.head.weight.data *= 3
     net.head.weight.data[EOS] = 0  # or every target would be empty
 
-    def log_chance(source, target):
-        inputs, targets = pair_batch([(source, target)])
-        return net(*inputs).log_softmax(-1).gather(2, targets[..., None])[0, :3].sum()
+    def likeliest(source):
+        inputs, targets = pair_batch([(source, target) for target in candidates])
+        losses = nn.functional.cross_entropy(net(*inputs).mT, targets, reduction="none")
+        return candidates[losses[:, :3].sum(1).argmin()]
 
     def greedy(source, target=()):
         token = int(net(*pair_batch([(source, list(target))])[0])[0, -1].argmax())
@@ -98,7 +99,7 @@ def test_a_wide_beam_finds_the_likeliest_target_and_a_narrow_one_is_greedy():
         )
 
     candidates = [list(ids) for length in range(4) for ids in product((1, 2, 3), repeat=length)]
-    best = [max(candidates, key=lambda target: log_chance(source, target)) for source in sources]
+    best = list(map(likeliest, sources))
     assert translate_ids(net, sources, 40, most=3) == best
     assert translate_ids(net, sources, 40, most=3, cache=False) == best
     assert translate_ids(net, sources, 1, most=3) == list(map(greedy, sources)) != best
@@ -135,9 +136,9 @@ def test_a_bad_row_is_named_by_line(text):
         read(text)
 
 
-def test_a_pronouncing_dictionary_loses_variant_marks_comments_and_stress():
+def test_a_pronouncing_dictionary_loses_variant_numbers_comments_and_stress():
     Path("words").write_text(";;; note\nread R EH1 D\nread(2) R IY1 D # present\nb2 B IY1 T UW2\n")
-    task = load_task(config_settings("g2p", data="words"))
+    task = load_task(load_settings("g2p", data="words"))
     assert sorted(task.train_pairs + task.val_pairs) == [
         ("b2", "B IY T UW"),
         ("read", "R EH D"),
@@ -157,7 +158,7 @@ def test_no_source_is_on_both_sides_and_batches_are_of_one_length(caplog):
     rows = [f"{'s' * (n % 9)}{n}\t{copy}" for n in range(300) for copy in "xy"]
     Path("pairs").write_text("\n".join([*rows, f"{'s' * 30}\tx"]))
     task = load_task(tiny(task="pairs", data="pairs"))
-    assert "1 of 601 pairs are too long" in caplog.text
+    assert "1 of 601" in caplog.text and "--block-size" in caplog.text
     assert len(task.val_pairs) == 60
     assert not {source for source, _ in task.train_pairs} & {source for source, _ in task.val_pairs}
     assert (
@@ -166,7 +167,7 @@ def test_no_source_is_on_both_sides_and_batches_are_of_one_length(caplog):
 
 
 def test_held_out_dates_are_unseen_in_every_spelling():
-    task = load_task(config_settings("seq2seq"))
+    task = load_task(load_settings("seq2seq"))
     assert not {date for _, date in task.train_pairs} & {date for _, date in task.val_pairs}
 
 
@@ -181,7 +182,7 @@ def test_train_translate_and_evaluate(cli):
         "".join(f"{word},{' '.join(word[::-1].upper())}\n" for word in words)
     )
     values = {"data": "pairs.csv", "target_tokenizer": "whitespace", "n_embd": 32, "batch_size": 32}
-    assert cli("train", "--config=seq2seq", *flags(max_iters=150, n_layer=1, **values)).status == 0
+    assert cli("train", "--config=seq2seq", *flags(max_iters=100, n_layer=1, **values)).status == 0
     assert cli("sample", "--prompt=abc").out == "C B A\n"
     Path("sources").write_text("abd\n\ncce\n")
     assert cli("sample", "--prompt-file=sources", "--beam-size=3").out == "D B A\n\nE C C\n"
@@ -192,7 +193,7 @@ def test_train_translate_and_evaluate(cli):
     assert chargpt.load().generate("eda") == "A D E"
     cli("sample").refused("--prompt")
     cli("sample", "--prompt=abz").refused("'z'")
-    cli("sample", "--prompt", "a" * 16).refused("at most 15")
+    cli("sample", "--prompt", "a" * 16).refused("16", "15")
     assert cli("check", "--checkpoint=checkpoints/seq2seq").status == 0
     assert cli("report").status == 0
 

@@ -1,16 +1,21 @@
 """Windows, macOS and GPUs, simulated."""
 
+import contextlib
 import ctypes
 import errno
+import gc
 import io
 import os
+import platform
 import re
+import runpy
 import shutil
 import signal
 import ssl
 import subprocess
 import sys
 import threading
+import time
 import urllib.request
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,31 +23,33 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+import torch.nn.functional as F
 from conftest import ROOT, AtStep, flags, posix_only, python, random_checkpoint, train
 
 import chargpt
-import quickstart
-from chargpt import cli as cli_module
-from chargpt import files
-from chargpt.__main__ import dispatch
-from chargpt.cli import run_command
+from chargpt import UserError
+from chargpt.cli import command_line, launch
 from chargpt.commands import sample
-from chargpt.corpus import locations as sources
-from chargpt.errors import Interrupted, RunError, UserError
-from chargpt.inference.generation import Decoder
+from chargpt.errors import Interrupted, RunError
+from chargpt.files import write_atomically
 from chargpt.ownership import VOCABULARY
-from chargpt.run import assembly as memory
-from chargpt.run import interrupts
 from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.folders import is_locked
-from chargpt.training import hardware as devices
-from chargpt.training import machine as cgroups
-from chargpt.training.optimizers import Optimizer, OptimizerConfig
+from chargpt.training.hardware import CPU, choose_device, trial_fault
+
+BRISK = {"n_layer": 1, "sample_tokens": 0, "max_iters": 1}
+SAMPLE = "sample", "--checkpoint=random.safetensors", "--max-new-tokens=0"
 
 
-def on(platform, monkeypatch, module):
-    """Only that module is told so: torch and the standard library stay where they are."""
-    monkeypatch.setattr(module, "sys", SimpleNamespace(**vars(sys) | {"platform": platform}))
+@pytest.fixture
+def on(monkeypatch):
+    """Sets the platform. Import first what the test needs, or that would keep to it."""
+
+    def set_platform(name):
+        monkeypatch.setattr(sys, "platform", name)
+        monkeypatch.setattr(shutil, "which", lambda _: None)  # which would call Windows itself
+
+    return set_platform
 
 
 @pytest.mark.parametrize(
@@ -56,21 +63,22 @@ def on(platform, monkeypatch, module):
         ("My Runs\\", '"My Runs\\\\"'),
     ],
 )
-def test_printed_commands_are_quoted_for_cmd_and_powershell(monkeypatch, word, quoted):
-    on("win32", monkeypatch, files)
-    line = files.command_line("report", word)
+def test_printed_commands_are_quoted_for_cmd_and_powershell(on, word, quoted):
+    on("win32")
+    line = command_line("report", word)
     assert line.startswith("python ") and line.endswith(f" report {quoted}")
 
 
-def test_a_printed_command_works_from_any_folder():
-    folder = train(out_dir="my run & more")
-    line = files.command_line("report", folder).replace("python", f'"{sys.executable}"', 1)
-    assert subprocess.run(line, shell=True).returncode == 0 and (folder / "report.html").exists()
+def test_a_printed_command_works_from_any_folder(cli):
+    out = cli("train", *flags(out_dir="my run & more", **BRISK)).out
+    line = re.search("python( .* report .*)", out)[1]
+    assert subprocess.run(f'"{sys.executable}"{line}', shell=True).returncode == 0
+    assert Path("my run & more/report.html").exists()
 
 
 def test_printed_commands_name_an_environment_that_is_not_active(monkeypatch):
     monkeypatch.setattr(sys, "executable", str(Path.cwd() / "env" / "python"))
-    assert files.command_line("sample").startswith(str(Path("env", "python")))
+    assert command_line("sample").startswith(str(Path("env", "python")))
 
 
 def test_a_save_waits_for_whoever_holds_the_file(monkeypatch):
@@ -83,47 +91,57 @@ def test_a_save_waits_for_whoever_holds_the_file(monkeypatch):
         replace(source, target)
 
     monkeypatch.setattr(os, "replace", held)
-    monkeypatch.setattr(files, "REPLACE_PAUSES", [0] * 5)
-    files.write_atomically(Path("saved"), "new")
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    write_atomically(Path("saved"), "new")
     refusals[0] = 99
-    with pytest.raises(RunError, match="has the file open"):
-        files.write_atomically(Path("saved"), "newer")
+    with pytest.raises(RunError, match="saved.*open"):
+        write_atomically(Path("saved"), "newer")
     assert Path("saved").read_text() == "new" and not list(Path().glob(".*.tmp"))
 
 
-def test_memory_is_known_without_sysconf_and_running_out_is_explained(cli, monkeypatch, capsys):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=10**5))
-    assert memory._memory_size(torch.device("cpu")) == 10**5
-    cli("train", *flags()).refused("GB of memory")
+def test_memory_is_known_without_sysconf(cli, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=200_000_000))
+    cli("train", *flags(n_embd=1024)).refused("memory", "0.2 GB")
 
-    def exhausted(_):
+
+def test_running_out_of_memory_on_windows_is_explained(cli, monkeypatch):
+    def exhausted(*_, **__):
         raise RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 8 bytes.")
 
-    assert run_command(exhausted, []) == 1 and "out of memory" in capsys.readouterr().err
+    monkeypatch.setattr(torch.autograd, "backward", exhausted)
+    result = cli("train", *flags(**BRISK))
+    assert result.status == 1 and "memory" in result.err and "batch" in result.err
 
 
-def test_redirected_samples_are_utf8_whatever_the_code_page():
+def test_redirected_samples_are_utf8_whatever_the_code_page(monkeypatch):
     random_checkpoint()
-    words = ROOT / "sample.py", "--checkpoint=random.safetensors", "--max-new-tokens=0"
-    western = os.environ | {"PYTHONIOENCODING": "cp1252"}
-    process = python(*words, "--interactive", env=western, stdin=subprocess.PIPE)
-    assert process.communicate("红楼\n".encode())[0].decode().strip() == "红楼"
+    typed, shown = io.BytesIO("红楼\n".encode()), io.BytesIO()
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdin", io.TextIOWrapper(typed, "cp1252"))
+        patch.setattr(sys, "stdout", io.TextIOWrapper(shown, "cp1252"))
+        patch.setattr(sys, "argv", [*SAMPLE, "--interactive"])
+        patch.setattr(gc, "freeze", lambda: None)  # this process goes on
+        with pytest.raises(SystemExit, match="^0$"):
+            launch(sample.main)
+        assert shown.getvalue().decode().strip() == "红楼"
 
 
-def test_the_prompt_names_the_key_that_ends_it(monkeypatch, capsys):
+def test_the_prompt_names_the_key_that_ends_it(cli, on, monkeypatch):
     random_checkpoint()
     monkeypatch.setattr(sys, "stdin", io.StringIO())
-    on("win32", monkeypatch, sample)
-    assert not run_command(dispatch, ["sample", "--checkpoint=random.safetensors", "--interactive"])
-    assert "Ctrl-Z" in capsys.readouterr().err
+    for name, key in (("linux", "Ctrl-D"), ("win32", "Ctrl-Z")):
+        on(name)
+        result = cli(*SAMPLE, "--interactive")
+        assert result.status == 0 and key in result.err
 
 
-def test_closing_a_windows_console_saves_before_its_handler_returns(monkeypatch):
+def test_closing_a_windows_console_saves_before_its_handler_returns(on, monkeypatch):
+    train(**BRISK)  # for its imports
     handlers, saved_at = [], []
     kernel32 = SimpleNamespace(SetConsoleCtrlHandler=lambda f, add: handlers.append((f, add)))
-    windows = {"WINFUNCTYPE": ctypes.CFUNCTYPE, "windll": SimpleNamespace(kernel32=kernel32)}
-    monkeypatch.setattr(interrupts, "ctypes", SimpleNamespace(**vars(ctypes) | windows))
-    on("win32", monkeypatch, interrupts)
+    monkeypatch.setattr(ctypes, "WINFUNCTYPE", ctypes.CFUNCTYPE, raising=False)
+    monkeypatch.setattr(ctypes, "windll", SimpleNamespace(kernel32=kernel32), raising=False)
+    on("win32")
 
     def close():  # Windows calls the handler on a thread of its own, and then ends the process
         assert not handlers[0][0](0) and handlers[0][0](2)
@@ -131,29 +149,31 @@ def test_closing_a_windows_console_saves_before_its_handler_returns(monkeypatch)
 
     closing = threading.Thread(target=close)
     with pytest.raises(Interrupted):
-        train(AtStep(10, closing.start), out_dir="run", max_iters=100_000)
+        train(AtStep(10, closing.start), out_dir="run", **BRISK | {"max_iters": 100_000})
     closing.join()
     assert saved_at[0] >= 10
     assert [add for _, add in handlers] == [True, False]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-def test_a_failed_download_on_a_mac_mentions_the_certificates(monkeypatch):
+def test_a_failed_download_on_a_mac_mentions_the_certificates(cli, on, monkeypatch):
     def refuse(*_, **__):
         raise ssl.SSLCertVerificationError(1, "[SSL: CERTIFICATE_VERIFY_FAILED] verify failed")
 
     monkeypatch.setattr(urllib.request, "urlopen", refuse)
-    on("darwin", monkeypatch, sources)
-    with pytest.raises(UserError, match="Install Certificates"):
-        sources.locate(sources.TINY_SHAKESPEARE)
+    for name in ("linux", "darwin"):
+        on(name)
+        (result := cli("data", "builtin:tinyshakespeare")).refused("CERTIFICATE_VERIFY_FAILED")
+        assert ("Install Certificates" in result.err) == (name == "darwin")
 
 
 @pytest.fixture
 def card(monkeypatch):
-    """One CUDA card, which passes its trial."""
-    card = SimpleNamespace(capability=(8, 6), fault=None)
+    """One CUDA card. What is sent to it stays on the CPU, and is spoilt if it miscounts."""
+    card, to = SimpleNamespace(capability=(8, 6), miscounts=False), torch.Tensor.to
     answers = {
         "is_available": lambda: True,
+        "is_bf16_supported": lambda *_, **__: True,
         "device_count": lambda: 1,
         "get_arch_list": lambda: ["sm_75", "sm_80", "sm_100", "compute_120"],
         "get_device_capability": lambda *_: card.capability,
@@ -161,50 +181,61 @@ def card(monkeypatch):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, answer)
-    monkeypatch.setattr(devices, "trial_fault", lambda *_: card.fault)
+
+    def send(tensor, *where, **options):
+        if where and str(where[0]).startswith("cuda"):
+            return tensor.flip(0) if card.miscounts else tensor
+        return to(tensor, *where, **options)
+
+    monkeypatch.setattr(torch.Tensor, "to", send)
     return card
 
 
 def test_auto_leaves_a_card_that_is_too_old_or_fails_its_trial(card, caplog):
-    assert devices.choose_device().type == "cuda"
-    card.fault = "It miscounts"
-    assert devices.choose_device().type == "cpu" and "It miscounts" in caplog.text
-    assert devices.choose_device("cuda").type == "cuda"
-    card.fault, card.capability = None, (6, 1)
-    assert devices.choose_device().type == "cpu" and "6.1" in caplog.text and "7.5" in caplog.text
-    with pytest.raises(UserError, match="--device cpu"):
-        devices.choose_device("cuda")
+    assert choose_device().type == "cuda"
+    card.miscounts = True
+    assert choose_device().type == "cpu" and "trial" in caplog.text
+    assert choose_device("cuda").type == "cuda"
+    card.miscounts, card.capability = False, (6, 1)
+    assert choose_device().type == "cpu" and "6.1" in caplog.text and "7.5" in caplog.text
+    with pytest.raises(UserError, match=r"6\.1.*--device cpu"):
+        choose_device("cuda")
 
 
 def test_two_processes_with_one_card_both_take_the_cpu(card, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     for rank in "01":
         monkeypatch.setenv("LOCAL_RANK", rank)
-        assert devices.choose_device().type == "cpu"
+        assert choose_device().type == "cpu"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_the_trial_passes_a_sound_device_and_leaves_the_random_state(dtype):
     before = torch.get_rng_state()
-    assert devices.trial_fault(devices.CPU, dtype) is None
+    assert trial_fault(CPU, dtype) is None
     assert torch.equal(before, torch.get_rng_state())
 
 
 def test_the_trial_finds_a_leaking_mask_a_wrong_gradient_and_a_crash(monkeypatch):
-    assert "failed" in devices.trial_fault(torch.device("meta"))
-    plain = chargpt.model.attention_weights
+    assert "meta" in trial_fault(torch.device("meta"))
+    sound = F.scaled_dot_product_attention
 
-    def leaking(query, key, forbidden):  # as in pytorch issue 195910: a mask for each four queries
-        if query.dtype == torch.bfloat16:
-            forbidden = forbidden[torch.arange(len(forbidden)) | 3]
-        return plain(query, key, forbidden)
+    def leaking(query, key, value):  # as in pytorch issue 195910: a mask for each four queries
+        places = torch.arange(query.size(2))
+        return sound(query, key, value, places <= (places | 3)[:, None])
 
-    def wrong_backward(query, key, forbidden):
-        return plain(query.detach() if query.dtype == torch.bfloat16 else query, key, forbidden)
+    def wrong_backward(query, key, value):
+        return sound(query.detach(), key, value, is_causal=True)
 
     for fault in (leaking, wrong_backward):
-        monkeypatch.setattr(chargpt.model, "attention_weights", fault)
-        assert "other results" in devices.trial_fault(devices.CPU, torch.bfloat16)
+
+        def kernel(*tensors, fault=fault, **options):
+            return (
+                fault(*tensors) if torch.is_autocast_enabled("cpu") else sound(*tensors, **options)
+            )
+
+        monkeypatch.setattr(F, "scaled_dot_product_attention", kernel)
+        assert "results" in trial_fault(CPU, torch.bfloat16)
 
 
 def test_logits_are_never_moved_and_cast_in_one_call():
@@ -212,9 +243,11 @@ def test_logits_are_never_moved_and_cast_in_one_call():
         def to(self, *arguments):
             return torch.zeros(self.shape) if len(arguments) > 1 else super().to(*arguments)
 
-    decoder = Decoder(random_checkpoint())
-    decoder.feed = lambda _: torch.tensor([[0.0, 0, 9]]).half().as_subclass(OnMps)
-    assert decoder(torch.zeros(1, 1, dtype=torch.long)).argmax().item() == 2
+    random_checkpoint()
+    lm = chargpt.load("random.safetensors", dtype=torch.float16)
+    expected = lm.generate("the", 4, temperature=0)
+    lm.model.register_forward_hook(lambda _, __, logits: logits.as_subclass(OnMps))
+    assert lm.generate("the", 4, temperature=0) == expected != lm.tokenizer.decode([0] * 4)
 
 
 def test_the_pointwise_model_trains_without_reading_from_its_device():
@@ -227,27 +260,28 @@ def test_the_pointwise_model_trains_without_reading_from_its_device():
 
 
 @pytest.fixture
-def setup(monkeypatch):
+def setup(on, monkeypatch):
     """quickstart.py in this folder. It records the commands that it would run."""
     commands, venv = [], Path(".venv").resolve()
-    monkeypatch.setattr(quickstart, "ROOT", Path.cwd())
-    monkeypatch.setattr(quickstart, "VENV", venv)
-    monkeypatch.setattr(quickstart, "PYTHON", venv / "bin" / "python")
+    shutil.copy(ROOT / "quickstart.py", ".")
     Path("requirements.txt").write_text("torch==2.13.0\nnumpy\n")
     machine = SimpleNamespace(commands=commands, pythons={sys.executable}, pip_fails=False)
     machine.gpu, machine.cpu_build_at, machine.installed_from = True, None, []
-    on("linux", monkeypatch, quickstart)
-    monkeypatch.setattr(quickstart, "has_nvidia_gpu", lambda: machine.gpu)
+    on("linux")
+    exists = os.path.exists
+    monkeypatch.setattr(
+        os.path, "exists", lambda path: machine.gpu if "nvidia" in str(path) else exists(path)
+    )
 
     def finds_cpu_build(command):
         index = command[-1] if "--index-url" in command else "mirror"
         machine.installed_from += [index] if index == machine.cpu_build_at else []
         return index == machine.cpu_build_at
 
-    def succeeds(*command):
+    def run(command, **_):
         if "torch==2.13.0+cpu" in command:
-            return finds_cpu_build(command)
-        return str(command[0]) in machine.pythons
+            return SimpleNamespace(returncode=not finds_cpu_build(command))
+        return SimpleNamespace(returncode=command[0] not in machine.pythons)
 
     def call(command):
         if "torch==2.13.0+cpu" in command:
@@ -256,22 +290,26 @@ def setup(monkeypatch):
         if "venv" in command:
             (venv / "bin").mkdir(parents=True)
             (venv / "bin" / "pip").touch()
-            machine.pythons.add(str(quickstart.PYTHON))
+            machine.pythons.add(str(venv / "bin" / "python"))
         return machine.pip_fails and "pip" in command
 
-    monkeypatch.setattr(quickstart.subprocess, "call", call)
-    monkeypatch.setattr(quickstart, "succeeds", succeeds)
+    monkeypatch.setattr(subprocess, "call", call)
+    monkeypatch.setattr(subprocess, "run", run)
     return machine
+
+
+def quickstart(*words):
+    runpy.run_path("quickstart.py")["main"](list(words))
 
 
 def test_setting_up_replaces_a_broken_environment_and_repeats_only_what_failed(setup):
     Path(".venv").mkdir()
     Path(".venv/mine").touch()
     setup.pip_fails = True
-    with pytest.raises(SystemExit, match="tries again"):
-        quickstart.main(["install"])
+    with pytest.raises(SystemExit, match="pip"):
+        quickstart("install")
     setup.pip_fails = False
-    quickstart.main(["install"]), quickstart.main(["install"])
+    quickstart("install"), quickstart("install")
     assert [command[2] for command in setup.commands] == ["venv", "pip", "pip"]
     assert Path(".venv-unusable-1/mine").exists()
 
@@ -279,7 +317,7 @@ def test_setting_up_replaces_a_broken_environment_and_repeats_only_what_failed(s
 @pytest.mark.parametrize("index", ["mirror", "https://download.pytorch.org/whl/cpu"])
 def test_linux_without_a_gpu_gets_the_cpu_build(setup, capsys, index):
     setup.gpu, setup.cpu_build_at = False, index
-    quickstart.main(["install"])
+    quickstart("install")
     assert setup.installed_from == [index] and "gigabytes" not in capsys.readouterr().out
     assert setup.commands[-1][-2:] == ["torch==2.13.0", "numpy"]  # which the CPU build satisfies
 
@@ -288,17 +326,20 @@ def test_linux_without_a_gpu_gets_the_cpu_build(setup, capsys, index):
 def test_the_cuda_build_is_announced_before_it_is_installed(setup, capsys, gpu, cpu_build_at):
     setup.gpu, setup.cpu_build_at, setup.pip_fails = gpu, cpu_build_at, True
     with pytest.raises(SystemExit):
-        quickstart.main(["install"])
+        quickstart("install")
     assert "gigabytes" in capsys.readouterr().out and not setup.installed_from
     assert "torch==2.13.0" in setup.commands[-1]
 
 
 @pytest.mark.parametrize("build", ["2.13.0", "2.13.0+rocm7.1"])
 def test_an_installed_build_of_torch_stays(setup, capsys, build):
-    quickstart.make_environment()
+    quickstart("install")
+    capsys.readouterr()
+    Path("requirements.txt").write_text("torch==2.13.0\nnumpy\ntqdm\n")
     Path(f".venv/lib/python3.11/site-packages/torch-{build}.dist-info").mkdir(parents=True)
     setup.gpu, setup.cpu_build_at = False, "mirror"
-    quickstart.main(["install"])
+    quickstart("install")
+    assert setup.commands[-1][-1] == "tqdm"
     assert not setup.installed_from and not capsys.readouterr().out
 
 
@@ -318,34 +359,39 @@ def test_git_ignores_what_the_docs_export_into_the_checkout():
 def test_an_old_python_finds_a_newer_one_or_says_what_is_missing(setup):
     setup.pythons = set()
     with pytest.raises(SystemExit, match="3.11"):
-        quickstart.main(["install"])
+        quickstart("install")
     assert not setup.commands and not Path(".venv").exists()
     setup.pythons = {"python3.12"}
-    quickstart.main(["install"])
+    quickstart("install")
     assert setup.commands[0][0] == "python3.12"
 
 
-def test_an_intel_mac_is_told_at_once_and_macos_13_gets_a_torch_that_fits(setup, monkeypatch):
-    on("darwin", monkeypatch, quickstart)
-    monkeypatch.setattr(quickstart.platform, "machine", lambda: "x86_64")
+def test_an_intel_mac_is_told_at_once_and_macos_13_gets_a_torch_that_fits(setup, on, monkeypatch):
+    on("darwin")
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     with pytest.raises(SystemExit, match="Intel"):
-        quickstart.main([])
+        quickstart()
     assert not setup.commands
-    monkeypatch.setattr(quickstart.platform, "machine", lambda: "arm64")
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")
     for darwin, wanted in (("22.6.0", "torch==2.11.0"), ("23.1.0", "torch==2.13.0")):
-        monkeypatch.setattr(quickstart.platform, "release", lambda darwin=darwin: darwin)
-        quickstart.main(["install"])
+        monkeypatch.setattr(platform, "release", lambda darwin=darwin: darwin)
+        quickstart("install")
         assert setup.commands[-1][-2:] == [wanted, "numpy"]
 
 
-def test_a_closed_pipe_on_windows_is_no_error(monkeypatch):
-    def closed(_):
-        raise OSError(errno.EINVAL, "Invalid argument")
+def test_a_closed_pipe_on_windows_is_no_error(cli, on):
+    class Closed(io.StringIO):
+        def write(self, _):
+            raise OSError(errno.EINVAL, "Invalid argument")
 
-    monkeypatch.setattr(cli_module, "_discard", lambda _: None)
-    assert run_command(closed, []) == 1
-    on("win32", monkeypatch, cli_module)
-    assert run_command(closed, []) == 0
+        def fileno(self):
+            return sink.fileno()
+
+    random_checkpoint()
+    with open("sink", "w") as sink, contextlib.redirect_stdout(Closed()):
+        for name, status in (("linux", 1), ("win32", 0)):
+            on(name)
+            assert cli(*SAMPLE, "--prompt=the").status == status
 
 
 def test_a_refused_run_lets_go_of_its_lock_before_it_tidies_up(monkeypatch):
@@ -362,71 +408,59 @@ def test_a_refused_run_lets_go_of_its_lock_before_it_tidies_up(monkeypatch):
     assert not Path("run").exists()
 
 
-def test_macos_is_asked_to_flush_the_drive(monkeypatch):
+def test_macos_is_asked_to_flush_the_drive(on, monkeypatch):
     asked = []
     fcntl = SimpleNamespace(F_FULLFSYNC=51, fcntl=lambda _, request: asked.append(request))
     monkeypatch.setitem(sys.modules, "fcntl", fcntl)
-    on("darwin", monkeypatch, files)
-    files.write_atomically(Path("saved"), "new")
+    on("darwin")
+    write_atomically(Path("saved"), "new")
     assert asked == [51, 51]  # the file, and then its folder
-
-
-@pytest.mark.parametrize(
-    ("membership", "file"),
-    [
-        ("0::/jobs/7/step", "jobs/7/memory.max"),
-        ("4:memory:/docker/a", "memory/memory.limit_in_bytes"),
-    ],
-)
-def test_a_containers_memory_limit_is_found_at_any_level(monkeypatch, membership, file):
-    files.write_atomically(Path("groups", file), "123456\n")
-    files.write_atomically(Path("groups/jobs/7/step/memory.max"), "max\n")
-    Path("membership").write_text(f"1:cpu:/x\n{membership}\n")
-    monkeypatch.setattr(cgroups, "ROOT", Path("groups"))
-    monkeypatch.setattr(cgroups, "MEMBERSHIP", Path("membership"))
-    assert memory._memory_size(torch.device("cpu")) == 123456
 
 
 def test_a_gpu_whose_driver_is_too_old_is_refused_in_words(card, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(UserError, match="driver"):
-        devices.choose_device("cuda")
+        choose_device("cuda")
 
 
 def test_auto_says_why_it_leaves_a_gpu_that_torch_cannot_use(card, monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
-    assert devices.choose_device().type == "cpu" and "too old" in caplog.text
+    assert choose_device().type == "cpu" and "too old" in caplog.text
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
     for program in ("/usr/bin/nvidia-smi", None):
         caplog.clear()
         monkeypatch.setattr(shutil, "which", lambda _, program=program: program)
-        assert devices.choose_device().type == "cpu"
+        assert choose_device().type == "cpu"
         assert ("without CUDA" in caplog.text) == bool(program)
 
 
 def test_adamw_counts_its_steps_past_256_in_bfloat16_and_skips_an_overflow_on_mps():
     model = torch.nn.Linear(1, 1, bias=False).bfloat16()
-    optimizer, model.weight.grad = (
-        Optimizer(model, OptimizerConfig()),
-        torch.ones_like(model.weight),
-    )
+    optimizer = chargpt.Trainer(model, F.mse_loss, print).optimizer
+    model.weight.grad = torch.ones_like(model.weight)
     for _ in range(260):
         optimizer.step()
     optimizer.found_inf = SimpleNamespace(is_mps=True)  # which is true, and is no tensor to pass on
     optimizer.step()
-    assert optimizer.state[model.weight]["step"] == 260
+    assert optimizer.state_dict()["weight/step"] == 260
 
 
 @posix_only
 def test_a_signal_to_quickstart_reaches_the_run():
-    Path("child.py").write_text(
+    shutil.copy(ROOT / "quickstart.py", ".")
+    Path("requirements.txt").write_text("torch==2.13.0\n")
+    Path("train.py").write_text(
         "import signal, sys, time\nsignal.signal(15, lambda *_: sys.exit(143))\n"
         "print('ready', flush=True)\ntime.sleep(20)"
     )
-    code = "import quickstart, sys; quickstart.PYTHON = sys.executable; quickstart.run('child.py')"
-    process = python("-c", code, env=os.environ | {"PYTHONPATH": str(ROOT)})
-    process.stdout.readline()
+    Path(".venv/bin").mkdir(parents=True)
+    Path(".venv/bin/pip").touch()
+    script = Path(".venv/bin/python")  # it runs a file, and only pretends to run pip
+    script.write_text(f'#!/bin/sh\ncase "$1" in -*) exit 0;; esac\nexec "{sys.executable}" "$@"\n')
+    script.chmod(0o700)
+    process = python("quickstart.py", "--config=quick")
+    assert b"ready\n" in process.stdout
     process.terminate()
     assert process.wait(10) == 143

@@ -1,10 +1,9 @@
-import re
+import json
 
 import pytest
 import torch
 
 from chargpt import SetModel, TokenTransformer, defect
-from chargpt.architectures import pointwise
 
 VALID = torch.tensor([[True, True, False, False], [True, False, True, True]])
 
@@ -31,11 +30,11 @@ def test_true_in_the_relation_mask_forbids_attending():
 
 def test_impossible_masks_are_refused():
     model, x = TokenTransformer(3, 8, 2, 2), torch.randn(2, 4, 3)
-    with pytest.raises(ValueError, match="example 1 has no valid point"):
+    with pytest.raises(ValueError, match="example 1 .*valid"):
         model(x, VALID & torch.tensor([[True], [False]]))
     relation = torch.zeros(4, 4, dtype=torch.bool)
     relation[1, :2] = True
-    with pytest.raises(ValueError, match="query 1 of example 0 has no permitted key"):
+    with pytest.raises(ValueError, match="query 1 .*example 0"):
         model(x, VALID, relation_mask=relation)
     with pytest.raises(ValueError, match="bool"):
         model(x, VALID.float())
@@ -58,7 +57,7 @@ def test_the_preset_reaches_one_percent_of_doing_nothing(cli):
     assert score["loss"] < 0.01 * score["baseline_loss"]
     assert cli("check", "--checkpoint=checkpoints/pointwise").status == 0
     assert cli("report").status == 0
-    cli("sample").refused("no text")
+    cli("sample").refused("text")
 
 
 def test_check_passes_with_identities_that_hold_and_controls_that_break(cli):
@@ -67,13 +66,9 @@ def test_check_passes_with_identities_that_hold_and_controls_that_break(cli):
     assert sum(check["defect"] > 1e-3 for check in checks if check["control"]) == 6
 
 
-def test_check_fails_on_a_model_that_sees_the_future(cli, monkeypatch):
-    monkeypatch.setattr("chargpt.model.attention_mask", lambda _q, _k, context: context.forbidden)
-    result = cli("check")
-    assert result.status == 1 and len(re.findall("see the future .* FAILS", result.out)) == 2
-
-
-def test_check_fails_when_masks_are_ignored(cli, monkeypatch):
-    monkeypatch.setattr(pointwise, "_attn_mask", lambda *_: None)
-    result = cli("check")
-    assert result.status == 1 and "FAILS to break" in result.out
+def test_check_fails_on_models_that_ignore_their_masks(cli, monkeypatch):
+    monkeypatch.setattr("chargpt.model.attention_mask", lambda *_: None)  # as an edit might
+    result = cli("check", "--json")
+    failed = [check for check in json.loads(result.out)["checks"] if not check["passed"]]
+    assert result.status == 1 and sum("future" in check["name"] for check in failed) == 2
+    assert any(check["control"] and "relation" in check["name"] for check in failed)

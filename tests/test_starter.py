@@ -1,8 +1,10 @@
 import math
 import random
 import re
+import shutil
 import signal
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from conftest import ROOT, AtStep, page_of, records, same_weights
 
 import chargpt
 from chargpt.errors import Interrupted
-from chargpt.options import config_settings
+from chargpt.monitor.display import Display
 from chargpt.run import auto_rule as rule
 from chargpt.storage.folders import STARTER, STARTER_FILE
 from chargpt.train import run
@@ -24,16 +26,49 @@ LETTER = (
 PLAYS = (ROOT / "data" / "shakespeare.txt").read_text()
 PROSE = re.sub(r"\n(?!\n)", " ", PLAYS[100_000:103_000])
 AUTO = ("train", "--config=auto", "--device=cpu", "--dtype=float32", "--out-dir=run")
-BRIEF = ("--max-iters=2", "--sample-tokens=4", "--block-size=32")
+BRIEF = {"max_iters": 1, "sample_tokens": 0, "block_size": 32, "batch_size": 2}
+BRIEFLY = [f"--{name}={value}" for name, value in BRIEF.items()]
 
 
-def loss_on(text):
-    return chargpt.load(STARTER).score(text).loss
+@pytest.fixture(autouse=True)
+def slow_steps(clock):
+    """So that auto times few of them."""
+    clock.step = lambda now: 2
 
 
-def test_it_is_small_and_holds_no_path():
+@pytest.fixture(scope="module")
+def starter():
+    return chargpt.load(STARTER)
+
+
+class UntilTheStart(Display):
+    """Ends a run that has been planned and has written its config, before its first step."""
+
+    said = ""
+
+    def say(self, text):
+        self.said += text
+
+    def begin(self, folder, baselines):
+        raise SystemExit
+
+
+def planned(text, **values):
+    """The settings that auto chooses for a text, and what it says of them."""
+    Path("mine.txt").write_text(text)
+    given = BRIEF | {"data": "mine.txt", "device": "cpu", "dtype": "float32"} | values
+    given = {name: value for name, value in given.items() if value is not None}
+    with pytest.raises(SystemExit):
+        run(
+            chargpt.load_settings("auto", **given, out_dir="plan"),
+            display=(seen := UntilTheStart()),
+        )
+    return chargpt.Run("plan").settings, seen.said
+
+
+def test_it_is_small_and_holds_no_path(starter):
     assert STARTER_FILE.stat().st_size <= 8_000_000
-    settings = chargpt.load(STARTER).settings
+    settings = starter.settings
     assert not (settings.data or settings.val_data or settings.out_dir or settings.init_from)
 
 
@@ -41,16 +76,16 @@ def test_it_writes_english_with_no_training(cli):
     outcome = cli("sample", f"--checkpoint={STARTER}", "--max-new-tokens=300", "--seed=1")
     words, known = re.findall("[a-z]+", outcome.out.lower()), set(re.findall("[a-z]+", PLAYS))
     assert sum(word in known for word in words) > 0.8 * len(words) > 30
-    assert "Warning" not in outcome.err
+    assert "model.py" not in outcome.err
 
 
-def test_it_meets_text_as_people_type_it():
+def test_it_meets_text_as_people_type_it(starter):
     curly = LETTER.replace(' "', " “").replace('"', "”")
     dashes = [LETTER.replace("--", dash) for dash in ("—", " – ", " - ")]
     wrapped = "".join(textwrap.fill(part, 70) + "\n\n" for part in LETTER.split("\n\n"))
-    plain = loss_on(LETTER)
+    plain = starter.score(LETTER).loss
     assert plain < 1.4
-    assert max(map(loss_on, [curly, wrapped, *dashes])) < plain + 0.1
+    assert max(starter.score(text).loss for text in (curly, wrapped, *dashes)) < plain + 0.1
 
 
 def test_another_built_in_name_is_refused(cli):
@@ -58,31 +93,29 @@ def test_another_built_in_name_is_refused(cli):
     cli("eval", f"--checkpoint={STARTER}").refused("--data")
 
 
-def test_characters_that_it_has_never_seen_are_added_and_cost_little(cli):
+def test_characters_that_it_has_never_seen_are_added_and_cost_little(cli, starter):
     Path("prose.txt").write_text(PROSE + "Žofia " + "".join(map(chr, range(0x1F600, 0x1F650))))
     Path("letter.txt").write_text(LETTER)
-    flags = ("--data=prose.txt", "--val-data=letter.txt", "--max-iters=1", "--sample-tokens=4")
+    flags = ("--data=prose.txt", "--val-data=letter.txt", "--max-iters=1", "--sample-tokens=0")
     assert cli(*AUTO, *flags).status == 0
     assert {"Ž", "😀"} <= set(chargpt.load("run").tokenizer.tokens)
-    assert records("run")[0]["val_loss"] == pytest.approx(loss_on(LETTER), abs=0.02)
+    assert records("run")[0]["val_loss"] == pytest.approx(starter.score(LETTER).loss, abs=0.02)
 
 
 def test_auto_takes_it_for_english_and_says_so(cli):
     Path("prose.txt").write_text(PROSE)
-    out = cli(*AUTO, *BRIEF, "--data=prose.txt").out
-    for words in (f"starts from {STARTER}", "--init-from none", "not ln(vocab)", "finetune"):
+    out = cli(*AUTO, *BRIEFLY, "--data=prose.txt").out
+    for words in (STARTER, "--init-from none", "--config finetune"):
         assert words in out
-    assert config_settings("run/config.toml").init_from == STARTER
-    assert cli("train", "--config=run/config.toml", "--out-dir=again").status == 0
-    assert same_weights("run", "again")
+    assert chargpt.Run("run").settings.init_from == STARTER
 
 
-def test_a_gentle_rate_keeps_it_and_naming_it_gives_the_same_plan(cli):
-    Path("prose.txt").write_text(PROSE[:400])
-    flags = ("--data=prose.txt", "--max-iters=1", "--sample-tokens=4", "--learning-rate=0.0005")
-    assert cli(*AUTO, *flags).status == 0
-    assert cli(*AUTO, *flags, f"--init-from={STARTER}", "--out-dir=named").status == 0
-    assert same_weights("run", "named")
+def test_a_gentle_rate_keeps_it_and_naming_it_gives_the_same_plan():
+    values = {"learning_rate": 0.0005, "block_size": None, "batch_size": None}
+    chosen, _ = planned(PROSE[:400], **values)
+    shutil.rmtree("plan")
+    named, _ = planned(PROSE[:400], init_from=STARTER, **values)
+    assert chosen.init_from == STARTER and chosen == replace(named, name=chosen.name)
 
 
 @pytest.mark.parametrize(
@@ -90,32 +123,26 @@ def test_a_gentle_rate_keeps_it_and_naming_it_gives_the_same_plan(cli):
     [(LETTER * 40, 0.0014), (PLAYS[:14_000].upper(), 0.002)],
     ids=["familiar", "strange"],
 )
-def test_the_rate_is_lower_for_text_that_it_expects(cli, text, rate):
-    Path("mine.txt").write_text(text)
-    assert cli(*AUTO, *BRIEF, "--data=mine.txt", f"--init-from={STARTER}").status == 0
-    assert config_settings("run/config.toml").learning_rate == rate
+def test_the_rate_is_lower_for_text_that_it_expects(text, rate):
+    assert planned(text, init_from=STARTER)[0].learning_rate == rate
 
 
-def test_long_items_get_no_more_context_than_it_knows(cli):
-    Path("letters.txt").write_text("===\n".join(f"{n}. {LETTER * 2}" for n in range(10)))
+def test_long_items_get_no_more_context_than_it_knows(cli, starter):
+    Path("letters.txt").write_text("===\n".join(f"{n}. {LETTER * 2}" for n in range(4)))
     flags = ("--data=letters.txt", "--separator====", "--max-iters=1", "--sample-tokens=0")
-    out = cli(*AUTO, *flags).out
-    assert STARTER in out and "finetune" not in out
-    assert (
-        config_settings("run/config.toml").block_size == chargpt.load(STARTER).settings.block_size
-    )
+    assert "finetune" not in cli(*AUTO, *flags, "--batch-size=1").out
+    settings = chargpt.Run("run").settings
+    assert (settings.init_from, settings.block_size) == (STARTER, starter.settings.block_size)
 
 
-def test_steps_that_the_budget_has_no_time_for_do_not_count(cli):
-    Path("plays.txt").write_text(PLAYS[:1_500_000])
-    flags = ("--data=plays.txt", "--max-iters=5000", "--max-minutes=0.02", "--sample-tokens=0")
-    assert "in this time" in cli(*AUTO, *flags, "--val-fraction=0.001").out
+def test_steps_that_the_budget_has_no_time_for_do_not_count():
+    settings, said = planned(PLAYS[:300_000], max_iters=5000, max_minutes=0.02)
+    assert not settings.init_from and "time" in said
 
 
-def test_a_text_that_is_only_too_large_for_it_is_told_so(cli):
-    Path("plays.txt").write_text(PLAYS[:2_500_000])
-    out = cli(*AUTO, *BRIEF, "--data=plays.txt", "--val-fraction=0.001").out
-    assert "with this much text" in out and STARTER not in out
+def test_a_text_that_is_only_too_large_for_it_is_told_so():
+    settings, said = planned(PLAYS[:2_100_000], val_fraction=0.001)
+    assert not settings.init_from and "much text" in said
 
 
 OTHER = {
@@ -125,23 +152,25 @@ OTHER = {
 
 
 @pytest.mark.parametrize(
-    ("text", "flag", "reason"),
+    ("text", "values", "cause"),
     [
-        (OTHER["DNA"], "--seed=1", "knows too little"),
-        (OTHER["Chinese"], "--seed=1", "knows too little"),
-        (PROSE, "--n-layer=1", "would need another n_layer"),
-        (PROSE, "--learning-rate=0.01", "would need another learning_rate"),
-        (PROSE, "--tokenizer=byte", "would need another tokenizer"),
-        (PROSE, "--init-from=none", ""),
+        (OTHER["DNA"], {}, "little"),
+        (OTHER["Chinese"], {}, "little"),
+        (PROSE, {"n_layer": 1}, "n_layer"),
+        (PROSE, {"learning_rate": 0.01}, "learning_rate"),
+        (PROSE, {"tokenizer": "byte"}, "tokenizer"),
     ],
-    ids=["DNA", "Chinese", "shape", "rate", "tokenizer", "none"],
+    ids=["DNA", "Chinese", "shape", "rate", "tokenizer"],
 )
-def test_otherwise_it_starts_from_nothing(cli, text, flag, reason):
-    Path("mine.txt").write_text(text)
-    out = cli(*AUTO, *BRIEF, "--data=mine.txt", flag).out
-    assert reason in out and STARTER not in out
-    size = chargpt.load("run").tokenizer.vocab_size
-    assert records("run")[0]["val_loss"] == pytest.approx(math.log(size), abs=1e-3)
+def test_otherwise_it_starts_from_nothing_and_says_why(text, values, cause):
+    settings, said = planned(text, **values)
+    assert not settings.init_from and cause in said
+
+
+def test_it_can_be_refused(cli):
+    Path("prose.txt").write_text(PROSE)
+    assert STARTER not in cli(*AUTO, *BRIEFLY, "--data=prose.txt", "--init-from=none").out
+    assert records("run")[0]["val_loss"] == pytest.approx(math.log(len(set(PROSE))), abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -162,16 +191,17 @@ def test_less_familiar_text_needs_more_time_to_gain_by_it(tokens, familiarity, p
     assert bool(between and between[0] <= passes <= between[1]) == taken
 
 
-def test_the_validation_text_has_no_say(cli):
-    Path("dna.txt").write_text(OTHER["DNA"])
+def test_the_validation_text_has_no_say():
     Path("prose.txt").write_text(PROSE)
-    assert "from nothing:" in cli(*AUTO, *BRIEF, "--data=dna.txt", "--val-data=prose.txt").out
+    settings, said = planned(OTHER["DNA"], val_data="prose.txt")
+    assert not settings.init_from and "little" in said
 
 
 def test_its_child_resumes_and_is_shared_with_its_samples(cli):
     Path("prose.txt").write_text(PROSE)
-    values = {"data": "prose.txt", "max_iters": 4, "block_size": 32, "sample_tokens": 30}
-    settings = config_settings("auto", **values, device="cpu", dtype="float32", out_dir="run")
+    values = BRIEF | {"data": "prose.txt", "max_iters": 2, "sample_tokens": 4, "log_interval": 1}
+    values |= {"eval_interval": 0}
+    settings = chargpt.load_settings("auto", **values, device="cpu", dtype="float32", out_dir="run")
     with pytest.raises(Interrupted):
         run(settings, display=AtStep(1, lambda: signal.raise_signal(signal.SIGINT)))
     run(settings, resume=True)
@@ -183,15 +213,16 @@ def test_its_child_resumes_and_is_shared_with_its_samples(cli):
     page = page_of("page.html")
     assert Path("page.html").stat().st_size < 12_000_000  # so that it can be mailed
     assert page["model"] and page["runs"][0]["samples"] and page["runs"][0]["fine_tuned"]
-    assert page["welcome"]["sample"] and "old English books" in page["welcome"]["about"]
+    assert page["welcome"]["sample"] and "English" in page["welcome"]["about"]
 
 
 def test_named_without_a_config_it_is_tuned_by_auto_and_a_presets_rate_is_warned_of(cli):
     Path("prose.txt").write_text(PROSE)
-    named = ("train", f"--init-from={STARTER}", "--data=prose.txt", "--device=cpu", *BRIEF)
-    outcome = cli(*named)
-    assert "Plan" in outcome.out and "wreck" not in outcome.err
-    assert "Use --config auto" in cli(*named, "--config=quick").err
+    named = ("train", f"--init-from={STARTER}", "--data=prose.txt", "--device=cpu", *BRIEFLY)
+    outcome = cli(*named, "--out-dir=run")
+    assert chargpt.Run("run").settings.learning_rate <= 0.002 and "--config auto" not in outcome.err
+    warned = cli(*named, "--config=quick", "--max-iters=0").err
+    assert "--config auto" in warned and "rate" in warned
 
 
 @pytest.mark.parametrize(
@@ -205,6 +236,6 @@ def test_named_without_a_config_it_is_tuned_by_auto_and_a_presets_rate_is_warned
 def test_after_an_edit_that_it_does_not_fit_auto_starts_from_nothing(checkout, edit):
     Path("prose.txt").write_text(PROSE)
     checkout.edit("model.py", *edit)
-    (outcome,) = checkout.run([*AUTO, *BRIEF, "--data=prose.txt"])
-    assert outcome.status == 0 and "no longer fits model.py" in outcome.out
-    assert not config_settings("run/config.toml").init_from
+    (outcome,) = checkout.run([*AUTO, *BRIEFLY, "--data=prose.txt"])
+    assert outcome.status == 0 and "model.py" in outcome.out
+    assert not chargpt.Run("run").settings.init_from

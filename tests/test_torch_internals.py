@@ -43,7 +43,7 @@ def test_foreach_operations_do_to_each_tensor_what_the_plain_ones_do():
     assert max(map(defect, first, expected)) < 1e-5
 
 
-def test_a_module_keeps_its_parts_and_hooks_where_fast_looks():
+def test_a_module_keeps_its_parts_and_hooks_where_the_lean_twin_looks():
     norm = nn.BatchNorm1d(2)
     outer = nn.Sequential(norm)
     assert dict(outer._modules) == {"0": norm}

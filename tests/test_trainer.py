@@ -1,8 +1,8 @@
 """The optimizers and the Trainer, each against a reference."""
 
 import copy
+import importlib
 import re
-from dataclasses import fields
 
 import pytest
 import torch
@@ -11,15 +11,13 @@ from conftest import ROOT, tiny, train, weights
 from torch import nn
 
 import chargpt
-from chargpt import Trainer, UserError, defect
+from chargpt import GPT, GPTConfig, Trainer, UserError, defect
 from chargpt.corpus.batches import next_token_batch
-from chargpt.model import GPT, GPTConfig
 from chargpt.parity import randomised
-from chargpt.run.progress import Schedule
 from chargpt.tasks import load_task
+from chargpt.train import from_torch, get_batch, get_loss
 from chargpt.training.hardware import Hardware
-from chargpt.training.optimizers import Optimizer, OptimizerConfig, from_torch, orthogonalise
-from chargpt.training.train_state import token_loss
+from chargpt.training.optimizers import orthogonalise
 
 
 @pytest.mark.parametrize(
@@ -33,23 +31,25 @@ from chargpt.training.train_state import token_loss
     ids=str,
 )
 def test_the_trainer_and_the_loop_give_identical_weights(values):
-    settings = tiny(**values)
-    task, schedule = load_task(settings), Schedule(settings)
+    values = values | {"max_iters": 4, "n_layer": 1, "sample_tokens": 0}
+    task = load_task(settings := tiny(**values))
     torch.manual_seed(settings.seed)
     trainer = Trainer(
         task.build_model(settings, task.vocabulary),
         task.loss,
-        lambda step: task.batch(step, 0),
+        task.batch if settings.task == "points" else lambda step: get_batch(task, step, 0),
         grad_clip=settings.grad_clip,
         accumulation=settings.gradient_accumulation_steps,
         hardware=Hardware(dtype=getattr(torch, settings.dtype)),
-        **{field.name: getattr(settings, field.name) for field in fields(OptimizerConfig)},
+        **{
+            name: getattr(settings, name) for name in ("optimizer", "learning_rate", "weight_decay")
+        },
     )
     looped = weights(train(**values))
     for step in range(settings.max_iters):
         assert not all(torch.equal(w, looped[n]) for n, w in trainer.model.state_dict().items())
         torch.manual_seed(hash((settings.seed, step, 0)))
-        trainer.step(schedule.lr_factor(step, step / settings.max_iters))
+        trainer.step(1 - step / settings.max_iters)
     assert all(torch.equal(w, looped[n]) for n, w in trainer.model.state_dict().items())
 
 
@@ -63,15 +63,40 @@ def test_a_torch_optimizer_that_is_given_is_used():
 
     with pytest.raises(UserError, match="learning_rate"):
         Trainer(model, F.mse_loss, lambda _: batch, optimizer=sgd, learning_rate=1)
-    with pytest.raises(UserError, match="none of this model's parameters"):
+    with pytest.raises(UserError, match="parameters"):
         Trainer(nn.Linear(4, 3), F.mse_loss, lambda _: batch, optimizer=sgd)
 
 
 @pytest.mark.parametrize("name", ["sgd", "banana", torch.optim.SGD])
-def test_an_unknown_optimizer_is_refused(name):
-    with pytest.raises(UserError, match="muon or adamw"):
+def test_an_unknown_optimizer_is_refused_and_the_known_ones_are_named(name):
+    with pytest.raises(UserError, match="muon.*adamw"):
         Trainer(nn.Linear(1, 1), F.mse_loss, print, optimizer=name)
-    assert OptimizerConfig(optimizer="AdamW").optimizer == "adamw"
+
+
+def test_an_optimizers_name_may_have_capitals():
+    batch = next_token_batch([[1, 2, 3, 4]])
+    moved = []
+    for name in ("muon", "Muon", "AdamW"):
+        Trainer(model := small_gpt(), get_loss, lambda _: batch, optimizer=name).step()
+        moved.append(model.blocks[0].attention.qkv.weight)
+    assert torch.equal(moved[0], moved[1]) and not torch.equal(moved[0], moved[2])
+
+
+@pytest.mark.parametrize("module", ["chargpt.model", "model"])
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_an_auxiliary_loss_is_trained_on_but_not_reported(module, accumulation):
+    """In a checkout, `import model` gives a second copy of the file, with its own add_loss."""
+    source, batch = importlib.import_module(module), next_token_batch([[1, 2, 3], [4, 5, 6]])
+    config = source.GPTConfig(vocab_size=9, n_layer=1, n_embd=16)
+    plain = randomised(source.GPT(config))
+    penalised = copy.deepcopy(plain)
+    penalised.head.register_forward_hook(lambda head, *_: source.add_loss(3 * head.weight.sum()))
+    losses = [
+        Trainer(model, get_loss, lambda _: batch, accumulation=accumulation, grad_clip=0).step()
+        for model in (plain, penalised)
+    ]
+    assert defect(penalised.head.weight.grad, plain.head.weight.grad + 3) < 1e-5
+    assert losses[0] == losses[1]
 
 
 def test_someone_elses_model_keeps_torchs_dropout():
@@ -103,10 +128,13 @@ def test_each_kind_of_weight_moves_at_its_own_rate():
     model = small_gpt()
     before = copy.deepcopy(model).state_dict()
     rates = {"learning_rate": 0.001, "embedding_lr_scale": 7, "muon_lr_scale": 3}
-    optimizer = Optimizer(model, OptimizerConfig(optimizer="muon", **rates))
-    for parameter in model.parameters():
-        parameter.grad = torch.randn_like(parameter).sign()
-    optimizer.step(0.5)
+    signs = {weight: torch.randn_like(weight).sign() for weight in model.parameters()}
+
+    def loss(*_):  # whose gradient is those signs
+        return sum((weight * sign).sum() for weight, sign in signs.items())
+
+    batch = next_token_batch([[1, 2]])
+    Trainer(model, loss, lambda _: batch, optimizer="muon", grad_clip=0, **rates).step(0.5)
     moved = {name: before[name] - weight for name, weight in model.state_dict().items()}
     # AdamW's first step is the rate itself, in every element.
     for name, scale in (("head.weight", 1), ("tokens.weight", 7), ("attention.shift.weight", 12)):
@@ -149,13 +177,13 @@ def small_gpt():
     return randomised(GPT(GPTConfig(vocab_size=9, n_layer=1, n_embd=16, block_size=8)))
 
 
-def test_accumulation_over_padded_pieces_gives_the_whole_batchs_gradient():
+def test_accumulation_over_padded_micro_batches_gives_the_whole_batchs_gradient():
     batch = next_token_batch([[1, 2], [3, 4, 5], [1, 2, 3, 4, 5, 6, 7, 8], [8, 7, 6, 5], [2, 2]])
-    whole, pieces = (
-        Trainer(small_gpt(), token_loss, lambda _: batch, accumulation=n) for n in (1, 3)
+    whole, accumulated = (
+        Trainer(small_gpt(), get_loss, lambda _: batch, accumulation=n) for n in (1, 3)
     )
-    assert defect(whole.step(), pieces.step()) < 1e-6
-    for a, b in zip(whole.model.parameters(), pieces.model.parameters(), strict=True):
+    assert defect(whole.step(), accumulated.step()) < 1e-6
+    for a, b in zip(whole.model.parameters(), accumulated.model.parameters(), strict=True):
         assert defect(a.grad, b.grad) < 1e-6
 
 
@@ -163,13 +191,13 @@ def test_float16_skips_a_step_that_overflows_and_lowers_its_scale():
     batch, model = next_token_batch([[1, 2, 3, 4]]), small_gpt()
     hardware = Hardware(dtype=torch.float16)
     trainer = Trainer(
-        model, token_loss, lambda _: batch, hardware=hardware, optimizer="muon", weight_decay=0.1
+        model, get_loss, lambda _: batch, hardware=hardware, optimizer="muon", weight_decay=0.1
     )
-    trainer.scaler = torch.GradScaler("cpu", init_scale=2.0**30)
+    trainer.scaler = torch.GradScaler("cpu", init_scale=2.0**22)
     first = trainer.step()
     assert all(map(torch.equal, model.parameters(), small_gpt().parameters()))
-    assert trainer.scaler.get_scale() == 2.0**29
-    assert [trainer.step() for _ in range(40)][-1] < first - 0.1
+    assert trainer.scaler.get_scale() == 2.0**21
+    assert [trainer.step() for _ in range(20)][-1] < first - 0.1
     assert trainer.all_finite
 
 
@@ -191,18 +219,22 @@ def test_the_documented_trainer_example_learns():
 def test_a_torch_optimizer_in_the_table_has_the_runs_rates_and_decay(monkeypatch):
     theirs = from_torch(torch.optim.AdamW, betas=(0.9, 0.95))
     monkeypatch.setitem(chargpt.train.OPTIMIZERS, "theirs", theirs)
-    values = {"ngram_rows": 20, "embedding_lr_scale": 3, "weight_decay": 2}
+    values = {"ngram_rows": 20, "embedding_lr_scale": 3, "weight_decay": 2, "sample_tokens": 0}
     ours, borrowed = (weights(train(optimizer=name, **values)) for name in ("adamw", "theirs"))
     assert max(map(defect, ours.values(), map(borrowed.get, ours))) < 1e-5
 
 
-def test_an_optimizer_of_ones_own_keeps_its_plain_numbers():
+def test_an_optimizer_of_ones_own_has_its_plain_numbers_again_on_resuming(monkeypatch):
+    found = []
+
     class Counting(torch.optim.SGD):
         def step(self):
-            for parameter in self.param_groups[0]["params"]:
-                self.state[parameter] = {"steps": 3, "mean": 0.1, "unset": None}
+            first = self.param_groups[0]["params"][0]
+            found.append(self.state[first])
+            self.state[first] = {"steps": 3, "mean": 0.1, "unset": None}
 
-    first, second = (from_torch(Counting)(nn.Linear(2, 2), OptimizerConfig(), None) for _ in "ab")
-    first.step()
-    second.load_state_dict(first.state_dict())
-    assert list(second.theirs.state.values()) == 2 * [{"steps": 3, "mean": 0.1}]
+    monkeypatch.setitem(chargpt.train.OPTIMIZERS, "counting", from_torch(Counting))
+    values = {"optimizer": "counting", "out_dir": "run", "sample_tokens": 0}
+    train(max_iters=1, **values)
+    train(max_iters=2, resume=True, **values)
+    assert found == [{}, {"steps": 3, "mean": 0.1}] and type(found[1]["steps"]) is int

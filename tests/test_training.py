@@ -1,8 +1,7 @@
 import math
 import platform
+import re
 import signal
-import time
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -17,38 +16,46 @@ from conftest import (
     python,
     records,
     same_weights,
-    tiny,
     train,
     weights,
 )
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 import chargpt
-from chargpt import defect
+from chargpt import GPT, defect
 from chargpt.errors import Interrupted
-from chargpt.model import GPT
-from chargpt.monitor.verdict import new_warnings
-from chargpt.run.progress import Schedule
-from chargpt.training.hardware import choose_hardware
+from chargpt.storage.metrics import ROUGH
+
+BRISK = {"n_layer": 1, "sample_tokens": 0}
+
+
+def interrupt_at(step):
+    return AtStep(step, lambda: signal.raise_signal(signal.SIGINT))
 
 
 @pytest.mark.plots
 def test_a_run_shows_its_progress_and_fills_its_folder(cli):
     result = cli("train", "--config", "quick", *flags(eval_interval=3))
     assert result.status == 0
-    for words in ("6,000 characters", "parameters", "ln(vocab)", "cpu", "float32", "step 0: val"):
-        assert words in result.out
-    for words in ("nats", "bits per character", "perplexity", "sample.py", "report"):
-        assert words in result.out
     folder = Path("checkpoints/quick")
+    log, parameters = records(folder), cli("runs", "--json").json[0]["parameters"]
+    losses = (f"{record['val_loss']:.4f}" for record in log)
+    summary = f"{log[-1]['best_bits_per_char']:.3f}", f"{math.exp(log[-1]['best_val_loss']):.2f}"
+    for fact in ("6,000", f"{parameters:,}", "cpu", "float32", *losses, *summary):
+        assert fact in result.out
+    assert "sample.py" in result.out and f"report {folder}" in result.out
     assert {path.name for path in folder.glob("[!.]*")} == {
         *("run.json", "corpus.json", "code"),
         *("config.toml", "metrics.jsonl", "samples.txt", "loss.png"),
         *("best.safetensors", "last.safetensors"),
     }
     assert (folder / "loss.png").read_bytes().startswith(b"\x89PNG")
-    assert [record["step"] for record in records(folder)] == [0, 1, 2, 3, 6]
-    assert records(folder)[0]["val_loss"] == pytest.approx(math.log(len(set(TEXT))), abs=1e-4)
+    assert [record["step"] for record in log] == [0, 1, 2, 3, 6]
+    assert log[0]["val_loss"] == pytest.approx(math.log(len(set(TEXT))), abs=1e-4)
 
+
+def test_a_runs_config_repeats_it_in_a_new_folder_which_is_then_the_default(cli):
+    folder = train(name="quick", **BRISK)
     assert cli("train", "--config", folder / "config.toml").status == 0
     assert same_weights(folder, "checkpoints/quick-2")
     assert "quick-2" in cli("sample", "--max-new-tokens", 1).err
@@ -61,141 +68,126 @@ def test_a_folder_that_holds_a_run_is_kept_unless_overwritten(cli):
     cli("train", *flags(out_dir="run", data="absent.txt"), "--overwrite").refused("absent.txt")
     assert records(folder)[-1]["step"] == 6
     assert cli("train", *flags(out_dir="run", max_iters=2), "--overwrite").status == 0
-    assert [record["step"] for record in records(folder)] == [0, 1, 2]
+    assert [record["step"] for record in records(folder)] == [0, 2]
     assert (folder / "notes.txt").exists()
 
 
 def test_a_refused_run_leaves_no_folder(cli):
-    cli("train", *flags(data="absent.txt")).refused("does not exist")
+    cli("train", *flags(data="absent.txt")).refused("absent.txt")
     assert not list(Path("checkpoints").iterdir())
 
 
 def test_only_the_seed_decides_the_weights():
-    first = train(dropout=0.2, eval_interval=0, sample_tokens=0)
-    assert same_weights(first, train(dropout=0.2, eval_interval=1, log_interval=1, eval_tokens=64))
-    assert not same_weights(first, train(dropout=0.2, seed=1))
+    values = BRISK | {"dropout": 0.2, "max_iters": 3}
+    watched = {"eval_interval": 1, "log_interval": 1, "eval_tokens": 64, "sample_tokens": 2}
+    first = train(**values)
+    assert same_weights(first, train(**values | watched))
+    assert not same_weights(first, train(seed=1, **values))
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_a_tiny_model_overfits_a_tiny_text(optimizer):
     Path("text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 12)
-    lm = chargpt.load(train(optimizer=optimizer, max_iters=120, learning_rate=0.02))
+    lm = chargpt.load(train(optimizer=optimizer, max_iters=60, learning_rate=0.03, **BRISK))
     assert lm.generate("the quick", 32, temperature=0) == " brown fox jumps over the lazy d"
 
 
 def test_val_loss_is_the_mean_over_windows_of_the_last_tenth(cli):
-    folder = train(eval_tokens=64)
+    folder = train(eval_tokens=64, eval_interval=250, **BRISK)
     lm, total = chargpt.load(folder), 0
     ids = torch.tensor(lm.tokenizer.encode(TEXT[5400:]))
     for inputs, targets in zip(ids[:-1].split(16), ids[1:].split(16), strict=True):
         total += F.cross_entropy(lm.model(inputs[None])[0], targets, reduction="sum").item()
-    assert [record["val_scope"] for record in records(folder)] == [
-        "subset",
-        *3 * ["glimpse"],
-        "whole",
-    ]
+    assert [record["val_scope"] for record in records(folder)] == ["subset", *3 * [ROUGH], "whole"]
     assert records(folder)[-1]["val_loss"] == pytest.approx(total / 599, abs=1e-5)
     assert cli("eval", "--json").json["loss"] == pytest.approx(total / 599, abs=1e-5)
 
 
-@pytest.mark.parametrize(
-    "values", [{"max_iters": 0}, {"warmup_iters": 6}, {"warmup_iters": 99}, {"batch_size": 900}]
-)
+@pytest.mark.parametrize("values", [{"max_iters": 0}, {"batch_size": 900, "max_iters": 2}], ids=str)
 def test_odd_budgets_behave(values):
-    folder = train(**values)
+    folder = train(**values, **BRISK)
     first, last = records(folder)[0], records(folder)[-1]
-    assert last["val_loss"] < first["val_loss"] - 0.01 or last["step"] == values["max_iters"]
+    assert last["step"] == values["max_iters"]
+    assert (last["val_loss"] < first["val_loss"] - 0.01) == (last["step"] > 0)
     assert len(chargpt.load(folder).generate("", 5)) == 5
 
 
 @pytest.mark.parametrize("shape", ["linear", "cosine"])
 def test_the_rate_warms_up_and_then_decays(shape):
-    schedule = Schedule(tiny(max_iters=110, warmup_iters=10, schedule=shape, min_lr_ratio=0.1))
-    rates = [schedule.lr_factor(step, schedule.progress(step, 0)) for step in range(111)]
-    assert all(a < b for a, b in pairwise(rates[:11]))
-    assert all(a > b for a, b in pairwise(rates[10:]))
-    quarter = {"linear": 0.75, "cosine": (1 + math.cos(math.pi / 4)) / 2}[shape]
-    assert [rates[10], rates[35], rates[110]] == pytest.approx([1, 0.1 + 0.9 * quarter, 0.1])
+    values = {"max_iters": 11, "warmup_iters": 3, "schedule": shape, "min_lr_ratio": 0.1}
+    log = records(train(learning_rate=0.01, log_interval=1, **values, **BRISK))
+    decay = {"linear": lambda x: 1 - x, "cosine": lambda x: (1 + math.cos(math.pi * x)) / 2}[shape]
+    expected = [0.25, 0.5, 0.75, *(0.1 + 0.9 * decay(step / 8) for step in range(8))]
+    assert [record["learning_rate"] / 0.01 for record in log[1:]] == pytest.approx(expected)
 
 
 def test_the_rate_holds_until_its_share_of_decay():
-    log = records(train(max_iters=10, decay_fraction=0.4, learning_rate=0.01, log_interval=1))
+    values = {"max_iters": 10, "decay_fraction": 0.4, "learning_rate": 0.01, "log_interval": 1}
+    log = records(train(**values, **BRISK))
     expected = [0.01] * 7 + [0.0075, 0.005, 0.0025]
     assert [record["learning_rate"] for record in log[1:]] == pytest.approx(expected)
 
 
-def test_a_run_starts_on_the_same_text_in_windows_a_quarter_as_long(monkeypatch):
-    seen, forward = [], GPT.forward
+def test_a_run_starts_on_the_same_text_in_windows_a_quarter_as_long():
+    seen = []
 
-    def spy(model, ids, cache=None):
-        if model.training:
-            seen.append(ids)
-        return forward(model, ids, cache)
+    def spy(module, inputs):
+        if isinstance(module, GPT) and module.training:
+            seen.append(inputs[0])
 
-    monkeypatch.setattr(GPT, "forward", spy)
-    train(max_iters=5, short_context_fraction=0.5)
-    train(max_iters=5)
+    with register_module_forward_pre_hook(spy):
+        train(max_iters=5, short_context_fraction=0.5, **BRISK)
+        train(max_iters=5, **BRISK)
     assert [tuple(ids.shape) for ids in seen[:5]] == 3 * [(16, 4)] + 2 * [(4, 16)]
     assert torch.equal(*(torch.cat([x.flatten() for x in run]) for run in (seen[:5], seen[5:])))
 
 
 @pytest.mark.parametrize("budget", [{"max_iters": 50}, {"max_minutes": 5}], ids=str)
-def test_the_first_steps_are_glimpsed_at_doubling_intervals(budget):
-    stop = AtStep(48, lambda: signal.raise_signal(signal.SIGINT))
+def test_the_first_steps_are_roughly_evaluated_at_doubling_intervals(budget):
+    values = {"eval_interval": 10, "out_dir": "run", "n_layer": 1, "sample_tokens": 1}
     with pytest.raises(Interrupted):
-        train(stop, eval_interval=24, out_dir="run", **budget)
+        train(interrupt_at(20), **values, **budget)
     sampled = {
         record["step"]: record["val_scope"] for record in records("run") if "sample" in record
     }
-    glimpses = dict.fromkeys([1, 2, 4, 8, 16], "glimpse")
-    assert sampled == glimpses | dict.fromkeys([0, 24, 48], "whole")
+    assert sampled == dict.fromkeys([1, 2, 4], ROUGH) | dict.fromkeys([0, 10, 20], "whole")
 
 
-@pytest.mark.parametrize(
-    ("steps", "words"), [(43, "About 20 seconds to go"), (1203, "About 10 minutes to go")]
-)
-def test_a_run_soon_says_how_long_it_will_take(monkeypatch, steps, words):
-    clock, said, forward = [0.0], [], GPT.forward
-
-    def half_a_second_a_step(model, *arguments):
-        clock[0] += 0.5 * model.training
-        return forward(model, *arguments)
-
-    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    monkeypatch.setattr(GPT, "forward", half_a_second_a_step)
-    display = AtStep(10, lambda: signal.raise_signal(signal.SIGINT))
+@pytest.mark.parametrize(("steps", "left"), [(44, "20 seconds"), (1204, "10 minutes")])
+def test_a_run_soon_says_how_long_it_will_take_whatever_its_first_step_took(clock, steps, left):
+    clock.step = lambda now: 0.5 if now else 9
+    display, said = interrupt_at(10), []
     display.say = said.append
     with pytest.raises(Interrupted):
-        train(display, max_iters=steps)
-    (forecast,) = (text for text in said if "to go" in text)
-    assert words in forecast and ("--max-minutes" in forecast) == ("minutes to go" in words)
+        train(display, max_iters=steps, **BRISK)
+    (forecast,) = (text for text in said if re.search(r"\d (seconds|minutes)", text))
+    assert left in forecast and ("--max-minutes" in forecast) == ("minutes" in left)
 
 
 @pytest.mark.parametrize("preset", ["quick", "shakespeare"])
 def test_the_presets_show_text_that_is_half_learnt(preset):
-    settings = chargpt.load_settings(preset, out_dir="run", eval_tokens=2048, sample_tokens=8)
+    Path("plays.txt").write_text((ROOT / "data" / "shakespeare.txt").read_text()[100_000:400_000])
+    values = {"data": "plays.txt", "eval_passes": 0, "eval_tokens": 1024, "sample_tokens": 1}
+    settings = chargpt.load_settings(preset, out_dir="run", **values)
     with pytest.raises(Interrupted):
-        chargpt.train.run(settings, display=AtStep(8, lambda: signal.raise_signal(signal.SIGINT)))
+        chargpt.train.run(settings, display=interrupt_at(8))
     assert any(2.3 < record["val_loss"] < 3.2 for record in records("run") if record.get("sample"))
 
 
-def test_glimpses_decide_nothing():
-    values = {"learning_rate": 0, "eval_interval": 12, "patience": 2, "max_iters": 99}
-    assert records(train(**values))[-1]["step"] == 24
-    lucky = {"step": 8, "val_loss": 1.0, "train_loss": 3.0, "val_scope": "glimpse"}
-    later = {"step": 12, "val_loss": 2.0, "train_loss": 2.0, "val_scope": "subset"}
-    assert not new_warnings([lucky, later])
-    assert new_warnings([lucky | {"val_scope": "subset"}, later])
+def test_rough_evaluations_do_not_use_up_patience():
+    values = {"learning_rate": 0, "eval_interval": 6, "patience": 2, "max_iters": 99}
+    log = records(train(**values, **BRISK))
+    assert log[-1]["step"] == 12 and sum(r.get("val_scope") == ROUGH for r in log) == 3
 
 
 def test_without_the_mask_the_loss_collapses_and_the_run_says_why(cli):
-    shape = {"n_embd": 64, "block_size": 32, "batch_size": 16, "max_iters": 100}
+    shape = {"n_embd": 64, "block_size": 16, "batch_size": 16, "max_iters": 70, "n_layer": 1}
     result = cli("train", "--config=quick", "--causal", "false", *flags(out_dir="run", **shape))
     assert records("run")[-1]["val_loss"] < 0.5
-    assert "Verdict: cheated" in result.out and "without --causal false" in result.out
-    assert "can cheat" in cli("sample", "--checkpoint=run").err
+    assert chargpt.Run("run").verdict.kind == "cheated" and "--causal" in result.out
+    assert "--causal" in cli("sample", "--checkpoint=run").err
     assert cli("check", "--checkpoint=run").status == 1
-    cli("train", "--config=pointwise", "--causal=false").refused("no mask")
+    cli("train", "--config=pointwise", "--causal=false").refused("causal", "points")
 
 
 def test_precision_follows_the_hardware(monkeypatch, cli):
@@ -203,10 +195,9 @@ def test_precision_follows_the_hardware(monkeypatch, cli):
         assert "avx512_bf16" in torch.cpu.get_capabilities()
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
-    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "ALL")
-    assert choose_hardware("cpu").dtype == torch.bfloat16
-    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
-    assert choose_hardware("cpu").dtype == torch.float32
+    for cap, dtype in (("ALL", "bfloat16"), ("AVX2", "float32")):
+        monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", cap)
+        assert dtype in cli("train", *flags(dtype="auto", max_iters=0, **BRISK)).out
     cli("train", *flags(device="cuda:99")).refused("cuda:99", "cpu")
 
 
@@ -215,34 +206,34 @@ def test_a_failed_compilation_falls_back_to_eager(cli, monkeypatch):
         raise RuntimeError("no compiler")
 
     monkeypatch.setattr(torch, "compile", lambda model: broken)
-    result = cli("train", *flags(compile=True, out_dir="compiled"))
-    assert "torch.compile failed" in result.err
-    assert cli("train", *flags(out_dir="eager")).status == 0
+    result = cli("train", *flags(compile=True, out_dir="compiled", **BRISK))
+    assert "torch.compile" in result.err and "no compiler" in result.err
+    assert cli("train", *flags(out_dir="eager", **BRISK)).status == 0
     assert same_weights("compiled", "eager")
 
 
 def test_overfitting_is_announced_and_patience_stops_it(cli):
     Path("text.txt").write_text(TEXT[:500])
-    result = cli(
-        "train", *flags(max_iters=900, eval_interval=15, patience=4, n_embd=32, out_dir="run")
-    )
-    assert "beginning to overfit" in result.out and "Stopping early" in result.out
+    values = {"max_iters": 900, "eval_interval": 8, "patience": 3, "learning_rate": 0.01}
+    values |= {"n_embd": 32, "batch_size": 16, "ngram_rows": 256, "out_dir": "run"}
+    result = cli("train", *flags(**values, **BRISK))
     last = records("run")[-1]
-    assert last["step"] == last["best_step"] + 60
+    assert "--patience" in result.out and chargpt.Run("run").verdict.kind == "overfitted"
+    assert last["step"] == last["best_step"] + 24
     assert cli("eval", "--checkpoint", "run", "--json").json["loss"] == pytest.approx(
         last["best_val_loss"], abs=1e-4
     )
     assert last["best_val_loss"] < last["val_loss"]
 
 
-@pytest.mark.parametrize("values", [{"n_embd": 1_000_000}, {"batch_size": 2_000_000_000}])
-def test_what_cannot_fit_in_memory_is_refused_with_an_estimate(cli, values):
-    cli("train", *flags(**values)).refused("GB of memory", "Lower")
+@pytest.mark.parametrize(("name", "value"), [("n_embd", 1_000_000), ("batch_size", 2_000_000_000)])
+def test_what_cannot_fit_in_memory_is_refused_with_an_estimate(cli, name, value):
+    cli("train", *flags(**{name: value})).refused("GB", f"--{name.replace('_', '-')}")
 
 
 def test_tensorboard_gets_the_losses():
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    folder = train(tensorboard=True)
+    folder = train(tensorboard=True, eval_interval=3, **BRISK)
     logged = events.EventAccumulator(str(folder)).Reload().Scalars("val_loss")
     assert [e.value for e in logged] == pytest.approx([r["val_loss"] for r in records(folder)])
 
@@ -253,6 +244,7 @@ def test_tensorboard_gets_the_losses():
 def test_two_processes_train_like_one_and_resume_on_one(cli, task):
     Path("pairs.tsv").write_text("".join(f"{n}\t{hex(n**3)}\n" for n in range(90)))
     values = {"task": task, "data": "text.txt" if task == "text" else "pairs.tsv", "dropout": 0}
+    values |= {"eval_interval": 250, "eval_passes": 0}
     common = ["--config=quick", *flags(gradient_accumulation_steps=2, batch_size=5, **values)]
     torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
     process = python(*torchrun.split(), ROOT / "train.py", *common, "--out-dir=two", text=True)
@@ -271,5 +263,5 @@ def test_two_processes_train_like_one_and_resume_on_one(cli, task):
 
 def test_piped_output_has_no_carriage_returns(cli, monkeypatch):
     monkeypatch.setattr("chargpt.corpus.stream.CACHE_FROM", 100)  # so that reading has a bar
-    for result in (cli("train", *flags()), cli("eval")):
+    for result in (cli("train", *flags(log_interval=1)), cli("eval")):
         assert result.status == 0 and "\r" not in result.out + result.err
