@@ -19,6 +19,7 @@ from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.folders import locked
 
 BRISK = {"n_layer": 1, "sample_tokens": 0}
+WORDS = BRISK | {"separator": " "}  # a list, whose page takes less drawing than a text's
 SMALL = TINY | BRISK | {"data": "text.txt"}
 
 
@@ -101,7 +102,7 @@ def test_a_notebooks_plotting_backend_does_not_matter_to_a_command():
 @pytest.mark.plots
 def test_a_plot_that_fails_fails_no_run(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    result = cli("compare", "--vary=dropout=0,0.1", "--seeds=1", *flags(max_iters=1))
+    result = cli("compare", "--vary=dropout=0,0.1", "--seeds=1", *flags(max_iters=1, **WORDS))
     assert result.status == 0
     assert "loss curve" in result.err and "curves.png" in result.err
 
@@ -135,7 +136,7 @@ def test_runs_are_listed_with_how_they_stand(cli, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         train(AtStep(2, lambda: 1 / 0), name="crashed", log_interval=1, **BRISK)
     cli("train", *flags(name="wild", learning_rate=1e20, **BRISK))
-    cli("compare", "--vary=dropout=0", "--seeds=1", "--out-dir=checkpoints/study", *flags(**BRISK))
+    cli("compare", "--vary=dropout=0", "--seeds=1", "--out-dir=checkpoints/study", *flags(**WORDS))
     shutil.copytree(ROOT / "tests/fixtures/format-1", "checkpoints/old")
     Path("checkpoints/crashed/best.safetensors").write_text("damaged")
 
@@ -188,7 +189,8 @@ def test_a_real_kernel_redraws_the_cell_and_survives_its_stop_button():
             manager.interrupt_kernel()
 
     try:
-        code = f"import chargpt; chargpt.fit('quick', **{SMALL | {'max_iters': 10**6, 'eval_interval': 250}})"
+        endless = SMALL | {"max_iters": 10**6, "eval_interval": 250}
+        code = f"import chargpt; chargpt.fit('quick', **{endless})"
         reply = client.execute_interactive(code, output_hook=watch, timeout=120)
         assert reply["content"]["ename"] == "KeyboardInterrupt"
         assert client.execute_interactive("chargpt.Run('checkpoints/quick')", output_hook=watch)

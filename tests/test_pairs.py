@@ -161,9 +161,7 @@ def test_no_source_is_on_both_sides_and_batches_are_of_one_length(caplog):
     assert "1 of 601" in caplog.text and "--block-size" in caplog.text
     assert len(task.val_pairs) == 60
     assert not {source for source, _ in task.train_pairs} & {source for source, _ in task.val_pairs}
-    assert (
-        torch.cat([task.batch(step, 0)[0][2].flatten() for step in range(32)]).float().mean() > 0.95
-    )
+    assert torch.cat([task.batch(step)[0][2].flatten() for step in range(32)]).float().mean() > 0.95
 
 
 def test_held_out_dates_are_unseen_in_every_spelling():
@@ -182,7 +180,7 @@ def test_train_translate_and_evaluate(cli):
         "".join(f"{word},{' '.join(word[::-1].upper())}\n" for word in words)
     )
     values = {"data": "pairs.csv", "target_tokenizer": "whitespace", "n_embd": 32, "batch_size": 32}
-    assert cli("train", "--config=seq2seq", *flags(max_iters=100, n_layer=1, **values)).status == 0
+    assert cli("train", "--config=seq2seq", *flags(max_iters=150, n_layer=1, **values)).status == 0
     assert cli("sample", "--prompt=abc").out == "C B A\n"
     Path("sources").write_text("abd\n\ncce\n")
     assert cli("sample", "--prompt-file=sources", "--beam-size=3").out == "D B A\n\nE C C\n"

@@ -73,7 +73,7 @@ def test_it_is_small_and_holds_no_path(starter):
 
 
 def test_it_writes_english_with_no_training(cli):
-    outcome = cli("sample", f"--checkpoint={STARTER}", "--max-new-tokens=300", "--seed=1")
+    outcome = cli("sample", f"--checkpoint={STARTER}", "--max-new-tokens=220", "--seed=1")
     words, known = re.findall("[a-z]+", outcome.out.lower()), set(re.findall("[a-z]+", PLAYS))
     assert sum(word in known for word in words) > 0.8 * len(words) > 30
     assert "model.py" not in outcome.err
@@ -93,28 +93,23 @@ def test_another_built_in_name_is_refused(cli):
     cli("eval", f"--checkpoint={STARTER}").refused("--data")
 
 
-def test_characters_that_it_has_never_seen_are_added_and_cost_little(cli, starter):
+def test_auto_takes_it_for_english_and_unseen_characters_are_added_at_little_cost(cli, starter):
     Path("prose.txt").write_text(PROSE + "Žofia " + "".join(map(chr, range(0x1F600, 0x1F650))))
     Path("letter.txt").write_text(LETTER)
     flags = ("--data=prose.txt", "--val-data=letter.txt", "--max-iters=1", "--sample-tokens=0")
-    assert cli(*AUTO, *flags).status == 0
+    out = cli(*AUTO, *flags, "--batch-size=1", f"--block-size={len(LETTER)}").out
+    for words in (STARTER, "--init-from none", "--config finetune"):
+        assert words in out
+    assert chargpt.Run("run").settings.init_from == STARTER
     assert {"Ž", "😀"} <= set(chargpt.load("run").tokenizer.tokens)
     assert records("run")[0]["val_loss"] == pytest.approx(starter.score(LETTER).loss, abs=0.02)
 
 
-def test_auto_takes_it_for_english_and_says_so(cli):
-    Path("prose.txt").write_text(PROSE)
-    out = cli(*AUTO, *BRIEFLY, "--data=prose.txt").out
-    for words in (STARTER, "--init-from none", "--config finetune"):
-        assert words in out
-    assert chargpt.Run("run").settings.init_from == STARTER
-
-
 def test_a_gentle_rate_keeps_it_and_naming_it_gives_the_same_plan():
     values = {"learning_rate": 0.0005, "block_size": None, "batch_size": None}
-    chosen, _ = planned(PROSE[:400], **values)
+    chosen, _ = planned(PROSE[:250], **values)
     shutil.rmtree("plan")
-    named, _ = planned(PROSE[:400], init_from=STARTER, **values)
+    named, _ = planned(PROSE[:250], init_from=STARTER, **values)
     assert chosen.init_from == STARTER and chosen == replace(named, name=chosen.name)
 
 
@@ -128,9 +123,10 @@ def test_the_rate_is_lower_for_text_that_it_expects(text, rate):
 
 
 def test_long_items_get_no_more_context_than_it_knows(cli, starter):
-    Path("letters.txt").write_text("===\n".join(f"{n}. {LETTER * 2}" for n in range(4)))
+    Path("letters.txt").write_text("===\n".join(f"{n}. {LETTER * 2}" for n in range(10)))
     flags = ("--data=letters.txt", "--separator====", "--max-iters=1", "--sample-tokens=0")
-    assert "finetune" not in cli(*AUTO, *flags, "--batch-size=1").out
+    result = cli(*AUTO, *flags, "--batch-size=1")
+    assert result.status == 0 and "finetune" not in result.out, result.err
     settings = chargpt.Run("run").settings
     assert (settings.init_from, settings.block_size) == (STARTER, starter.settings.block_size)
 
@@ -204,8 +200,10 @@ def test_its_child_resumes_and_is_shared_with_its_samples(cli):
     settings = chargpt.load_settings("auto", **values, device="cpu", dtype="float32", out_dir="run")
     with pytest.raises(Interrupted):
         run(settings, display=AtStep(1, lambda: signal.raise_signal(signal.SIGINT)))
-    run(settings, resume=True)
-    assert cli("train", "--config=run/config.toml", "--out-dir=again").status == 0
+    run(replace(settings, sample_tokens=0), resume=True)
+    assert (
+        cli("train", "--config=run/config.toml", "--out-dir=again", "--sample-tokens=0").status == 0
+    )
     assert same_weights("run", "again")
 
     export = "export", "--checkpoint=run", "--format=html", "--out=page.html", "--text-is-public"

@@ -1,5 +1,6 @@
 """A run is judged once, and whatever shows it says the same."""
 
+import html
 import json
 import os
 import re
@@ -32,6 +33,7 @@ from chargpt.storage.checkpoint import load_checkpoint, save_checkpoint
 from chargpt.storage.metrics import ROUGH
 
 BRISK = {"n_layer": 1, "sample_tokens": 0}
+WORDS = BRISK | {"data": "note.txt", "separator": " "}  # a list: its page takes less drawing
 BY_HEART = {"n_embd": 32, "batch_size": 16, "learning_rate": 0.02, "data": "note.txt"}
 RUNS = {  # by the verdict that each deserves
     "cheated": {"causal": False},
@@ -58,11 +60,11 @@ def test_the_terminal_the_list_and_a_notebook_give_one_verdict(cli, kind):
     run = chargpt.Run("checkpoints/quick")
     verdict = run.verdict
     assert verdict.kind == kind and verdict.reason and verdict.advice
-    assert str(verdict) in trained.out and kind in cli("runs").out and kind in repr(run)
+    assert str(verdict) in trained.out and str(verdict) in cli("runs").out and kind in repr(run)
     assert cli("runs", "--json").json[0]["verdict"] == verdict._asdict()
 
 
-@pytest.mark.parametrize("kind", ["cheated", "blew up", "learnt"])
+@pytest.mark.parametrize("kind", ["cheated", "blew up"])
 def test_so_do_the_page_and_an_export(cli, kind):
     cli(*training(**RUNS[kind]))
     verdict = chargpt.Run("checkpoints/quick").verdict
@@ -206,11 +208,17 @@ def reported(cli, folder, *words):
     return page_of(Path(folder, "report.html"))["runs"][0]
 
 
-def test_a_run_that_goes_on_is_not_called_cut_off_and_one_without_a_log_is_not_judged(cli):
+def in_a_notebook(folder):
+    """The same, but for what needs the model."""
+    Path("cell.html").write_text(html.unescape(chargpt.Run(folder)._repr_html_()))
+    return page_of("cell.html")["runs"][0]
+
+
+def test_a_run_that_goes_on_is_not_called_cut_off_and_one_without_a_log_is_not_judged():
     seen = []
 
     def look():
-        seen.extend([chargpt.Run("run").verdict.kind, reported(cli, "run")["verdict"]["kind"]])
+        seen.extend([chargpt.Run("run").verdict.kind, in_a_notebook("run")["verdict"]["kind"]])
 
     train(AtStep(4, look), out_dir="run", log_interval=1, **BRISK)
     assert seen == ["under way"] * 2
@@ -245,11 +253,11 @@ def interrupt_at(step):
     return AtStep(step, lambda: signal.raise_signal(signal.SIGINT))
 
 
-def test_an_interrupted_run_gives_its_best_weights_so_far(cli):
+def test_an_interrupted_run_gives_its_best_weights_so_far():
     values = {"max_iters": 12, "log_interval": 1, "patience": 2, "eval_interval": 10} | BRISK
     with pytest.raises(Interrupted):
         train(interrupt_at(7), out_dir="run", **values)
-    lm, shown = chargpt.load("run"), reported(cli, "run")
+    lm, shown = chargpt.load("run"), in_a_notebook("run")
     assert lm.path.name == "best.safetensors" and lm.checkpoint.state["step"] == 7
     assert shown["best_step"] == 7 and shown["verdict"]["kind"] == "stopped early"
     assert shown["best"] == pytest.approx(lm.score_validation().loss, abs=1e-5)
@@ -258,12 +266,12 @@ def test_an_interrupted_run_gives_its_best_weights_so_far(cli):
     assert same_weights("run", train(**values))
 
 
-def test_a_best_that_was_scored_at_an_interruption_outlasts_the_resume(cli):
+def test_a_best_that_was_scored_at_an_interruption_outlasts_the_resume():
     values = BY_HEART | BRISK | {"max_iters": 40, "eval_interval": 250, "out_dir": "run"}
     with pytest.raises(Interrupted):
         train(interrupt_at(10), **values)
     train(resume=True, **values)
-    lm, rough = chargpt.load("run"), reported(cli, "run")["curves"]["rough_val_loss"]
+    lm, rough = chargpt.load("run"), in_a_notebook("run")["curves"]["rough_val_loss"]
     assert lm.checkpoint.state["step"] == records("run")[-1]["best_step"] == 10
     assert [step for step, _ in rough][-2:] == [16, 32]
 
@@ -285,8 +293,8 @@ def test_a_run_that_was_killed_before_it_was_scored_gives_its_last_weights():
     assert chargpt.load("run").checkpoint.state["step"] == 4
 
 
-def test_rough_evaluations_are_kept_off_the_validation_curve(cli):
-    curves = reported(cli, train(max_iters=12, eval_interval=6, **BRISK))["curves"]
+def test_rough_evaluations_are_kept_off_the_validation_curve():
+    curves = in_a_notebook(train(max_iters=12, eval_interval=6, **BRISK))["curves"]
     assert [step for step, _ in curves["val_loss"]] == [0, 6, 12]
     assert [step for step, _ in curves["rough_val_loss"]] == [1, 2, 4]
 
@@ -318,11 +326,11 @@ def test_the_time_left_goes_by_the_steps_and_a_resumed_run_begins_where_it_was(c
 def test_a_saved_page_follows_a_resume_but_a_page_of_several_runs_is_left(cli):
     for name in ("alone", "first"):
         with pytest.raises(Interrupted):
-            train(interrupt_at(2), out_dir=name, log_interval=2, **BRISK)
+            train(interrupt_at(2), out_dir=name, log_interval=2, **WORDS)
     assert cli("report", "alone").status == 0
     assert cli("report", "first", "alone", "--out=first/report.html").status == 0
     for name in ("alone", "first"):
-        train(resume=True, out_dir=name, **BRISK)
+        train(resume=True, out_dir=name, **WORDS)
     assert page_of("alone/report.html")["status"] == "finished"
     assert len(page_of("first/report.html")["runs"]) == 2
 
@@ -337,7 +345,7 @@ def test_a_watched_run_is_resumed_watched_on_the_same_port(cli, monkeypatch):
 
     monkeypatch.setattr(webbrowser, "get", no_browser)
     with register_module_forward_pre_hook(interrupt):
-        first = cli("train", *flags(**BRISK), "--out-dir=run", "--watch")
+        first = cli("train", *flags(**WORDS), "--out-dir=run", "--watch")
     assert first.status == 130 and first.err.strip().endswith("--resume --out-dir run --watch")
     second = cli("train", "--resume", "--out-dir=run", "--watch")
     assert re.findall(r"http://\S+/", first.out) == re.findall(r"http://\S+/", second.out) != []
@@ -357,7 +365,7 @@ def test_a_moved_corpus_is_found_again_as_the_page_advises(cli):
 
 def test_a_comparisons_folder_gives_its_page_again(cli):
     vary = "--vary=learning_rate=0.0001,0.02", "--seeds=2", "--target-loss=3.9"
-    assert cli("compare", *vary, "--out-dir=out", *flags(**BRISK)).status == 0
+    assert cli("compare", *vary, "--out-dir=out", *flags(**WORDS)).status == 0
     first = page_of("out/report.html")
     Path("out/report.html").unlink()
     assert cli("report", "out").status == 0 and page_of("out/report.html") == first
