@@ -24,7 +24,7 @@ from chargpt.train import run
 PLAYS = (ROOT / "data" / "shakespeare.txt").read_text()[100_000:160_000]
 WORDS = sorted({word.lower() for word in PLAYS.split() if word.isalpha()})
 AUTO = ("train", "--config=auto", "--device=cpu", "--dtype=float32", "--out-dir=run")
-SMALL = ("--n-embd=8", "--n-layer=1", "--sample-tokens=0")
+SMALL = ("--n-embd=8", "--n-layer=1", "--ngram-rows=16", "--batch-size=2", "--sample-tokens=0")
 
 
 def plan():
@@ -115,6 +115,7 @@ def test_an_interrupted_run_resumes_with_the_time_that_it_had_left_and_its_confi
 ):
     Path("plays.txt").write_text(PLAYS)
     values = {"data": "plays.txt", "n_embd": 8, "n_layer": 1, "max_minutes": 0.5, "out_dir": "run"}
+    values |= {"ngram_rows": 16, "batch_size": 2}
     settings = chargpt.load_settings(
         "auto", **values, device="cpu", sample_tokens=0, warmup_iters=9
     )
@@ -253,11 +254,11 @@ def test_a_spread_run_scores_on_the_same_split_later():
 def test_on_a_small_text_the_best_point_is_not_missed(cli):
     Path("note.txt").write_text(TEXT[:700])
     values = {"data": "note.txt", "n_embd": 32, "batch_size": 16}
-    values |= {"eval_interval": 250, "max_iters": 80}
+    values |= {"eval_interval": 250, "max_iters": 150}
     common = ("train", "--config=shakespeare", *flags(**values, sample_tokens=0))
     outcome = cli(*common, "--out-dir=preset")
     assert chargpt.Run("preset").verdict.kind == "overfitted" and "--config auto" in outcome.err
-    cli(*common, "--out-dir=always", "--eval-interval=1")
+    cli(*common, "--out-dir=always", "--eval-interval=1", "--patience=25")
     cli(*common, "--out-dir=seldom", "--eval-passes=0")
     preset, always, seldom = (
         records(f)[-1]["best_val_loss"] for f in ("preset", "always", "seldom")

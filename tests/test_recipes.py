@@ -1,4 +1,4 @@
-"""The commands of docs/recipes.md run as written, but for a few steps in place of a minute."""
+"""The commands of docs/recipes.md run as written, but for few steps and little validation."""
 
 import re
 import runpy
@@ -8,6 +8,7 @@ import pytest
 from conftest import ROOT
 
 SECTIONS = (ROOT / "docs/recipes.md").read_text("utf-8").split("\n## ")
+BRIEFLY = "--max-iters 2 --batch-size 2"
 COMMANDS = {
     text.split("\n")[0]: "".join(re.findall(r"(?s)```sh\n(.*?)```", text)).splitlines()
     for text in SECTIONS[1:]
@@ -16,7 +17,10 @@ COMMANDS = {
 
 def words_of(line):
     line = re.sub(r"\$('.*?')", lambda quoted: quoted[1].replace(r"\n", "\n"), line)  # as bash does
-    _, program, *words = shlex.split(re.sub(r"--max-minutes \d+", "--max-iters 3", line))
+    _, program, *words = shlex.split(re.sub(r"--max-minutes \d+", BRIEFLY, line))
+    if program == "train.py":
+        words += ["--val-items=4", "--sample-tokens=0", "--eval-interval=0", "--eval-passes=0"]
+        words += [] if "--max-iters" in words else ["--max-iters=20"]  # enough to end its names
     return words[1:] if program == "-m" else [program.removesuffix(".py"), *words]
 
 

@@ -227,7 +227,7 @@ def test_named_without_a_config_it_is_tuned_by_auto_and_a_presets_rate_is_warned
     "edit",
     [
         ("ROTARY_BASE **", "2 * ROTARY_BASE **"),
-        ("self.head = ", "self.x = nn.Linear(1, 1); self.head = "),
+        ("self.head = None", "self.head, self.x = None, nn.Linear(1, 1)"),
     ],
     ids=["outputs", "weights"],
 )
