@@ -1,4 +1,4 @@
-"""The commands of docs/recipes.md run as written, but for few steps and little validation."""
+"""The commands of docs/recipes.md run as written, but for few steps, and short samples."""
 
 import re
 import runpy
@@ -21,6 +21,8 @@ def words_of(line):
     if program == "train.py":
         words += ["--val-items=4", "--sample-tokens=0", "--eval-interval=0", "--eval-passes=0"]
         words += [] if "--max-iters" in words else ["--max-iters=20"]  # enough to end its names
+    if program == "sample.py":
+        words += ["--max-new-tokens=24"]
     return words[1:] if program == "-m" else [program.removesuffix(".py"), *words]
 
 
