@@ -30,6 +30,7 @@ TEXT = (ROOT / "data" / "shakespeare.txt").read_text()[100_000:106_000]
 TINY = {"n_layer": 2, "n_head": 2, "n_embd": 16, "block_size": 16, "batch_size": 4}
 TINY |= {"max_iters": 6, "eval_interval": 0, "sample_tokens": 8}
 TINY |= {"dtype": "float32", "device": "cpu"}
+BRISK = {"n_layer": 1, "sample_tokens": 0}  # for tests that need little of a model
 TEXTBOOK = {"norm": "layer", "position": "learned", "qk_norm": False, "token_shift": False}
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX's signals, names or links")
 
@@ -194,3 +195,7 @@ class AtStep(Display):
         if record["step"] == self.step:
             self.step = None  # an interrupted run logs its last step again, with a score
             self.action()
+
+
+def interrupt_at(step):
+    return AtStep(step, lambda: signal.raise_signal(signal.SIGINT))

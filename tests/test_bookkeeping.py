@@ -8,13 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import records, train
+from conftest import BRISK, records, train
 
 import chargpt
 from chargpt.corpus.batches import Epochs
 from chargpt.corpus.copies import CopyFinder
-
-BRISK = {"n_layer": 1, "sample_tokens": 0}
 
 
 @pytest.mark.parametrize(("wanted", "given"), [(9, 9), (10, 1), (500, 1)])

@@ -10,7 +10,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TINY, AtStep, flags, python, random_checkpoint, same_weights, train
+from conftest import (
+    BRISK,
+    ROOT,
+    TINY,
+    AtStep,
+    flags,
+    python,
+    random_checkpoint,
+    same_weights,
+    train,
+)
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 import chargpt
@@ -18,7 +28,6 @@ from chargpt.errors import Interrupted
 from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.folders import locked
 
-BRISK = {"n_layer": 1, "sample_tokens": 0}
 WORDS = BRISK | {"separator": " "}  # a list, whose page takes less drawing than a text's
 SMALL = TINY | BRISK | {"data": "text.txt"}
 
@@ -204,3 +213,12 @@ def test_a_real_kernel_redraws_the_cell_and_survives_its_stop_button():
     assert any("checkpoints" in each for each in drawings) and "checkpoints" not in drawings[-1]
     (result,) = (content["data"] for kind, content in shown if kind == "execute_result")
     assert "interrupted" in result["text/plain"] and "<iframe" in result["text/html"]
+
+
+def test_attention_that_is_no_weighted_sum_has_no_map():
+    random_checkpoint()
+    lm = chargpt.load("random.safetensors")
+    layer = lm.model.blocks[0].attention
+    layer.attend = lambda *inputs: type(layer).attend(layer, *inputs).tanh()
+    with pytest.raises(chargpt.UserError, match="attend"):
+        lm.attention("To be")

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import AtStep, posix_only, records, same_weights, tiny
-from test_records import SMALL, flags, train
+from conftest import BRISK, AtStep, posix_only, records, same_weights, tiny
+from test_records import flags, train
 
 import chargpt
 from chargpt.errors import Interrupted
@@ -36,7 +36,7 @@ def test_an_overwriting_that_is_stopped_keeps_both_and_can_go_on(cli):
     stop = AtStep(4, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(Interrupted):
         run(
-            tiny(out_dir="run", max_iters=12, log_interval=1, **SMALL), overwrite=True, display=stop
+            tiny(out_dir="run", max_iters=12, log_interval=1, **BRISK), overwrite=True, display=stop
         )
     assert files_of("run") == before
     assert cli("train", "--resume", "--out-dir=run").status == 0

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from conftest import ROOT, AtStep, flags, python, same_weights, train
+from conftest import BRISK, ROOT, AtStep, flags, python, same_weights, train
 from torch.overrides import TorchFunctionMode
 
 import chargpt
@@ -30,7 +30,6 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"
 PLAYS = (ROOT / "data" / "shakespeare.txt").read_text()[100_000:400_000]
 RECIPE = Recipe(OPTIMIZERS, get_batch, get_loss, train_step, evaluate)
 GPU = Hardware(torch.device("meta"))  # its tensors have no values, so reading one fails
-BRISK = {"n_layer": 1, "sample_tokens": 0}
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.folders import is_locked
 from chargpt.training.hardware import CPU, choose_device, trial_fault
 
-BRISK = {"n_layer": 1, "sample_tokens": 0, "max_iters": 1}
+ONE_STEP = {"n_layer": 1, "sample_tokens": 0, "max_iters": 1}
 SAMPLE = "sample", "--checkpoint=random.safetensors", "--max-new-tokens=0"
 
 
@@ -70,7 +70,7 @@ def test_printed_commands_are_quoted_for_cmd_and_powershell(on, word, quoted):
 
 
 def test_a_printed_command_works_from_any_folder(cli):
-    out = cli("train", *flags(out_dir="my run & more", **BRISK)).out
+    out = cli("train", *flags(out_dir="my run & more", **ONE_STEP)).out
     line = re.search("python( .* report .*)", out)[1]
     assert subprocess.run(f'"{sys.executable}"{line}', shell=True).returncode == 0
     assert Path("my run & more/report.html").exists()
@@ -109,7 +109,7 @@ def test_running_out_of_memory_on_windows_is_explained(cli, monkeypatch):
         raise RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 8 bytes.")
 
     monkeypatch.setattr(torch.autograd, "backward", exhausted)
-    result = cli("train", *flags(**BRISK))
+    result = cli("train", *flags(**ONE_STEP))
     assert result.status == 1 and "memory" in result.err and "batch" in result.err
 
 
@@ -136,7 +136,7 @@ def test_the_prompt_names_the_key_that_ends_it(cli, on, monkeypatch):
 
 
 def test_closing_a_windows_console_saves_before_its_handler_returns(on, monkeypatch):
-    train(**BRISK)  # for its imports
+    train(**ONE_STEP)  # for its imports
     handlers, saved_at = [], []
     kernel32 = SimpleNamespace(SetConsoleCtrlHandler=lambda f, add: handlers.append((f, add)))
     monkeypatch.setattr(ctypes, "WINFUNCTYPE", ctypes.CFUNCTYPE, raising=False)
@@ -149,7 +149,7 @@ def test_closing_a_windows_console_saves_before_its_handler_returns(on, monkeypa
 
     closing = threading.Thread(target=close)
     with pytest.raises(Interrupted):
-        train(AtStep(10, closing.start), out_dir="run", **BRISK | {"max_iters": 100_000})
+        train(AtStep(10, closing.start), out_dir="run", **ONE_STEP | {"max_iters": 100_000})
     closing.join()
     assert saved_at[0] >= 10
     assert [add for _, add in handlers] == [True, False]
@@ -464,3 +464,14 @@ def test_a_signal_to_quickstart_reaches_the_run():
     assert b"ready\n" in process.stdout
     process.terminate()
     assert process.wait(10) == 143
+
+
+def test_sampling_leaves_a_gpus_random_numbers_as_they_were(monkeypatch):
+    random_checkpoint()
+    lm, states = chargpt.load("random.safetensors"), ["the user's"]
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda: states[-1])
+    for name in ("set_rng_state", "manual_seed", "manual_seed_all"):
+        monkeypatch.setattr(torch.cuda, name, states.append)
+    lm.generate("a", 2)
+    assert len(states) > 1 and states[-1] == "the user's"

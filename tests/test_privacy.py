@@ -103,7 +103,7 @@ def test_a_short_secret_that_the_text_repeats_is_caught(cli, secrets):
     if secrets:
         result.refused(*(secret[-5:-1] for secret in secrets))
     else:
-        assert result.status == 0 and "rule out" in result.out
+        assert result.status == 0 and "Other prompts" in result.out
 
 
 def test_what_is_taken_for_a_secret():

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import conftest
 import pytest
-from conftest import TEXT, posix_only, tiny
+from conftest import BRISK, TEXT, posix_only, tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -23,8 +23,7 @@ from chargpt.corpus import textfile
 from chargpt.corpus.reading import normalise
 from chargpt.tasks import load_task, task_class
 
-SMALL = {"n_layer": 1, "sample_tokens": 0}  # for tests of files, which need little of a model
-train, flags = partial(conftest.train, **SMALL), partial(conftest.flags, **SMALL)
+train, flags = partial(conftest.train, **BRISK), partial(conftest.flags, **BRISK)
 
 POEMS = ["床前明月光，\n疑是地上霜。", 'She said "go", and went', "the third"]
 SONGS = "".join(f"Song {n}\nla la {n}\nthe end\n \n" for n in range(30))

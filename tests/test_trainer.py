@@ -15,9 +15,9 @@ from chargpt import GPT, GPTConfig, Trainer, UserError, defect
 from chargpt.corpus.batches import next_token_batch
 from chargpt.parity import randomised
 from chargpt.tasks import load_task
-from chargpt.train import from_torch, get_batch, get_loss
+from chargpt.train import get_batch, get_loss
 from chargpt.training.hardware import Hardware
-from chargpt.training.optimizers import orthogonalise
+from chargpt.training.optimizers import from_torch, orthogonalise
 
 
 @pytest.mark.parametrize(
@@ -238,3 +238,12 @@ def test_an_optimizer_of_ones_own_has_its_plain_numbers_again_on_resuming(monkey
     train(max_iters=1, **values)
     train(max_iters=2, resume=True, **values)
     assert found == [{}, {"steps": 3, "mean": 0.1}] and type(found[1]["steps"]) is int
+
+
+def test_weights_that_join_a_torch_optimizer_later_are_clipped_too():
+    model, batch = nn.Linear(4, 3), (torch.randn(8, 4), 1000 * torch.ones(8, 3))
+    sgd, before = torch.optim.SGD([model.weight], lr=1), model.bias.detach().clone()
+    trainer = Trainer(model, F.mse_loss, lambda _: batch, optimizer=sgd, grad_clip=1)
+    sgd.add_param_group({"params": [model.bias]})
+    trainer.step()
+    assert 0.1 < (model.bias - before).norm() <= 1

@@ -1,17 +1,17 @@
 import math
 import platform
 import re
-import signal
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from conftest import (
+    BRISK,
     ROOT,
     TEXT,
-    AtStep,
     flags,
+    interrupt_at,
     posix_only,
     python,
     records,
@@ -25,12 +25,6 @@ import chargpt
 from chargpt import GPT, defect
 from chargpt.errors import Interrupted
 from chargpt.storage.metrics import ROUGH
-
-BRISK = {"n_layer": 1, "sample_tokens": 0}
-
-
-def interrupt_at(step):
-    return AtStep(step, lambda: signal.raise_signal(signal.SIGINT))
 
 
 @pytest.mark.plots

@@ -13,10 +13,12 @@ import pytest
 import tomlkit
 import torch
 from conftest import (
+    BRISK,
     ROOT,
     TEXT,
     AtStep,
     flags,
+    interrupt_at,
     page_of,
     random_checkpoint,
     records,
@@ -32,7 +34,6 @@ from chargpt.monitor.verdict import Kind
 from chargpt.storage.checkpoint import load_checkpoint, save_checkpoint
 from chargpt.storage.metrics import ROUGH
 
-BRISK = {"n_layer": 1, "sample_tokens": 0}
 WORDS = BRISK | {"data": "note.txt", "separator": " "}  # a list: its page takes less drawing
 BY_HEART = {"n_embd": 32, "batch_size": 16, "learning_rate": 0.02, "data": "note.txt"}
 RUNS = {  # by the verdict that each deserves
@@ -247,10 +248,6 @@ def test_huge_weights_are_not_taken_for_an_edit(cli):
         "export", f"--checkpoint={path}", "--format=html", "--out=a.html", "--text-is-public"
     )
     assert "--learning-rate" in result.err and "model.py" not in result.err
-
-
-def interrupt_at(step):
-    return AtStep(step, lambda: signal.raise_signal(signal.SIGINT))
 
 
 def test_an_interrupted_run_gives_its_best_weights_so_far():
