@@ -1,30 +1,45 @@
 """A copy of the checkout to edit, and to run commands in as a reader would."""
 
 import json
+import multiprocessing
 import os
-import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from conftest import ROOT, Outcome, flags, python
 
-# Several commands in one process: importing torch takes longer than any of them.
+# Importing torch takes longer than a tiny run. A fork server does it once, and never sees chargpt.
+PROCESSES = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+multiprocessing.set_forkserver_preload(["torch", "pytest"])  # a child imports __main__ again
 RUNNER = """
-import contextlib, io, json, sys
+import contextlib, io, json, os, pathlib, sys
+os.environ.clear()
+os.environ.update(environment)
+sys.path.insert(0, environment["PYTHONPATH"])
 from chargpt.__main__ import dispatch
 from chargpt.cli import run_command
 from chargpt.run import recorder
-recorder.plot_losses = lambda *_: None
+recorder.plot_losses = lambda *_: None  # a plot takes longer than a tiny run
 outcomes = []
-for words in json.loads(sys.argv[1]):
+for words in commands:
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         status = exec(words) or 0 if isinstance(words, str) else run_command(dispatch, words)
     outcomes.append((status, out.getvalue(), err.getvalue()))
-print(json.dumps(outcomes))
+pathlib.Path(results).write_text(json.dumps(outcomes))
 """
+THREE_FILES = ("model.py", "sample.py", "train.py")
+TIMEOUT = 900
 LEARNS = {"max_iters": 30, "learning_rate": 0.01}
+CONVOLUTION = (  # an edit to model.py: a layer that reads earlier positions, unknown to the cache
+    "self.feed_forward = ",
+    "self.conv = nn.Conv1d(config.n_embd, config.n_embd, 3); "
+    "self.gain = nn.Parameter(torch.tensor(1.0)); self.feed_forward = ",
+    "self.feed_forward_norm(x)",
+    "self.feed_forward_norm(x + self.gain * self.conv(F.pad(x.mT, (2, 0))).mT)",
+)
 
 
 class Checkout:
@@ -32,8 +47,7 @@ class Checkout:
         self.folder = folder
         for name in ("chargpt", "configs"):
             shutil.copytree(ROOT / name, folder / name)
-        for name in ("model.py", "train.py", "sample.py"):
-            shutil.copy(ROOT / name, folder)
+        self.undo()
         (folder / "data").mkdir()
         shutil.copy(ROOT / "data" / "starter.safetensors", folder / "data")
         Path("empty.toml").touch()  # so that a command has the defaults that `train` has
@@ -47,30 +61,43 @@ class Checkout:
         # Python would miss an edit that keeps the file's size, within a second of the last.
         shutil.rmtree((self.folder / name).parent / "__pycache__", ignore_errors=True)
 
+    def undo(self):
+        """The edits to the three files."""
+        for name in THREE_FILES:
+            shutil.copy(ROOT / name, self.folder)
+        shutil.rmtree(self.folder / "__pycache__", ignore_errors=True)
+
     def commit(self):
         author = ["-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
         for words in (["init"], ["add", "*.py", "*.toml"], [*author, "commit", "-m", "So far"]):
             subprocess.run(["git", *words], cwd=self.folder, check=True, capture_output=True)
 
+    @property
+    def environment(self):
+        return os.environ | {"PYTHONPATH": str(self.folder)}
+
     def start(self, *words):
-        return python(*words, env=os.environ | {"PYTHONPATH": str(self.folder)}, text=True)
+        return python(*words, env=self.environment, text=True)
 
     def python(self, *words):
         process = self.start(*words)
-        out, err = process.communicate(timeout=900)
+        out, err = process.communicate(timeout=TIMEOUT)
         assert process.returncode == 0, err
         return out
 
     def run(self, *commands):
-        """Each is a list of a command's words, or a string of Python."""
-        outcomes = json.loads(self.python("-c", RUNNER, json.dumps(commands)))
-        return [Outcome(*outcome) for outcome in outcomes]
+        """In one new process. Each is a list of a command's words, or a string of Python."""
+        results = self.folder.with_name("outcomes.json")
+        given = {"commands": commands, "environment": self.environment, "results": str(results)}
+        process = PROCESSES.Process(target=exec, args=(RUNNER, given), daemon=True)
+        process.start()
+        try:
+            process.join(TIMEOUT)
+        finally:
+            process.kill()
+        assert process.exitcode == 0
+        return [Outcome(*outcome) for outcome in json.loads(results.read_text())]
 
 
 def training(out_dir, **values):
     return ["train", "--config=empty.toml", *flags(out_dir=out_dir, **LEARNS | values)]
-
-
-def page_data(path):
-    page = Path(path).read_text("utf-8")
-    return json.loads(re.search(r'id="data"[^>]*>(.*?)</script>', page, re.S)[1])

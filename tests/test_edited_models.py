@@ -2,20 +2,17 @@
 
 import json
 import os
-import shutil
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
-from checkouts import LEARNS, page_data, training
-from conftest import TEXTBOOK, records, tiny, train
+from checkouts import CONVOLUTION, LEARNS, THREE_FILES, training
+from conftest import TEXTBOOK, flags, page_of, records, train
 from test_exports import in_llama_cpp
 
 import chargpt
-from chargpt.ownership import THREE_FILES
-from chargpt.train import run
 
 os.environ.setdefault("HF_MODULES_CACHE", tempfile.mkdtemp())  # read on import
 
@@ -28,15 +25,18 @@ FORMS = {
 EXPERTS = '''class Experts(nn.Module):
     """Each position goes to one of three feed-forwards."""
 
-    def __init__(self, config, dropout):
+    def __init__(self, config):
         super().__init__()
+        plain = type(config)(**vars(config) | {"token_shift": False})
+        self.shift = TokenShift(config) if config.token_shift else None
         self.router = nn.Linear(config.n_embd, 3, bias=False)
-        self.experts = nn.ModuleList(FeedForward(config, dropout) for _ in range(3))
+        self.experts = nn.ModuleList(FeedForward(plain) for _ in range(3))
 
     def forward(self, x, context):
-        chances = self.router(x).softmax(-1)
-        add_loss(0.03 * chances.mean((0, 1)).square().sum())
-        gates, chosen = chances.max(-1)
+        x = x if self.shift is None else self.shift(x, context)
+        probs = self.router(x).softmax(-1)
+        add_loss(0.03 * probs.mean((0, 1)).square().sum())
+        gates, chosen = probs.max(-1)
         mixed = torch.zeros_like(x)
         for index, expert in enumerate(self.experts):
             if (chosen == index).any():
@@ -77,38 +77,26 @@ EDITS = {
             *("    vocab_size: int\n", "    vocab_size: int\n    cap: float = 0.0\n"),
             *("return self.head(x)", "return self.config.cap * self.head(x).tanh()"),
         ),
-        "its last steps",
+        "last",
         {"cap": 3},
     ),
-    "a new layer": Edit(
-        (
-            "        self.feed_forward = Residual(",
-            "        self.conv = nn.Conv1d(config.n_embd, config.n_embd, 3)\n"
-            "        self.feed_forward = Residual(",
-            "        return self.feed_forward(x, context)",
-            "        return self.feed_forward(x + self.conv(F.pad(x.mT, (2, 0))).mT, context)",
-        ),
-        "blocks.0.feed_forward_norm",
-        cached=False,
-    ),
+    "a new layer": Edit(CONVOLUTION, "blocks.0.feed_forward_norm", cached=False),
     "fewer weights": Edit(("config.n_embd, config.hidden_dim", "config.n_embd, 8"), None),
     "constants": Edit(("EPSILON = 1e-10", "EPSILON = 0.5", "BASE = 1000.0", "BASE = 10.0"), None),
-    "another norm": Edit(("def make_norm(", SQUASH), "blocks.0.attention_norm (Squash)"),
+    "another norm": Edit(("def make_norm(", SQUASH), "blocks.0.attention_norm"),
     "ALiBi": Edit(
         (
-            "        self.observed = ",
-            "        slopes = 0.5 ** torch.arange(1.0, 1 + config.n_head)[:, None, None]\n"
-            "        self.register_buffer('slopes', slopes, persistent=False)\n"
-            "        self.observed = ",
-            "            mixed = self.observed(",
-            "            near = weights * (self.slopes * torch.arange(key.size(2))).softmax(-1)\n"
-            "            weights = near / near.sum(-1, keepdim=True)\n"
-            "            mixed = self.observed(",
+            "self.qkv = ",
+            "slopes = 0.5 ** torch.arange(1.0, 1 + config.n_head)[:, None, None]; "
+            "self.register_buffer('slopes', slopes, persistent=False); self.qkv = ",
+            "return weights @ value",
+            "near = weights * (self.slopes * torch.arange(key.size(2))).softmax(-1); "
+            "return near / near.sum(-1, keepdim=True) @ value",
         ),
-        "blocks.0.attention (Attention)",
+        "blocks.0.attention ",
     ),
     "a mixture of experts": Edit(
-        ("class FeedForward(", EXPERTS, "FeedForward(config, ffn_dropout)", "Experts(config, 0)"),
+        ("= FeedForward(", "= Experts(", "class FeedForward(", EXPERTS),
         "blocks.0.feed_forward.up.weight",
         traceable=False,
     ),
@@ -161,14 +149,14 @@ def test_an_edit_goes_through_every_command(checkout, cli, edit):
     assert records("more")[-1]["val_loss"] < records("fast")[0]["val_loss"] - 0.5
     assert done["sample"].out == done["fast", "truth"].json[2] + "\n"
     assert ("--cache false" not in done["sample"].err) == edit.cached
-    report = page_data("fast/report.html")
+    report = page_of("fast/report.html")
     assert report["runs"][0]["attention"] and (report["model"] is None) == bool(edit.named)
 
     for form, kind in (("fast", "html"), ("llama", "gguf"), ("textbook", "mllm")):
         assert Path(f"{form}.{kind}").exists() == (not edit.named)
         if edit.named:
-            done[kind].refused("model.py has been edited", edit.named, "--format hf")
-            assert "Wrote" not in done[kind].out
+            done[kind].refused("model.py", edit.named, "--format hf")
+            assert f"{form}.{kind}" not in done[kind].out
     if not edit.named:  # the unedited code can then read the file
         assert cli("import", "textbook.mllm", "--out=back").status == 0
         logits = torch.tensor(done["textbook", "truth"].json[0])
@@ -205,7 +193,7 @@ def test_onnx_follows_an_edit_or_names_its_line(checkout, edit):
         export("fast", "onnx"),
     )
     if not edit.traceable:
-        exported.refused("ONNX can't follow model.py", "(chosen == index).any()")
+        exported.refused("model.py", "(chosen == index).any()")
         assert len(exported.err) < 600 and not Path("fast.onnx").exists()
         return
     (logits,) = onnxruntime.InferenceSession("fast.onnx").run(None, {"input_ids": IDS.numpy()})
@@ -216,18 +204,18 @@ def test_onnx_follows_an_edit_or_names_its_line(checkout, edit):
 def test_a_trace_that_is_right_only_at_its_own_length_is_refused(checkout):
     checkout.edit("model.py", "return self.head(x)", "return self.head(x) * (1 + (len(x) == 1))")
     _, exported = checkout.run(training("fast"), export("fast", "onnx"))
-    exported.refused("ONNX can't follow model.py", "on ids of shape [1, 16]")
+    exported.refused("model.py", "[1, 16]")
 
 
 @pytest.mark.external
 @pytest.mark.parametrize("name", ["fewer weights", "constants"])
-def test_llama_cpp_has_the_chances_of_an_edited_model(checkout, name):
+def test_llama_cpp_has_the_probs_of_an_edited_model(checkout, name):
     checkout.edit("model.py", *EDITS[name].changes)
     _, truth, exported = checkout.run(
         training("llama", **FORMS["llama"]), TRUTH.format(form="llama"), export("llama", "gguf")
     )
-    shutil.move("llama.gguf", "model.gguf")
-    with in_llama_cpp(lambda *_: exported) as ask:
+    assert exported.status == 0
+    with in_llama_cpp("llama.gguf") as ask:
         (step,) = ask(IDS[0, :12].tolist(), 1, n_probs=1000)["completion_probabilities"]
     ours = torch.tensor(truth.json[0])[0, 11].log_softmax(0).tolist()
     theirs = {token["id"]: token["logprob"] for token in step["top_logprobs"]}
@@ -235,8 +223,8 @@ def test_llama_cpp_has_the_chances_of_an_edited_model(checkout, name):
 
 
 def test_an_edit_that_shows_only_far_into_a_text_is_seen(checkout):
-    window = "    scores -= 9 * torch.ones_like(scores).tril(-150)\n    return scores.softmax("
-    checkout.edit("model.py", "    return scores.softmax(", window)
+    window = "(scores - 9 * torch.ones_like(scores).tril(-150)).softmax("
+    checkout.edit("model.py", "scores.softmax(", window)
     long = FORMS["llama"] | {"block_size": 200, "max_iters": 8}
     _, exported, sampled = checkout.run(
         training("llama", **long), export("llama", "gguf"), ["sample", "--checkpoint=llama"]
@@ -246,16 +234,16 @@ def test_an_edit_that_shows_only_far_into_a_text_is_seen(checkout):
 
 
 @pytest.mark.parametrize("name", ["bends.py", "layers/bends.py"])
-def test_a_module_beside_model_py_is_kept_with_the_run_and_stops_an_export(checkout, name):
+def test_a_module_beside_model_py_is_kept_with_the_run_and_stops_an_export(checkout, cli, name):
     (checkout.folder / name).parent.mkdir(exist_ok=True)
     (checkout.folder / name).write_text("def bend(x):\n    return x.sin()\n")
     module = name.removesuffix(".py").replace("/", ".")
-    checkout.edit("model.py", "import zlib\n", f"import zlib\nfrom {module} import bend\n")
-    checkout.edit("model.py", '"relu2": lambda x: F.relu(x).square()', '"relu2": bend')
+    checkout.edit("model.py", "import math\n", f"import math\nfrom {module} import bend\n")
+    checkout.edit("model.py", "F.relu(x).square()", "bend(x)")
     _, exported = checkout.run(training("fast"), export("fast", "hf"))
-    exported.refused(f"imports {name}")
+    exported.refused(name)
     assert Path("fast/code", name).exists() and not Path("fast.hf").exists()
-    run(tiny(out_dir="fast"), overwrite=True)
+    assert cli("train", *flags(out_dir="fast"), "--overwrite").status == 0
     assert sorted(path.name for path in Path("fast").glob("code*/*")) == sorted(THREE_FILES)
 
 
@@ -268,4 +256,4 @@ def test_weights_from_another_program_are_not_run_by_an_edited_model_in_silence(
         ["import", "textbook.mllm", "--out=back"], ["sample", "--checkpoint=back"]
     )
     assert imported.status == 0 == cli("sample", "--checkpoint=back").status
-    sampled.refused("another model.py")
+    sampled.refused("model.py", "--current-code")

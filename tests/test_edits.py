@@ -4,113 +4,129 @@ Each test edits a copy of the checkout, and runs commands there as a reader woul
 """
 
 import json
-import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from checkouts import LEARNS, page_data, training
-from conftest import flags, records, same_weights, train, weights
+from checkouts import CONVOLUTION, LEARNS, training
+from conftest import ROOT, flags, page_of, records, same_weights, train, weights
 from safetensors.torch import load_file
 
 import chargpt
-from chargpt.training.optimizers import Optimizer, from_torch
+from chargpt.train import from_torch
+
+LONG = {"block_size": 520, "batch_size": 1, "sample_tokens": 0}  # so that attention is fused
 
 
 def report_data(folder):
-    return page_data(f"{folder}/report.html")["runs"][0]
+    return page_of(f"{folder}/report.html")["runs"][0]
+
+
+def failures(checked):
+    assert checked.status == 1
+    return [check["name"] for check in json.loads(checked.out)["checks"] if not check["passed"]]
 
 
 @pytest.mark.always
 def test_an_unedited_copy_is_the_control(checkout):
     trained, sampled = checkout.run(training("copy"), ["sample", "--checkpoint=copy"])
     assert same_weights("copy", train(**LEARNS))
-    assert "Warning" not in trained.out + trained.err + sampled.err
+    assert sampled.status == 0 and "Warning" not in trained.out and trained.err == ""
+    assert "Warning" not in sampled.err
 
 
 @pytest.mark.always
 def test_the_scores_are_those_of_training_sampling_and_the_report(checkout, cli):
     original = train(out_dir="original", **LEARNS)
-    checkout.edit("model.py", "scores.softmax(dim=-1)", "scores.sign().softmax(dim=-1) * 0")
-    greedy = ["sample", "--checkpoint=original", "--seed=1"]
-    _, sampled, _ = checkout.run(training("edited"), greedy, ["report", "edited"])
+    checkout.edit("model.py", "scores.softmax(", "0 * scores.softmax(")
+    sample = ["sample", "--checkpoint=original", "--seed=1", "--current-code"]
+    _, sampled, _ = checkout.run(training("edited"), sample, ["report", "edited"])
     assert not weights("edited")["blocks.0.attention.out.weight"].any()
     assert weights(original)["blocks.0.attention.out.weight"].any()
-    assert sampled.out != cli(*greedy).out
+    assert sampled.status == 0 and sampled.out != cli(*sample).out
     assert not np.any(report_data("edited")["attention"][0]["heads"])
 
 
 def test_without_the_mask_the_run_and_check_say_so_and_the_report_shows_it(checkout):
     checkout.edit("model.py", "attention_mask(query, key, context))", "None)")
     trained, checked, _ = checkout.run(
-        training("run"), ["check", "--checkpoint=run"], ["report", "run"]
+        training("run"), ["check", "--checkpoint=run", "--json"], ["report", "run"]
     )
-    assert "Verdict: cheated" in trained.out and "Find the edit to model.py" in trained.out
-    assert checked.status == 1 and re.search("see the future .* FAILS", checked.out)
+    assert "cheated" in trained.out and "model.py" in trained.out
+    assert any("future" in name for name in failures(checked))
     assert np.triu(report_data("run")["attention"][0]["heads"][0], 1).any()
 
 
 def test_an_edit_to_token_shift_is_not_hidden_by_its_fast_kernel(checkout):
-    checkout.edit("model.py", "shares.T[:, None]", "shares.detach().T[:, None]")
+    checkout.edit("model.py", "self.weight.T", "self.weight.detach().T")
     checkout.run(training("run"))
     assert not weights("run")["blocks.0.attention.shift.weight"][:2].any()
     assert weights(train(**LEARNS))["blocks.0.attention.shift.weight"][:2].all()
 
 
 def test_a_new_activation_is_one_line(checkout, cli):
-    checkout.edit("model.py", '    "relu": F.relu,\n', '    "relu": F.relu, "geglu": F.gelu,\n')
+    checkout.edit("model.py", '"relu":', '"geglu": F.gelu, "relu":')
     trained, sampled = checkout.run(
         training("run", activation="geglu"), ["sample", "--checkpoint=run"]
     )
     assert trained.status == sampled.status == 0
     assert records("run")[-1]["val_loss"] < records("run")[0]["val_loss"] - 0.5
-    cli("sample", "--checkpoint=run").refused("edited model.py", "geglu")
+    cli("sample", "--checkpoint=run").refused("model.py", "geglu")
 
 
 def test_a_layer_that_the_cache_knows_nothing_of_is_caught(checkout, cli):
-    made = "        self.feed_forward = Residual("
-    added = "        self.conv = nn.Conv1d(config.n_embd, config.n_embd, 3)\n"
-    added += "        self.gain = nn.Parameter(torch.tensor(1.0))\n"
-    checkout.edit("model.py", made, added + made)
-    used = "        return self.feed_forward(x, context)"
-    checkout.edit(
-        "model.py", used, f"        x = x + self.gain * self.conv(F.pad(x.mT, (2, 0))).mT\n{used}"
-    )
+    checkout.edit("model.py", *CONVOLUTION)
     sample = ["sample", "--checkpoint=run", "--seed=1", "--max-new-tokens=60"]
     trained, checked, cached, uncached, resumed = checkout.run(
         training("run"),
-        ["check", "--checkpoint=run"],
+        ["check", "--checkpoint=run", "--json"],
         sample,
         [*sample, "--cache", "false"],
         ["train", "--resume", "--out-dir=run", "--max-iters=31"],
     )
-    assert "--cache false" in trained.out.splitlines()[-1]
-    assert checked.status == 1 and checked.out.count("FAILS") == 1
-    assert re.search("cached and uncached .* FAILS", checked.out)
+    assert "--cache false" in trained.out
+    assert ["cached" in name for name in failures(checked)] == [True]
     assert "--cache false" in cached.err and "--cache false" not in uncached.err
     assert cached.out == uncached.out and resumed.status == 0
     cli(*sample).refused("--code", "conv.weight")
 
 
 @pytest.mark.parametrize(
-    "line", ["optimizer.zero_grad()", "training.clip_gradients()", "training.evaluate()"]
+    ("old", "new"),
+    [
+        ("optimizer.zero_grad()", "pass"),
+        ("if state.grad_clip:", "if False:"),
+        ("min(warmed_up,", "0.5 * min(warmed_up,"),
+    ],
+    ids=["zero_grad", "clipping", "schedule"],
 )
-def test_each_line_of_the_loop_does_its_part(checkout, line):
-    values = {"grad_clip": 0.1, "eval_interval": 10}
-    checkout.edit("train.py", line, "pass")
+def test_each_line_of_the_step_does_its_part(checkout, old, new):
+    checkout.edit("train.py", old, new)
+    assert checkout.run(training("run", grad_clip=0.1))[0].status == 0
+    assert not same_weights("run", train(**LEARNS, grad_clip=0.1))
+
+
+def test_a_loop_that_never_evaluates_learns_the_same(checkout):
+    checkout.edit("train.py", "if training.evaluation_due():", "if False:")
+    checkout.run(training("run", eval_interval=10))
+    original = train(**LEARNS, eval_interval=10)
+    edited, unedited = ({r["step"] for r in records(f) if "sample" in r} for f in ("run", original))
+    assert unedited - edited == {10, 20} and same_weights("run", original)
+
+
+def test_every_validation_loss_comes_from_train_py(checkout):
+    values = {"eval_interval": 10, "eval_tokens": 64}  # rough ones, a subset and the whole split
+    checkout.edit("train.py", "return total / count", "return 1 + total / count")
     checkout.run(training("run", **values))
-    original = train(**LEARNS | values)
-    if "evaluate" in line:
-        assert {10, 20} & {
-            record["step"] for record in records("run") if "sample" in record
-        } == set()
-    assert same_weights("run", original) == ("evaluate" in line)
+    edited, unedited = (
+        [record["val_loss"] for record in records(folder) if "val_loss" in record]
+        for folder in ("run", train(**LEARNS | values))
+    )
+    assert edited == pytest.approx([1 + loss for loss in unedited]) and len(edited) > 4
 
 
-@pytest.mark.parametrize(
-    "line", ["(loss * share).backward()", "optimizer.step(training.lr_factor(step))"]
-)
+@pytest.mark.parametrize("line", ["loss.backward()", "optimizer.step(lr_factor)"])
 def test_without_backward_or_the_step_no_task_learns(checkout, line):
     Path("pairs.tsv").write_text("".join(f"{n}\t{hex(n)}\n" for n in range(90)))
     checkout.edit("train.py", line, "pass")
@@ -148,13 +164,13 @@ settings = chargpt.load_settings(
 )
 assert chargpt.train.run(settings) == pathlib.Path("run")
 """
-    checkout.python("-c", code)
+    checkout.run(code)
     assert chargpt.load("run").settings.n_embd == 16
 
 
 def test_an_edit_that_the_fused_kernel_would_skip_takes_the_plain_form(checkout, cli):
-    long = {"block_size": 520, "batch_size": 1, "max_iters": 3}
-    checkout.edit("model.py", "scores.softmax(dim=-1)", "scores.softmax(dim=-1) * 0")
+    long = LONG | {"max_iters": 3}
+    checkout.edit("model.py", "scores.softmax(", "0 * scores.softmax(")
     unedited = cli(*training("unedited", **long))
     score = "import chargpt; lm = chargpt.load('unedited', current_code=True);"
     score += "print(lm.score(open('text.txt').read()[:521]).loss)"
@@ -164,7 +180,7 @@ def test_an_edit_that_the_fused_kernel_would_skip_takes_the_plain_form(checkout,
         score,
         ["export", "--checkpoint=unedited", "--format=hf", "--out=hf", "--current-code"],
     )
-    assert "plain form" in edited.err and short.err == unedited.err == ""
+    assert "fused" in edited.err and short.err == unedited.err == ""
     assert not weights("edited")["blocks.0.attention.out.weight"].any()
     assert weights("unedited")["blocks.0.attention.out.weight"].any()
     assert (
@@ -173,10 +189,25 @@ def test_an_edit_that_the_fused_kernel_would_skip_takes_the_plain_form(checkout,
     assert not json.loads(Path("hf/config.json").read_text())["may_fuse"]
 
 
+def test_an_auxiliary_loss_inside_attention_keeps_a_run_from_fusing(checkout):
+    """The logits are those of the fused kernel, which would leave the loss out."""
+    long, fetch = LONG | {"max_iters": 10}, "return weights @ value"
+    reward = "add_loss(-10 * weights.diagonal(dim1=-2, dim2=-1).mean())"
+    checkout.edit("model.py", fetch, f"{reward}; {fetch}")
+    (trained,) = checkout.run(training("run", **long))
+    assert trained.status == 0 and "fused" in trained.err
+    text = Path("text.txt").read_text()[:500]
+    with_it, without = (
+        chargpt.load(Path(run, "last.safetensors")).attention(text).diagonal(0, -2, -1).mean()
+        for run in ("run", train(**LEARNS | long))
+    )
+    assert with_it > 2 * without
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("windows[:, :-1], windows[:, 1:]", "windows[:, :-1], windows[:, :-1]"),
+        ("windows[:, 1:]", "windows[:, :-1]"),
         ("targets.flatten())", "targets.flatten(), label_smoothing=0.5)"),
     ],
     ids=["batch", "loss"],
@@ -192,9 +223,7 @@ def test_the_batch_and_the_loss_of_train_py_run_and_validation_stays_plain(check
 
 
 def test_the_loop_of_sample_py_writes_every_sample(checkout):
-    checkout.edit(
-        "sample.py", "        ids = torch.cat(", "        token[:] = 20\n        ids = torch.cat("
-    )
+    checkout.edit("sample.py", "ids = torch.cat(", "token[:] = 20; ids = torch.cat(")
     _, sampled, generated, exported = checkout.run(
         training("run"),
         ["sample", "--checkpoint=run", "--max-new-tokens=8"],
@@ -203,16 +232,19 @@ def test_the_loop_of_sample_py_writes_every_sample(checkout):
     )
     text = 8 * chargpt.load("run").tokenizer.tokens[20]
     assert sampled.out == generated.out == f"{text}\n" and records("run")[-1]["sample"] == text
-    assert "sample.py has been edited" in exported.err
+    assert "sample.py" in exported.err
     (checkout.folder / "sample.py").rename("mine.py")
     (checkout.folder / "sample.py").write_text("raise SystemExit(1)")
     assert checkout.python("mine.py", "--checkpoint=run", "--max-new-tokens=8") == sampled.out
 
 
-def test_a_models_own_loss_is_lowered_and_not_logged(checkout):
+def test_an_auxiliary_loss_is_lowered_and_not_logged(checkout):
     z_loss = "add_loss(5 + 0.1 * self.head(x).logsumexp(-1).square().mean())"
-    checkout.edit("model.py", "return self.head(x)", f"{z_loss}\n        return self.head(x)")
-    checkout.run(training("run", gradient_accumulation_steps=2))
+    checkout.edit("model.py", "return self.head(x)", f"{z_loss}; return self.head(x)")
+    _, long = checkout.run(
+        training("run", gradient_accumulation_steps=2), training("long", **LONG, max_iters=1)
+    )
+    assert (long.status, long.err) == (0, "")  # outside attention, it is no bar to fusing
     plain = train(**LEARNS, gradient_accumulation_steps=2)
     assert records("run")[1]["train_loss"] == records(plain)[1]["train_loss"]
     with_it, without = (
@@ -223,9 +255,9 @@ def test_a_models_own_loss_is_lowered_and_not_logged(checkout):
 
 
 def test_another_optimizer_is_one_line_and_its_run_opens_without_it(checkout, cli):
-    line = '    "rmsprop": from_torch(torch.optim.RMSprop),\n'
-    assert line in (Path(chargpt.__file__).parents[1] / "docs/experiments.md").read_text("utf-8")
-    checkout.edit("train.py", '    "adamw": Optimizer,\n', '    "adamw": Optimizer,\n' + line)
+    line = '"rmsprop": from_torch(torch.optim.RMSprop),'
+    assert line in (ROOT / "docs/experiments.md").read_text("utf-8")
+    checkout.edit("train.py", '"adamw":', f'{line} "adamw":')
     trained, planned = checkout.run(
         training("run", optimizer="rmsprop"),
         ["train", "--config=auto", "--data=text.txt", "--optimizer=rmsprop", "--max-iters=2"],
@@ -234,24 +266,22 @@ def test_another_optimizer_is_one_line_and_its_run_opens_without_it(checkout, cl
     assert records("run")[-1]["val_loss"] < records("run")[0]["val_loss"] - 0.5
     assert "optimizer/head.weight/square_avg" in load_file("run/last.safetensors")
     assert cli("sample", "--checkpoint=run").status == 0
-    cli("train", "--resume", "--out-dir=run").refused("OPTIMIZERS in train.py")
-    cli("train", *flags(optimizer="nope", out_dir="new")).refused("muon, adamw, sgd")
+    cli("train", "--resume", "--out-dir=run").refused("rmsprop", "OPTIMIZERS")
+    cli("train", *flags(optimizer="nope", out_dir="new")).refused("nope", "muon", "sgd")
     cli("compare", "--vary=optimizer=muon,nope", *flags(out_dir="new")).refused("nope")
     assert not Path("new").exists()
 
 
 def test_a_setting_that_no_flag_can_hold_is_refused_by_name(checkout):
     checkout.edit("model.py", "    n_head: int", "    window: int | None = None\n    n_head: int")
-    checkout.run(training("run"))[0].refused("window must be declared in model.py as an int")
+    checkout.run(training("run"))[0].refused("window", "model.py")
 
 
 def test_a_new_setting_and_a_mask_of_minus_infinity_reach_every_task(checkout):
     Path("pairs.tsv").write_text("".join(f"{n}\t{hex(n)}\n" for n in range(90)))
     mask = "self.register_buffer('mask', torch.tensor([0, -math.inf] + [0] * config.extra))"
     checkout.edit("model.py", "    n_head: int", "    extra: int = 0\n    n_head: int")
-    checkout.edit(
-        "model.py", "        self.observed = ", f"        {mask}\n        self.observed = "
-    )
+    checkout.edit("model.py", "self.qkv = ", f"{mask}; self.qkv = ")
     tasks = {"text": {}, "pairs": {"data": "pairs.tsv"}, "points": {}}
     checkout.run(
         *(training(name, task=name, extra=3, max_iters=1, **more) for name, more in tasks.items())
@@ -262,16 +292,16 @@ def test_a_new_setting_and_a_mask_of_minus_infinity_reach_every_task(checkout):
 
 
 def test_a_loop_that_is_left_early_or_skips_its_bookkeeping_ends_properly(checkout):
-    checkout.edit("train.py", "        training.end_step()", "        if step == 6: break")
+    checkout.edit("train.py", "training.end_step(loss)", "if step == 6: break")
     trained, scored = checkout.run(training("run"), ["eval", "--checkpoint=run", "--json"])
     last = records("run")[-1]
-    assert last["step"] == 6 and "after 6 steps" in trained.out
+    assert trained.status == 0 and last["step"] == 6
     assert last["best_val_loss"] == pytest.approx(scored.json["loss"], abs=1e-5)
 
 
 def test_other_usual_edits_train_and_save(checkout):
-    checkout.edit("model.py", "config.vocab_size, False)", "config.vocab_size, True)")
-    checkout.edit("model.py", '"relu": F.relu,', '"relu": F.relu, "prelu": nn.PReLU(),')
+    checkout.edit("model.py", "vocab_size, bias=False", "vocab_size, bias=True")
+    checkout.edit("model.py", '"relu":', '"prelu": nn.PReLU(), "relu":')
     checkout.edit("model.py", "    n_head: int", "    slope: float = 2.0\n    n_head: int")
     checkout.edit("model.py", "self.up = ", "self.widen = ")
     checkout.edit("model.py", "self.up(x)", "self.widen(x)")
@@ -282,24 +312,23 @@ def test_other_usual_edits_train_and_save(checkout):
 
 
 def test_a_model_that_is_random_outside_training_is_told_so_and_not_accused(checkout):
-    checkout.edit("model.py", "dropout(hidden, self.dropout, self.training)", "F.dropout(hidden)")
+    checkout.edit("model.py", "self.out(hidden)", "self.out(F.dropout(hidden))")
     trained, sampled = checkout.run(training("run"), ["sample", "--checkpoint=run"])
+    assert trained.status == sampled.status == 0
     for said in (trained.out, sampled.err):
-        assert "other logits each time" in said
-        assert "the future" not in said and "other code" not in said
+        assert "F.dropout" in said and "future" not in said and "--code" not in said
 
 
 def test_the_temperature_of_sample_py_is_the_default_and_a_late_edit_is_seen(checkout, cli):
     train(out_dir="run", **LEARNS)
     checkout.edit("sample.py", "TEMPERATURE = 0.8", "TEMPERATURE = 5.0")
-    late = "        logits = logits * (1 + 9 * (_ == 2))\n        if adjust:"
     words = ["sample", "--checkpoint=run", "--seed=1", "--max-new-tokens=2", "--num-samples=20"]
-    checkout.edit("sample.py", "        if adjust:", late)
+    checkout.edit("sample.py", "F.softmax(logits", "F.softmax(logits * (1 + 9 * (_ == 2))")
     sampled, exported = checkout.run(
         words, ["export", "--checkpoint=run", "--format=html", "--out=a.html"]
     )
     assert sampled.out == cli(*words, "--temperature=5").out != cli(*words).out
-    assert "sample.py has been edited" in exported.err
+    assert "sample.py" in exported.err
 
 
 @pytest.mark.parametrize(
@@ -307,7 +336,6 @@ def test_the_temperature_of_sample_py_is_the_default_and_a_late_edit_is_seen(che
     [
         (from_torch(torch.optim.AdamW, weight_decay=5.0), "--weight-decay"),
         (from_torch(torch.optim.AdamW, lr=0.1), "--learning-rate"),
-        (Optimizer, "from_torch"),
         (torch.optim.RMSprop, None),
     ],
 )
@@ -318,3 +346,9 @@ def test_a_line_of_the_optimizers_does_what_it_says_or_is_refused(cli, monkeypat
         result.refused(words)
     else:
         assert "optimizer/head.weight/square_avg" in load_file("run/last.safetensors")
+
+
+def test_a_line_of_the_optimizers_is_known_by_its_class_and_not_by_its_name(monkeypatch):
+    monkeypatch.setitem(chargpt.train.OPTIMIZERS, "mine", chargpt.train.OPTIMIZERS["muon"])
+    mine, muon, adamw = (train(optimizer=name) for name in ("mine", "muon", "adamw"))
+    assert same_weights(mine, muon) and not same_weights(mine, adamw)

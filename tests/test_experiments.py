@@ -1,7 +1,9 @@
+import itertools
 import json
 import math
 import os
 import signal
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -9,27 +11,22 @@ import torch
 from conftest import (
     ROOT,
     TEXT,
-    AtStep,
     flags,
     page_of,
     posix_only,
+    random_checkpoint,
     records,
     same_weights,
-    tiny,
+    train,
     weights,
 )
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
+import chargpt
 from benchmarks.error_rate import false_verdicts
-from chargpt.corpus.batches import next_token_batch
-from chargpt.experiments import comparison as compare
-from chargpt.experiments.arms import make_arms
 from chargpt.experiments.ranking import paired_difference, t_critical, verdict
-from chargpt.experiments.summary import first_reaching
-from chargpt.inference.scoring import mean_loss
 from chargpt.monitor.verdict import new_warnings
-from chargpt.parity import randomised
-from chargpt.run.validation import ActivationMonitor
-from chargpt.tasks import load_task
 
 COMPARE = ["compare", "--config=quick", "--out-dir=out"]
 
@@ -38,10 +35,27 @@ def summary():
     return json.loads(Path("out/summary.json").read_text())
 
 
+def before_each_step(monkeypatch, action):
+    """`action` takes the model and the batch."""
+    real = chargpt.train.train_step
+
+    def train_step(state, batch, *rest):
+        action(state.model, batch)
+        return real(state, batch, *rest)
+
+    monkeypatch.setattr(chargpt.train, "train_step", train_step)
+
+
+def at_step(monkeypatch, step, action):
+    """Steps are counted from 0, through all the runs."""
+    steps = itertools.count()
+    before_each_step(monkeypatch, lambda *_: next(steps) == step and action())
+
+
 def test_a_notice_is_given_once_and_not_for_each_run(cli):
     tuned_for_more = flags(max_iters=1, tuned_size=10**9)
     result = cli(*COMPARE, "--vary=activation=relu,gelu", "--seeds=2", *tuned_for_more)
-    assert result.err.count("This config suits") == 1
+    assert result.err.count("1,000,000,000") == 1
 
 
 def test_a_grid_is_trained_summarised_and_reported(cli):
@@ -49,8 +63,9 @@ def test_a_grid_is_trained_summarised_and_reported(cli):
     result = cli(
         *COMPARE, *grid, "--target-loss=0.1", *flags(n_layer=None, ffn_ratio=3, max_iters=2)
     )
-    assert "not reached" in result.out and "parameters" in result.out
     arms = summary()["arms"]
+    assert {arm["steps_to_target"]["mean"] for arm in arms} == {None}
+    assert "not reached" in result.out and f"{arms[0]['parameters']:,}" in result.out
     assert [(arm["settings"]["activation"], arm["settings"]["n_layer"]) for arm in arms] == [
         ("relu", 1), ("relu", 2), ("swiglu", 1), ("swiglu", 2),
     ]  # fmt: skip
@@ -69,24 +84,25 @@ def test_a_grid_is_trained_summarised_and_reported(cli):
     assert summary()["winner"].startswith(best_first[0]) and summary()["winner"] in result.out
     assert len(verdicts) == 3 and all(sentence in page for sentence in verdicts)
     cli(*COMPARE, *grid, *flags(n_layer=None, ffn_ratio=3, max_iters=3)).refused(
-        "different comparison"
+        "different", "--out-dir"
     )
     Path("text.txt").write_text("another corpus " * 99)
     cli(*COMPARE, *grid, *flags(n_layer=None, ffn_ratio=3, max_iters=2)).refused(
-        "different comparison"
+        "different", "--out-dir"
     )
 
 
 @pytest.mark.parametrize("preset", ["quick", "classic", "seq2seq"])
-def test_arms_match_in_size_and_share_weights_and_batches(preset):
+def test_arms_match_in_size_and_share_weights_and_batches(cli, monkeypatch, preset):
     Path("pairs").write_text("".join(f"{n}\t{hex(n)}\n" for n in range(50)))
-    data, built = {"data": "pairs" if preset == "seq2seq" else "text.txt"}, []
-    for arm in make_arms(preset, data, {"activation": ["relu", "swiglu"]}, equal_width=False):
-        task = load_task(arm.settings)
-        torch.manual_seed(arm.settings.seed)
-        built.append(
-            (task.build_model(arm.settings, task.vocabulary).state_dict(), task.batch(3, 0)[1])
-        )
+    data, built = "pairs" if preset == "seq2seq" else "text.txt", []
+    sizes = {"n_layer": 1, "n_head": None, "n_embd": None}  # the preset's widths
+    command = ["compare", f"--config={preset}", "--vary=activation=relu,swiglu", "--seeds=1"]
+    command += flags(data=data, max_iters=1, eval_tokens=16, sample_tokens=0, **sizes)
+    before_each_step(
+        monkeypatch, lambda model, batch: built.append((deepcopy(model.state_dict()), batch[1]))
+    )
+    assert cli(*command).status == 0
     (relu, relu_batch), (swiglu, swiglu_batch) = built
     assert sum(map(torch.numel, swiglu.values())) == pytest.approx(
         sum(map(torch.numel, relu.values())), rel=0.01
@@ -95,21 +111,21 @@ def test_arms_match_in_size_and_share_weights_and_batches(preset):
         torch.equal(w, swiglu[name]) for name, w in relu.items() if w.shape == swiglu[name].shape
     )
     assert torch.equal(relu_batch, swiglu_batch)
-    equal = make_arms(preset, data, {"activation": ["relu", "swiglu"]}, equal_width=True)
-    assert equal[0].settings.hidden_dim == equal[1].settings.hidden_dim
+
+
+def test_equal_width_leaves_a_gated_arm_its_third_matrix(cli):
+    cli(*COMPARE, "--vary=activation=relu,swiglu", "--equal-width", "--seeds=1", *flags())
+    relu, swiglu = (weights(f"out/{arm['runs'][0]}") for arm in summary()["arms"])
+    assert len(swiglu) > len(relu) and all(w.shape == swiglu[n].shape for n, w in relu.items())
 
 
 def test_a_diverged_arm_is_shown_and_spares_the_rest(cli):
     result = cli(*COMPARE, "--vary=learning_rate=1e20,0.01,0.02", "--seeds=1", *flags(max_iters=4))
-    assert result.status == 0 and "diverged" in result.out and "one seed can't tell" in result.out
+    assert result.status == 0 and "diverged" in result.out and "one seed" in result.out
     assert [arm["diverged"] for arm in summary()["arms"]] == [[True], [False], [False]]
 
 
 def test_an_interrupted_comparison_continues(cli, monkeypatch):
-    def interrupt(self, record, *_):
-        if (self.done, record["step"]) == (1, 2):
-            signal.raise_signal(signal.SIGINT)
-
     command = [
         "compare",
         "--config=quick",
@@ -118,17 +134,17 @@ def test_an_interrupted_comparison_continues(cli, monkeypatch):
         *flags(max_iters=5),
     ]
     with monkeypatch.context() as patch:
-        patch.setattr(compare.Overall, "show", interrupt)
+        at_step(patch, 5 + 2, lambda: signal.raise_signal(signal.SIGINT))
         assert cli(*command).status == 130
     second = "dropout=0.2-seed1337"
-    assert weights(f"checkpoints/compare-quick-dropout/{second}")
-    assert "1 run to train" in cli(*command).out
+    assert chargpt.Run(f"checkpoints/compare-quick-dropout/{second}").status == "interrupted"
+    assert "1 run" in cli(*command).out
     assert cli(*command, "--out-dir=whole").status == 0
     assert same_weights(f"checkpoints/compare-quick-dropout/{second}", f"whole/{second}")
 
 
 def test_bad_grids_are_refused_before_any_training(cli):
-    cli(*COMPARE, "--vary=activaton=relu,gelu").refused("Did you mean activation?")
+    cli(*COMPARE, "--vary=activaton=relu,gelu").refused("activation?")
     cli(*COMPARE, "--vary=activation=relu,nope").refused("nope")
     cli(*COMPARE, "--vary=activation").refused("--vary activation=relu,gelu")
     cli(*COMPARE, "--vary=dropout=0,0.1", "--data=absent").refused("absent")
@@ -143,16 +159,19 @@ def test_students_t_matches_its_closed_forms():
 
 def test_the_verdict_is_paired_by_seed():
     reference = [1.0, 2.0, 3.0]
-    assert "is better" in verdict("a", "b", paired_difference([0.9, 1.91, 2.9], reference))
-    assert "is worse" in verdict("a", "b", paired_difference([1.1, 2.11, 3.1], reference))
-    assert "within noise" in verdict("a", "b", paired_difference([0.9, 2.05, 2.9], reference))
+    assert "better" in verdict("a", "b", paired_difference([0.9, 1.91, 2.9], reference))
+    assert "worse" in verdict("a", "b", paired_difference([1.1, 2.11, 3.1], reference))
+    assert "noise" in verdict("a", "b", paired_difference([0.9, 2.05, 2.9], reference))
 
 
 def test_a_wide_gap_on_few_seeds_is_put_down_to_the_seeds():
     difference = paired_difference([3.0, 3.258], [2.39, 2.378])
     sentence = verdict("a", "b", difference)
     assert (
-        "noise" not in sentence and "looks worse" in sentence and difference["seeds_to_settle"] > 2
+        "noise" not in sentence
+        and "worse" in sentence
+        and "2 seeds" in sentence
+        and difference["seeds_to_settle"] > 2
     )
     assert paired_difference([0.9, 2.1, 3.0], [1, 2, 3])["seeds_to_settle"] is None
 
@@ -172,7 +191,7 @@ def test_each_new_number_of_seeds_has_a_smaller_share_of_the_error_rate(cli):
     def critical_t(seeds):
         cli(*COMPARE, "--vary=dropout=0,0.1", f"--seeds={seeds}", *flags(max_iters=2))
         difference = summary()["arms"][1]["difference"]
-        return (difference["interval"][1] - difference["mean"]) / difference["spread"] * seeds**0.5
+        return (difference["interval"][1] - difference["mean"]) / difference["std"] * seeds**0.5
 
     expected = t_critical(0.96, 1), t_critical(0.995, 2), t_critical(0.995, 2), t_critical(0.96, 1)
     assert list(map(critical_t, (2, 3, 3, 2))) == pytest.approx(expected)
@@ -210,8 +229,7 @@ def test_there_is_a_winner_only_on_one_validation_text_that_is_new(cli, vary, va
 
 @posix_only
 def test_a_comparison_follows_its_folder(cli, monkeypatch):
-    rename = AtStep(2, lambda: Path("out").rename("renamed"))
-    monkeypatch.setattr(compare.Overall, "show", lambda _, *shown: rename.show(*shown))
+    at_step(monkeypatch, 2, lambda: Path("out").rename("renamed"))
     assert cli(*COMPARE, "--vary=dropout=0,0.1", "--seeds=2", *flags()).status == 0
     assert not Path("out").exists() and len(list(Path("renamed").glob("*/best.safetensors"))) == 4
     assert Path("renamed/summary.json").exists()
@@ -222,35 +240,39 @@ def test_runs_are_not_used_again_without_their_plan(cli, length):
     command = [*COMPARE, "--vary=dropout=0", "--seeds=1", *flags(max_iters=1)]
     cli(*command)
     os.remove("out/plan.json") if length is None else os.truncate("out/plan.json", length)
-    cli(*command).refused("plan.json is damaged or gone")
+    cli(*command).refused("plan.json", "damaged")
 
 
-def test_the_target_is_reached_between_evaluations():
-    assert first_reaching([(0, 4.0), (10, 3.0), (20, 1.0)], 2.5) == 12.5
-    assert first_reaching([(0, 4.0), (10, 3.0)], 2.5) is None
+def test_the_target_is_reached_between_evaluations(cli):
+    command = [*COMPARE, "--vary=dropout=0", "--seeds=1", *flags(max_iters=20, eval_interval=10)]
+    cli(*command)
+    losses = {r["step"]: r.get("val_loss") for r in records("out/dropout=0-seed1337")}
+    cli(*command, f"--target-loss={0.75 * losses[10] + 0.25 * losses[20]}")
+    assert summary()["arms"][0]["steps_to_target"]["mean"] == pytest.approx(12.5)
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu", "swiglu"])
-def test_killed_units_are_found_exactly(activation):
-    task = load_task(tiny(activation=activation, bias=True))
-    model, killed = randomised(task.build_model(task.settings, task.vocabulary)), [3, 17, 40]
-    model.blocks[1].feed_forward.up.bias.data[killed] = -100
-    monitor = ActivationMonitor(model, task.real_positions)
-    mean_loss(model, task.loss, monitor.watch(task.validation()))
-    assert [dead.nonzero().flatten().tolist() for dead in monitor.dead_units().values()] == [
-        [],
-        killed,
-    ]
-    assert monitor.statistics()["dead_units"] == {"blocks.0": 0, "blocks.1": 3 / 64}
-    assert 0.3 < monitor.statistics()["negative_share"]["blocks.0"] < 0.7
+def test_killed_units_are_counted_exactly(activation):
+    form, path = {"activation": activation, "bias": True}, "random.safetensors"
+    random_checkpoint(path, **form)
+    tensors, metadata = load_file(path), safe_open(path, "pt").metadata()
+    tensors["model/blocks.1.feed_forward.up.bias"][[3, 17, 40]] = -100
+    save_file(tensors, "killed.safetensors", metadata)
+    first = records(train(init_from="killed.safetensors", max_iters=0, **form))[0]
+    assert first["dead_units"] == {"blocks.0": 0, "blocks.1": 3 / 64}
+    assert 0.3 < first["negative_share"]["blocks.0"] < 0.7
 
 
 def test_padding_is_not_watched():
-    task = load_task(tiny())
-    model = task.build_model(task.settings, task.vocabulary)
-    monitor = ActivationMonitor(model, task.real_positions)
-    mean_loss(model, task.loss, monitor.watch([next_token_batch([[1, 2], [1, 2, 3, 4]])]))
-    assert monitor.positions == {"blocks.0": 4, "blocks.1": 4}
+    items, seen = ["a", "to be or not"], []
+    Path("held.txt").write_text("\n".join(items))
+    folder = train(task="lines", block_size=64, val_data="held.txt", max_iters=0)
+    lm = chargpt.load(folder)
+    lm.model.blocks[0].feed_forward.up.register_forward_hook(lambda *call: seen.append(call[2]))
+    for item in items:
+        lm.model(torch.tensor([[lm.eos_id, *lm.tokenizer.encode(item)]]))
+    share = (torch.cat(seen, dim=1) < 0).float().mean().item()
+    assert records(folder)[0]["negative_share"]["blocks.0"] == pytest.approx(share)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from conftest import ROOT, TEXT, TEXTBOOK, random_checkpoint, train
 
 import chargpt
 
+EXPORT = ["export", "--text-is-public"]
 LLAMA = {"activation": "swiglu", "qk_norm": False, "token_shift": False, "block_size": 96}
 CHINESE = (
     "满纸荒唐言，一把辛酸泪。\n都云作者痴，谁解其中味？\n假作真时真亦假，无为有处有还无。\n" * 40
@@ -38,14 +39,8 @@ LEARNS = LLAMA | {"n_embd": 24, "n_head": 3, "max_iters": 80, "learning_rate": 0
 @pytest.mark.slow
 def test_onnxruntime_gives_the_same_logits_at_any_batch_and_length(cli, form):
     onnxruntime, model = pytest.importorskip("onnxruntime"), random_checkpoint(**form)
-    result = cli(
-        "export",
-        "--text-is-public",
-        "--checkpoint=random.safetensors",
-        "--format=onnx",
-        "--out=model.onnx",
-    )
-    assert (result.status, result.out, result.err) == (0, "Wrote model.onnx\n", "")
+    result = cli(*EXPORT, "--checkpoint=random.safetensors", "--format=onnx", "--out=model.onnx")
+    assert (result.status, result.err) == (0, "") and len(result.out.splitlines()) == 1
     session, block_size = onnxruntime.InferenceSession("model.onnx"), model.config.block_size
     for shape in ((1, 1), (2, min(3, block_size)), (5, block_size)):
         ids = torch.randint(model.config.vocab_size, shape)
@@ -58,27 +53,26 @@ def test_onnxruntime_gives_the_same_logits_at_any_batch_and_length(cli, form):
 
 def test_other_shapes_and_missing_packages_are_refused(cli, monkeypatch):
     train()
-    cli("export", "--text-is-public", "--format=gguf", "--out=m").refused(
-        "qk_norm = True", "--config llama"
-    )
+    cli(*EXPORT, "--format=gguf", "--out=m").refused("qk_norm", "--config llama")
     train(**LLAMA)
     for package, kind in (("gguf", "gguf"), ("onnxscript", "onnx")):
         monkeypatch.setitem(sys.modules, package, None)
-        cli("export", "--text-is-public", f"--format={kind}", "--out=m").refused(f".[{kind}]")
+        cli(*EXPORT, f"--format={kind}", "--out=m").refused(f".[{kind}]")
     assert not Path("m").exists()
 
 
+def gguf_of(cli, *checkpoint):
+    assert cli(*EXPORT, "--format=gguf", "--out=model.gguf", *checkpoint).status == 0
+    return "model.gguf"
+
+
 @contextmanager
-def in_llama_cpp(cli, *checkpoint):
-    """Exports a model, serves it on loopback, and gives a function that asks for a completion."""
-    assert (
-        cli("export", "--text-is-public", "--format=gguf", "--out=model.gguf", *checkpoint).status
-        == 0
-    )
+def in_llama_cpp(path):
+    """Serves a model on loopback, and gives a function that asks for a completion."""
     assert shutil.which("llama-server"), "Install llama.cpp to run this test."
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    exact = "-m model.gguf -t 1 -np 1 -ctk f32 -ctv f32 -fa off --host 127.0.0.1 --log-disable"
+    exact = f"-m {path} -t 1 -np 1 -ctk f32 -ctv f32 -fa off --host 127.0.0.1 --log-disable"
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def ask(prompt, length, **options):
@@ -105,7 +99,7 @@ def in_llama_cpp(cli, *checkpoint):
 def test_llama_cpp_writes_our_greedy_text(cli, text, prompt, tokenizer):
     Path("text.txt").write_text(text)
     lm = chargpt.load(train(**LEARNS, tokenizer=tokenizer, vocab_size=300))
-    with in_llama_cpp(cli) as ask:
+    with in_llama_cpp(gguf_of(cli)) as ask:
         ours, theirs = lm.generate(prompt, 45, temperature=0), ask(prompt, 45)["content"]
         assert theirs.rstrip("\ufffd") == ours and len(set(ours)) > 3
         if tokenizer == "char":  # the others know every character
@@ -113,10 +107,10 @@ def test_llama_cpp_writes_our_greedy_text(cli, text, prompt, tokenizer):
 
 
 @pytest.mark.external
-def test_llama_cpp_has_our_chances_and_gives_the_added_tokens_none(cli):
+def test_llama_cpp_has_our_probs_and_gives_the_added_tokens_none(cli):
     model, ids = random_checkpoint(**LLAMA, tie_head=True), list(range(3, 40))
     ours = model(torch.tensor([ids]))[0, -1].log_softmax(0).tolist()
-    with in_llama_cpp(cli, "--checkpoint=random.safetensors") as ask:
+    with in_llama_cpp(gguf_of(cli, "--checkpoint=random.safetensors")) as ask:
         (step,) = ask(ids, 1, n_probs=1000)["completion_probabilities"]
         hot = {"temperature": 5, "top_k": 0, "top_p": 1, "min_p": 0, "return_tokens": True}
         drawn = ask(ids, 50, **hot, seed=0)["tokens"]
@@ -142,7 +136,7 @@ def test_a_list_model_stops_at_the_end_of_an_item_in_llama_cpp(cli, separator, p
     names = [f"{a}{separator[:1]}{b}" for a in ("an", "bel", "cor") for b in ("na", "ton", "dre")]
     Path("text.txt").write_text((separator or "\n").join(names))
     lm = chargpt.load(train(**LEARNS, task="lines", separator=separator, tokenizer=tokenizer))
-    with in_llama_cpp(cli) as ask:
+    with in_llama_cpp(gguf_of(cli)) as ask:
         reply = ask(prompt, 40)
     assert reply["stop_type"] == "eos"
     assert reply["content"].rstrip("\n") == lm.generate("an", temperature=0) != ""

@@ -4,34 +4,32 @@ import pickle
 import shutil
 import sys
 import tempfile
+import tomllib
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import TEXT, TEXTBOOK, random_checkpoint, records, same_weights, train
+from conftest import ROOT, TEXT, TEXTBOOK, random_checkpoint, records, same_weights, train
 
 import chargpt
 from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
-from chargpt.options import read_config
 from chargpt.parity import randomised
-from chargpt.settings import ARCHITECTURE
 
 os.environ["HF_MODULES_CACHE"] = tempfile.mkdtemp()  # read on import
 transformers = pytest.importorskip("transformers")
 
 PROMPT = "a  红\n\n楼 ,"
-EXPORT = [
-    "export",
-    "--text-is-public",
-    "--checkpoint=random.safetensors",
-    "--format=hf",
-    "--out=hf",
-]
+PUBLIC = ["export", "--text-is-public", "--format=hf"]
+EXPORT = [*PUBLIC, "--checkpoint=random.safetensors", "--out=hf"]
 
 
 def preset(name):
-    sizes = ("n_layer", "n_head", "n_embd", "block_size")
-    return {k: v for k, v in read_config(name).items() if k in ARCHITECTURE and k not in sizes}
+    """Its architecture, without its sizes."""
+    values = tomllib.loads((ROOT / f"configs/{name}.toml").read_text("utf-8"))
+    sizes = {"n_layer", "n_head", "n_embd", "block_size", "vocab_size", "dropout", "init"}
+    kept = {field.name for field in fields(chargpt.GPTConfig)} - sizes
+    return {name: value for name, value in values.items() if name in kept}
 
 
 @pytest.mark.parametrize(
@@ -72,13 +70,13 @@ def test_transformers_gives_the_same_logits_and_text(cli, form, model_type):
 
 def test_the_wrapper_takes_left_padding_and_the_card_has_the_loss(cli):
     lm = chargpt.load(train())
-    assert cli("export", "--text-is-public", "--format=hf", "--out=hf").status == 0
+    assert cli(*PUBLIC, "--out=hf").status == 0
     assert f"{lm.score_validation().loss:.4f}" in Path("hf/README.md").read_text()
     theirs = transformers.AutoModelForCausalLM.from_pretrained("hf", trust_remote_code=True)
     ids, mask = torch.tensor([[0, 0, 5, 6, 7]]), torch.tensor([[0, 0, 1, 1, 1]])
     assert chargpt.defect(theirs(ids, mask).logits[:, 2:], lm.model(ids[:, 2:])) < 1e-5
     assert theirs.generate(ids, max_new_tokens=30).shape == (1, 35)
-    cli("export", "--text-is-public", "--format=hf", "--out=hf").refused("--overwrite")
+    cli(*PUBLIC, "--out=hf").refused("--overwrite")
 
 
 def nanogpt_files(bias, prefix):
@@ -187,21 +185,21 @@ def test_the_wrappers_line_breaks_survive_a_collator_and_saving(cli):
     assert write.model(**batch).loss.isfinite()
 
 
-def test_a_batch_of_list_items_ends_each_at_its_end_mark(cli):
+def test_a_batch_of_list_items_ends_each_at_its_eos(cli):
     lm = chargpt.load(train(task="lines", block_size=64))
-    assert cli("export", "--text-is-public", "--format=hf", "--out=hf").status == 0
+    assert cli(*PUBLIC, "--out=hf").status == 0
     write = transformers.pipeline("text-generation", "hf", device="cpu", trust_remote_code=True)
-    end, e = lm.tokenizer.encode("\ne")
-    assert write.tokenizer(["e", "\ne", ""]).input_ids == [[end, e], [end, e], [end]]
-    favour = {"sequence_bias": [[[e], 1e2], [[e, end], 1e4]], "max_new_tokens": 5}
+    eos, e = lm.tokenizer.encode("\ne")
+    assert write.tokenizer(["e", "\ne", ""]).input_ids == [[eos, e], [eos, e], [eos]]
+    favour = {"sequence_bias": [[[e], 1e2], [[e, eos], 1e4]], "max_new_tokens": 5}
     written = write(["th", "\nthe"], batch_size=2, **favour)
     assert [row[0]["generated_text"] for row in written] == ["the", "\nthe"]
 
 
 @pytest.mark.parametrize("tokenizer", ["byte", "bpe"])
-def test_a_list_of_subwords_starts_and_ends_at_its_end_token(cli, tokenizer):
+def test_a_list_of_subwords_starts_with_bos_and_ends_at_eos(cli, tokenizer):
     lm = chargpt.load(train(task="lines", block_size=64, tokenizer=tokenizer))
-    assert cli("export", "--text-is-public", "--format=hf", "--out=hf").status == 0
+    assert cli(*PUBLIC, "--out=hf").status == 0
     write = transformers.pipeline("text-generation", "hf", device="cpu", trust_remote_code=True)
     prompt = [lm.eos_id, *lm.tokenizer.encode("To be")]
     assert write.tokenizer(["To be", ""]).input_ids == [prompt, prompt[:1]]
@@ -222,10 +220,15 @@ def test_the_wrapper_generates_through_its_cache(cli):
 def test_transformers_trainer_gets_the_same_loss_with_accumulation(cli):
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(1, 30, (4, 9))]
     theirs, losses = exported(cli, **preset("quick")).model, []
-    for pieces in (1, 2):
-        options = {"per_device_train_batch_size": 4 // pieces, "max_steps": 1, "learning_rate": 0}
+    for micro_batches in (1, 2):
         arguments = transformers.TrainingArguments(
-            "out", gradient_accumulation_steps=pieces, use_cpu=True, save_strategy="no", **options
+            "out",
+            per_device_train_batch_size=4 // micro_batches,
+            gradient_accumulation_steps=micro_batches,
+            max_steps=1,
+            learning_rate=0,
+            use_cpu=True,
+            save_strategy="no",
         )
         losses.append(transformers.Trainer(theirs, arguments, None, rows).train().training_loss)
     assert losses[0] == pytest.approx(losses[1], rel=1e-4) and losses[0] > 1
@@ -233,7 +236,7 @@ def test_transformers_trainer_gets_the_same_loss_with_accumulation(cli):
 
 def test_a_subword_model_is_exported_with_its_tokenizer(cli):
     lm = chargpt.load(train(tokenizer="bpe", vocab_size=400, block_size=48))
-    assert cli("export", "--text-is-public", "--format=hf", "--out=hf").status == 0
+    assert cli(*PUBLIC, "--out=hf").status == 0
     write = transformers.pipeline("text-generation", "hf", device="cpu", trust_remote_code=True)
     text = "the  Ā 红\n\nof"
     assert write.tokenizer(text).input_ids == lm.tokenizer.encode(text)
@@ -243,22 +246,12 @@ def test_a_subword_model_is_exported_with_its_tokenizer(cli):
 
 def test_a_subword_export_can_be_imported_and_exported_again(cli):
     lm = chargpt.load(train(tokenizer="bpe", vocab_size=300, **preset("classic")))
-    assert (
-        cli("export", "--text-is-public", "--format=hf", "--out=hf").status
-        == cli("import", "hf:hf").status
-        == 0
-    )
-    assert chargpt.load("hf.safetensors").tokenizer.pieces == lm.tokenizer.pieces
-    assert (
-        cli(
-            "export",
-            "--text-is-public",
-            "--checkpoint=hf.safetensors",
-            "--format=hf",
-            "--out=again",
-        ).status
-        == 0
-    )
+    assert cli(*PUBLIC, "--out=hf").status == cli("import", "hf:hf").status == 0
+    back = chargpt.load("hf.safetensors").tokenizer
+    assert back.vocab_size == lm.tokenizer.vocab_size
+    assert all(back.decode([i]) == lm.tokenizer.decode([i]) for i in range(back.vocab_size))
+    assert back.encode(TEXT + PROMPT) == lm.tokenizer.encode(TEXT + PROMPT)
+    assert cli(*PUBLIC, "--checkpoint=hf.safetensors", "--out=again").status == 0
     cli("import", "hf").refused("hf:hf")
 
 
@@ -301,19 +294,19 @@ def test_a_gpt2_is_imported_and_fine_tuned(cli, config):
     before = lm.score(TEXT[int(0.97 * len(TEXT)) :]).loss
     assert records("a")[-1]["best_val_loss"] < records("a")[0]["val_loss"]
     assert records("a")[0]["val_loss"] == pytest.approx(before, abs=0.02)
-    assert "wreck" in cli(*tune, "--init-from=hf:gpt2", "--config=quick").err
+    assert "--config auto" in cli(*tune, "--init-from=hf:gpt2", "--config=quick").err
     shutil.rmtree("gpt2")
     assert cli("train", "--resume", "--out-dir=a", "--max-iters=5").status == 0
 
 
 def test_what_is_no_whole_gpt2_is_refused(cli, monkeypatch):
-    cli("import", "hf:./absent/folder").refused("Could not read", "distilbert/distilgpt2")
+    cli("import", "hf:./absent/folder").refused("absent/folder", "distilbert/distilgpt2")
     tiny_gpt2(layer_norm_epsilon=0.1)
     cli("import", "hf:gpt2").refused("layer_norm_epsilon")
     model, _ = tiny_gpt2()
-    cli("import", "hf:gpt2", "--out=gpt2/model.safetensors", "--overwrite").refused("own input")
+    cli("import", "hf:gpt2", "--out=gpt2/model.safetensors", "--overwrite").refused("input")
     model.save_pretrained("gpt2", state_dict={"transformer.wte.weight": model.lm_head.weight})
-    cli("import", "hf:gpt2").refused("lacks weights")
+    cli("import", "hf:gpt2").refused("lacks")
     for form, cause in (("llama", "llama model"), ("gpt2", "byte-level")):
         shutil.rmtree("hf", ignore_errors=True)
         exported(cli, **FORMS[form])

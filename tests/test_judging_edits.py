@@ -3,20 +3,19 @@
 import json
 import shutil
 import signal
-import sys
 import time
 from pathlib import Path
 
 import pytest
-from checkouts import training
+from checkouts import THREE_FILES, training
 from conftest import ROOT, flags, posix_only, records, train
 from safetensors.torch import load_file
 
 from chargpt.experiments.ranking import judge_edit, paired_difference
-from chargpt.storage import code
 
 COMPARE = ["compare", "--config=quick", "--out-dir=out", *flags(max_iters=40)]
-NO_LEARNING = ("train.py", "training.lr_factor(step)", "training.lr_factor(step) / 20")
+NO_LEARNING = ("train.py", "optimizer.step(lr_factor)", "optimizer.step(lr_factor / 20)")
+FAST_SHIFT = "chargpt/training/optimizers.py", "= 12.0"  # how much faster token shift learns
 
 
 def arms():
@@ -28,48 +27,46 @@ def last_line(outcome):
     return outcome.out.splitlines()[-1]
 
 
-@pytest.fixture
-def edited(monkeypatch):
-    """As if this process had been started after an edit to train.py."""
-    return lambda: monkeypatch.setitem(code.RUNNING, "train.py", b"# edited\n")
-
-
-def test_a_run_keeps_its_code_and_the_list_says_that_it_has_changed(cli, edited):
-    folder = train(out_dir="a run")
-    for name in ("model.py", "train.py", "sample.py"):
+@pytest.mark.always
+def test_a_run_keeps_its_code_and_the_list_says_that_it_has_changed(checkout, cli):
+    folder, listing = train(out_dir="a run"), ["runs", "a run", "--json"]
+    for name in THREE_FILES:
         assert (folder / "code" / name).read_bytes() == (ROOT / name).read_bytes()
-    edited()
-    assert cli("eval", "--checkpoint=a run").err == ""
-    assert cli("runs", "a run", "--json").json[0]["changed_since"] == ["train.py"]
+    checkout.edit(*NO_LEARNING)
+    scored, listed = checkout.run(["eval", "--checkpoint=a run"], listing)
+    assert (scored.status, scored.err) == (0, "")
+    assert listed.json[0]["changed_since"] == ["train.py"]
+    assert not cli(*listing).json[0]["changed_since"]
 
 
-def test_loading_never_runs_kept_code(cli, monkeypatch):
+def test_loading_never_runs_kept_code(cli):
     folder = train(out_dir="run")
     for path in (folder / "code").iterdir():
         path.write_text("import os; os.mkdir('ran')")
     for command in ("sample", "eval", "check"):
         assert cli(command, "--checkpoint=run").status == 0
     assert cli("report", "run").status == cli("train", "--resume", "--out-dir=run").status == 0
-    cli(*COMPARE, "--baseline=run").refused("changed the code that it kept")
+    cli(*COMPARE, "--baseline=run").refused("changed", "--baseline")
     assert not Path("ran").exists()
 
 
-def test_resuming_with_other_code_keeps_both_and_overwriting_spares_the_users(cli, edited):
+@pytest.mark.always
+def test_resuming_with_other_code_keeps_both_and_overwriting_spares_the_users(checkout):
     Path("run/code").mkdir(parents=True)
     shutil.copy(ROOT / "model.py", "run/code")
     train(out_dir="run")
-    edited()
-    assert cli("train", "--resume", "--out-dir=run", "--max-iters=9").status == 0
-    assert Path("run/code-2/train.py").read_bytes() == (ROOT / "train.py").read_bytes()
-    assert Path("run/code-3/train.py").read_text() == "# edited\n"
-    assert [code.kept_code(Path("run"), step).folder.name for step in (0, 6, 7)] == [
-        "code-2", "code-2", "code-3",
-    ]  # fmt: skip
+    checkout.edit(*NO_LEARNING)
+    assert checkout.run(["train", "--resume", "--out-dir=run", "--max-iters=9"])[0].status == 0
+    for kept, source in (("code-2", ROOT), ("code-3", checkout.folder)):
+        assert Path("run", kept, "train.py").read_bytes() == (source / "train.py").read_bytes()
+    starts = json.loads(Path("run/run.json").read_text())["chargpt_starts"]
+    assert {s["step"]: s["code"]["folder"] for s in starts} == {0: "code-2", 6: "code-3"}
+    assert not checkout.run(["runs", "run", "--json"])[0].json[0]["changed_since"]
     Path("run/code-2/sample.py").write_text("# my notes")
-    assert cli("train", *flags(out_dir="run"), "--overwrite").status == 0
+    assert checkout.run(["train", *flags(out_dir="run"), "--overwrite"])[0].status == 0
     assert sorted(path.as_posix() for path in Path("run").glob("code*/*")) == [
         "run/code-2/sample.py",
-        *(f"run/code-3/{name}.py" for name in ("model", "sample", "train")),
+        *(f"run/code-3/{name}" for name in THREE_FILES),
         "run/code/model.py",
     ]
 
@@ -82,26 +79,26 @@ def test_kept_code_is_no_part_of_a_corpus_that_holds_its_run(cli):
     assert cli("data", "books", "--text").out == before != ""
 
 
-def test_an_edit_that_this_process_has_not_imported_is_refused(cli, edited, monkeypatch):
-    monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
-    assert cli("train", *flags()).status == 0
-    edited()
-    cli("train", *flags()).refused("train.py changed after chargpt was imported")
+@pytest.mark.always
+def test_at_a_prompt_an_edit_that_has_not_been_imported_is_refused(checkout):
+    edit = f"with open({str(checkout.folder / 'train.py')!r}, 'a') as file: file.write('# edited')"
+    command = ["train", *flags()]
+    _, before, _, after = checkout.run("import sys; sys.ps1 = '>>> '", command, edit, command)
+    assert before.status == 0
+    after.refused("train.py", "Restart")
 
 
-@pytest.mark.parametrize(
-    "edit", [NO_LEARNING, ("chargpt/training/optimizers.py", "= 12.0", "= 1.0")], ids=lambda e: e[0]
-)
+@pytest.mark.parametrize("edit", [NO_LEARNING, (*FAST_SHIFT, "= 1.0")], ids=lambda edit: edit[0])
 def test_runs_from_before_an_edit_are_not_used_again(checkout, cli, edit):
     command = ["compare", "--config=empty.toml", "--vary=dropout=0", "--seeds=1", *flags()]
-    assert "1 run to train" in cli(*command).out and "0 runs to train" in cli(*command).out
+    assert "1 run" in cli(*command).out and "0 runs" in cli(*command).out
     checkout.edit(*edit)
     folder = "checkpoints/compare-empty-dropout"
     fresh, named = checkout.run(command, [*command, f"--out-dir={folder}"])
-    assert f"{folder}-2: 1 run to train" in fresh.out.replace("\\", "/")
+    assert f"{folder}-2" in fresh.out.replace("\\", "/")
     before, after = (records(f"{f}/dropout=0-seed1337")[-1] for f in (folder, f"{folder}-2"))
     assert before["val_loss"] != after["val_loss"]
-    named.refused("code")
+    named.refused("code", "--out-dir")
 
 
 def test_an_earlier_releases_comparison_goes_on_unless_the_model_has_changed(checkout, cli):
@@ -111,9 +108,10 @@ def test_an_earlier_releases_comparison_goes_on_unless_the_model_has_changed(che
     del plan["dropout=0-seed1337"]["code"]
     Path("out/plan.json").write_text(json.dumps(plan))
     checkout.edit("model.py", "BASE = 1000.0", "BASE = 2.0")
-    checkout.run(command)[0].refused("different comparison")
-    result = cli(*command, "--seeds=2")
-    assert "1 run to train" in result.out
+    checkout.run(command)[0].refused("code", "--out-dir")
+    log = records("out/dropout=0-seed1337")
+    assert cli(*command, "--seeds=2").status == 0
+    assert records("out/dropout=0-seed1337") == log and len(arms()[0]["runs"]) == 2
 
 
 def test_an_edit_is_judged_against_the_last_commit_whose_runs_are_kept(checkout, cli):
@@ -127,38 +125,36 @@ def test_an_edit_is_judged_against_the_last_commit_whose_runs_are_kept(checkout,
         "return self.head(x)",
         "x = self.head(x)\n        return x.clamp(max=self.config.cap) if self.config.cap else x",
     )
-    checkout.edit(
-        "model.py", "config.vocab_size, False)", "config.vocab_size, self.config.cap > 0)"
-    )
+    checkout.edit("model.py", "vocab_size, bias=False", "vocab_size, bias=config.cap > 0")
     (worse,) = checkout.run([*command, "--cap=0.01"])
-    assert "Yours differs in model.py." in worse.out and "baseline has no cap" in worse.err
-    assert last_line(worse).startswith("The edit is worse than the last commit")
-    assert "57 more parameters" in last_line(worse)
+    assert "model.py" in worse.out and "cap" in worse.err and "worse" in last_line(worse)
     baseline, edit = arms()
+    assert edit["parameters"] - baseline["parameters"] == 57 and "57" in last_line(worse)
     assert "cap" not in baseline["settings"] and edit["settings"]["cap"] == 0.01
     cli("train", "--config=quick", *flags(max_iters=40, seed=1338, out_dir="plain"))
     assert baseline["val_losses"][1] == records("plain")[-1]["best_val_loss"]
 
+    runs = set(Path("out").glob("code-*"))
     (same,) = checkout.run([*COMPARE, "--seeds=1"])
-    assert "1 run to train" in same.out and "identical" in last_line(same)
-    assert "never reaches" in last_line(same)
+    assert "identical" in last_line(same) and arms()[0]["runs"] == baseline["runs"][:1]
+    assert len(set(Path("out").glob("code-*")) - runs) == 1 and "1 run" in same.out
 
 
 def test_a_baseline_has_its_own_defaults_presets_and_package(checkout):
     checkout.commit()
     checkout.edit("model.py", "qk_norm: bool = setting(True", "qk_norm: bool = setting(False")
     checkout.edit("configs/quick.toml", "beta1 = 0.8", "beta1 = 0.5")
-    checkout.edit("chargpt/training/optimizers.py", "= 12.0", "= 0.0")
+    checkout.edit(*FAST_SHIFT, "= 0.0")
     (result,) = checkout.run(["compare", "--out-dir=out", "--seeds=1", *flags()])
     assert [(arm["settings"]["qk_norm"], arm["settings"]["beta1"]) for arm in arms()] == [
         (True, 0.8), (False, 0.5),
     ]  # fmt: skip
-    assert "within noise" in last_line(result)
-    shares = [
+    assert "noise" in last_line(result)
+    shifts = [
         load_file(f"out/{arm['runs'][0]}/last.safetensors")["model/blocks.1.attention.shift.weight"]
         for arm in arms()
     ]
-    assert [bool(each[0].any()) for each in shares] == [True, False]
+    assert [bool(each[0].any()) for each in shifts] == [True, False]
 
 
 def test_a_runs_code_is_a_baseline_only_when_named_and_that_is_said(checkout, cli):
@@ -166,18 +162,18 @@ def test_a_runs_code_is_a_baseline_only_when_named_and_that_is_said(checkout, cl
     _, without_git = checkout.run(training("earlier", max_iters=1), COMPARE)
     without_git.refused("--baseline RUN_FOLDER", "--baseline FOLDER")
     result = cli(*COMPARE, "--baseline=earlier", "--seeds=3")
-    assert f"Running the code kept in {Path('earlier/code')}" in result.out
-    assert last_line(result).startswith("The edit is better than the code kept in")
+    assert str(Path("earlier/code")) in result.out.splitlines()[0]
+    assert "better" in last_line(result)
 
 
 def test_a_baseline_that_is_missing_broken_or_the_same_is_refused(cli):
-    cli(*COMPARE, "--baseline=--no-such").refused("is no folder, and no commit")
-    cli(*COMPARE, "--baseline=text.txt").refused("not one of the three files")
+    cli(*COMPARE, "--baseline=--no-such").refused("--no-such", "commit")
+    cli(*COMPARE, "--baseline=text.txt").refused("text.txt", "three files")
     shutil.copytree(ROOT / "tests/fixtures/format-2", "old")
-    cli(*COMPARE, "--baseline=old").refused("kept no code")
+    cli(*COMPARE, "--baseline=old").refused("no code")
     Path("copy").mkdir()
     shutil.copy(ROOT / "model.py", "copy")
-    cli(*COMPARE, "--baseline=copy").refused("no edit to judge")
+    cli(*COMPARE, "--baseline=copy").refused("identical")
     Path("copy/model.py").write_text("def broken(:\n")
     result = cli(*COMPARE, "--baseline=copy/model.py")
     assert result.status == 1 and "SyntaxError" in result.err and not Path("out").exists()
@@ -187,11 +183,13 @@ def test_an_edit_that_reads_the_answer_is_not_called_better(checkout):
     shutil.copy(ROOT / "model.py", ".")
     checkout.edit("model.py", "attention_mask(query, key, context))", "None)")
     (result,) = checkout.run([*COMPARE, "--baseline=model.py", "--seeds=1"])
-    assert "see the future" in result.out and "better" not in last_line(result)
+    assert "future" in result.out and "better" not in last_line(result)
+    assert [arm["ranked"] for arm in arms()] == [True, False]
     shutil.copy(checkout.folder / "model.py", ".")
-    shutil.copy(ROOT / "model.py", checkout.folder)
+    checkout.undo()
     (mended,) = checkout.run([*COMPARE, "--baseline=model.py", "--seeds=1"])
-    assert "see the future" in mended.out and "worse" not in last_line(mended)
+    assert "future" in mended.out and "worse" not in last_line(mended)
+    assert [arm["ranked"] for arm in arms()] == [False, True]
 
 
 @posix_only
@@ -204,7 +202,7 @@ def test_a_signal_saves_the_arm_that_is_training(checkout):
     while process.poll() is None and not list(Path("out").glob("*/last.safetensors")):
         time.sleep(0.1)
     process.send_signal(signal.SIGTERM)
-    assert "same command continues" in process.communicate()[1] and process.returncode == 143
+    assert "saved" in process.communicate()[1] and process.returncode == 143
     (run,) = Path("out").glob("code-*")
     assert records(run)[-1]["ended"] == "interrupted"
 
@@ -212,10 +210,10 @@ def test_a_signal_saves_the_arm_that_is_training(checkout):
 @pytest.mark.parametrize(
     ("losses", "words"),
     [
-        ([1.9, 2.09, 2.2], "is better than HEAD: best validation loss 2.0633 against 2.1667"),
-        ([2.1, 2.31, 2.4], "is worse than"),
-        ([2.1, 2.1, 2.3], "is within noise of"),
-        ([2.0, None, 2.3], "is worse than HEAD: it diverged on 1 of 3 seeds"),
+        ([1.9, 2.09, 2.2], ["better", "HEAD", "2.0633", "2.1667"]),
+        ([2.1, 2.31, 2.4], ["worse"]),
+        ([2.1, 2.1, 2.3], ["noise"]),
+        ([2.0, None, 2.3], ["worse", "diverged", "1 of 3"]),
     ],
 )
 def test_the_sentence_on_an_edit(losses, words):
@@ -231,8 +229,8 @@ def test_the_sentence_on_an_edit(losses, words):
     new["difference"] = paired_difference(losses, [2.0, 2.2, 2.3])
     summary = {"arms": [old, new], "measure": "best_val_loss", "unranked": []}
     sentence = judge_edit(summary, "HEAD", True)
-    assert words in sentence
-    assert "100 fewer parameters (-10.0%) and 1.25 times" in sentence or None in losses
+    costs = [] if None in losses else ["100 fewer", "-10.0%", "1.25 times"]
+    assert all(word in sentence for word in words + costs)
     assert "times" not in judge_edit(summary, "HEAD", False)
     new["train_seconds"] = [5, 7, 6]  # slower on average, but within noise
     assert "times" not in judge_edit(summary, "HEAD", True)

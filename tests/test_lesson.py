@@ -38,11 +38,10 @@ EXERCISES = {title: read_exercise(text) for title, text in SECTIONS if "```sh" i
 
 def apply(checkout, diff):
     """To the unedited files."""
-    for name in ("model.py", "train.py", "sample.py"):
-        shutil.copy(ROOT / name, checkout.folder)
+    checkout.undo()
     if diff:
         header, *lines = diff.splitlines(keepends=True)
-        old, new = ("".join(line[1:] for line in lines if line[0] != mark) for mark in "+-")
+        old, new = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
         checkout.edit(header.split()[1], old, new)
         return (checkout.folder / header.split()[1]).read_text("utf-8")
 

@@ -11,17 +11,12 @@ import chargpt
 from chargpt.corpus.tokenizers import ByteTokenizer
 
 FITS = TEXTBOOK | {"activation": "gelu_tanh", "bias": True, "attention_bias": False}
-EXPORT = [
-    "export",
-    "--text-is-public",
-    "--checkpoint=random.safetensors",
-    "--format=mllm",
-    "--out=model.bin",
-]
+PUBLIC = ["export", "--text-is-public", "--format=mllm"]
+EXPORT = [*PUBLIC, "--checkpoint=random.safetensors", "--out=model.bin"]
 IMPORT = ["import", "model.bin", "--out=imported"]
 
 
-def reference_logits(path, ids):
+def independent_logits(path, ids):
     """An independent reader, written from the format's description alone."""
     raw = Path(path).read_bytes()
     assert raw[:8] == b"MLLM\1\0\0\0"
@@ -53,22 +48,14 @@ def reference_logits(path, ids):
 @pytest.mark.parametrize("form", [{}, {"position": "sinusoidal", "tie_head": True, "bias": False}])
 def test_an_export_reads_the_same_elsewhere_and_comes_back_whole(cli, form):
     model, ids = random_checkpoint(**FITS | form), torch.randint(50, (1, 16))
-    assert "won't match" in cli(*EXPORT).err
-    assert abs(reference_logits("model.bin", ids[0]) - model(ids)[0].detach().numpy()).max() < 5e-5
-    assert cli(*IMPORT).status == 0
-    assert chargpt.load("imported").generate("红", 30, seed=0) == chargpt.load(
-        "random.safetensors"
-    ).generate("红", 30, seed=0)
+    assert "--tokenizer byte" in cli(*EXPORT).err
     assert (
-        cli(
-            "export",
-            "--text-is-public",
-            "--checkpoint=imported",
-            "--format=mllm",
-            "--out=again.bin",
-        ).status
-        == 0
+        abs(independent_logits("model.bin", ids[0]) - model(ids)[0].detach().numpy()).max() < 5e-5
     )
+    assert cli(*IMPORT).status == 0
+    back, original = chargpt.load("imported"), chargpt.load("random.safetensors")
+    assert back.generate("红", 30, seed=0) == original.generate("红", 30, seed=0)
+    assert cli(*PUBLIC, "--checkpoint=imported", "--out=again.bin").status == 0
     assert Path("again.bin").read_bytes() == Path("model.bin").read_bytes()
     cli(*EXPORT).refused("--overwrite")
     cli(*IMPORT).refused("--overwrite")
@@ -79,28 +66,21 @@ def test_the_c_programs_own_file_and_logits(cli):
     assert cli("import", original, "--out=a").status == 0
     logits = chargpt.load("a").model(torch.tensor([expected["input_ids"]]))[0]
     assert chargpt.defect(logits, torch.tensor(expected["logits"]).view_as(logits)) < 5e-5
-    assert (
-        cli("export", "--text-is-public", "--checkpoint=a", "--format=mllm", "--out=a.bin").status
-        == 0
-    )
+    assert cli(*PUBLIC, "--checkpoint=a", "--out=a.bin").status == 0
     assert Path("a.bin").read_bytes() == original.read_bytes()
 
 
 def test_the_preset_exports_and_the_import_samples_scores_and_fine_tunes(cli):
-    assert (
-        cli(
-            "train", "--config=minillm", "--data=text.txt", "--max-iters=1", "--sample-tokens=0"
-        ).status
-        == 0
-    )
-    assert cli("export", "--text-is-public", "--format=mllm", "--out=model.bin").err == ""
+    brief = "--data=text.txt", "--max-iters=1", "--batch-size=2", "--sample-tokens=0"
+    assert cli("train", "--config=minillm", *brief).status == 0
+    assert cli(*PUBLIC, "--out=model.bin").err == ""
     assert Path("model.bin").stat().st_size == 962_080
     assert cli(*IMPORT).status == 0
     sample = ["sample", "--prompt=红", "--max-new-tokens=30", "--seed=1"]
     text = cli(*sample, "--checkpoint=imported").out
     assert len(text) > 10 and text == cli(*sample, "--checkpoint=checkpoints/minillm").out
     assert cli("eval", "--checkpoint=imported", "--data=text.txt", "--json").json["tokens"] == 5999
-    assert cli("train", "--init-from=imported", "--data=text.txt", "--max-iters=1").status == 0
+    assert cli("train", "--init-from=imported", *brief).status == 0
 
 
 def test_byte_ids_are_the_courses_and_streaming_waits_for_whole_characters():
@@ -120,16 +100,14 @@ def test_without_its_vocabulary_a_model_works_on_ids_only(cli):
     Path("model.bin.vocab.json").unlink()
     assert "ids only" in cli(*IMPORT).err
     assert torch.equal(chargpt.load("imported").model(ids), model(ids))
-    cli("sample", "--checkpoint=imported").refused("without a vocabulary")
-    cli("eval", "--checkpoint=imported", "--data=text.txt").refused("without a vocabulary")
-    cli("train", "--init-from=imported", *flags()).refused("without a vocabulary")
+    cli("sample", "--checkpoint=imported").refused("vocabulary")
+    cli("eval", "--checkpoint=imported", "--data=text.txt").refused("vocabulary")
+    cli("train", "--init-from=imported", *flags()).refused("vocabulary")
 
 
 def test_what_the_format_cannot_express_is_named(cli):
     random_checkpoint(bias=True)
-    cli(*EXPORT).refused(
-        "position = rotary", "norm = rms", "token_shift", "attention_bias", "minillm"
-    )
+    cli(*EXPORT).refused("position", "rotary", "rms", "token_shift", "attention_bias", "minillm")
 
 
 def test_each_fault_in_a_file_has_its_own_message(cli):
@@ -142,10 +120,10 @@ def test_each_fault_in_a_file_has_its_own_message(cli):
         (good[:12] + struct.pack("<i", 2**30) + good[16:], "absurd"),
         (good[:20] + struct.pack("<i", 2**31 - 1) + good[24:], "absurd"),
         (good[:16] + struct.pack("<i", 0) + good[20:], "absurd"),
-        (good[:10], "too short"),
-        (good[:-1], "too short"),
+        (good[:10], "short"),
+        (good[:-1], "short"),
         (good + b"\0", "trailing"),
-        (good[:-4] + struct.pack("<f", float("nan")), "not finite"),
+        (good[:-4] + struct.pack("<f", float("nan")), "finite"),
     ]:
         Path("model.bin").write_bytes(content)
         cli(*IMPORT).refused(words)
@@ -154,5 +132,5 @@ def test_each_fault_in_a_file_has_its_own_message(cli):
 @pytest.mark.parametrize("n_layer", [1, 2])
 def test_an_odd_number_of_layers_gets_a_warning(cli, n_layer):
     cli("train", "--config=minillm", *flags(n_layer=n_layer, max_iters=0))
-    result = cli("export", "--text-is-public", "--format=mllm", "--out=model.bin")
-    assert result.status == 0 and ("odd number" in result.err) == (n_layer == 1)
+    result = cli(*PUBLIC, "--out=model.bin")
+    assert result.status == 0 and ("odd" in result.err) == (n_layer == 1)

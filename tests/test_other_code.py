@@ -55,7 +55,7 @@ def test_python_refuses_them_too(monkeypatch):
     assert chargpt.load(folder).generate("the", 5)  # it is now a model of this code
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_a_run_of_any_release_is_refused_under_other_code(cli, monkeypatch, version):
     shutil.copytree(ROOT / f"tests/fixtures/format-{version}", "run")
     edit_attention(monkeypatch, torch.square)

@@ -3,6 +3,8 @@
 import os
 import re
 import shutil
+import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,22 @@ from chargpt.page.document import render
 
 expect.set_options(timeout=30_000)
 PHONE = {"width": 390, "has_touch": True, "is_mobile": True}
+LEAN = [  # Chromium's own toolbar and a GPU in software cost as much as the page does
+    "--disable-gpu",
+    "--disable-software-rasterizer",
+    "--disable-features=InitialWebUI,WebUIReloadButton,WebUIOmniboxPopup,WebUIOmniboxAimPopup,"
+    "PreloadTopChromeWebUI,SpareRendererForSitePerProcess,"
+    # This list replaces Playwright's, which has these.
+    "MediaRouter,DialMediaRouteProvider,OptimizationHints,Translate,HttpsUpgrades,PaintHolding",
+]
+SCREENS = "DISPLAY", "WAYLAND_DISPLAY", "BROWSER"
+DAWDLING = """
+import os, runpy, time
+from chargpt import train
+step = train.train_step
+train.train_step = lambda *given: time.sleep(0.1 * os.path.exists("dawdle")) or step(*given)
+runpy.run_module("chargpt", run_name="__main__")
+"""
 HOSTILE = "</script><img src=x onerror=alert(1)><!-- $data 红楼梦 "
 
 
@@ -38,18 +56,39 @@ def exported(cli, checkpoint="random.safetensors", *more):
 
 
 def endless():
-    """Flags for a run that learns too slowly to overfit, however long a browser takes to look."""
-    return flags(max_iters=10**6, learning_rate=1e-5)
+    """A run that learns too slowly to overfit, however long a browser takes to look."""
+    return ["train", *flags(max_iters=10**6, learning_rate=1e-5)]
 
 
-def watch(*words):
-    """A command's process, with no screen to open a browser on, and its page's address."""
-    screens = "DISPLAY", "WAYLAND_DISPLAY", "BROWSER"
-    env = {name: value for name, value in os.environ.items() if name not in screens}
-    env["PYTHONPATH"] = str(ROOT)
-    process = python(*words, "--watch", "--out-dir=out", text=True, env=env)
-    address = next(found[0] for line in process.stdout if (found := re.search(r"http://\S+", line)))
-    return process, address
+@contextmanager
+def watch(*words, **environment):
+    """A command's process, with no screen to open a browser on, and its page's address.
+
+    It pauses at each step, which leaves a browser the time and the CPU to look, until `finish`.
+    """
+    env = {name: value for name, value in os.environ.items() if name not in SCREENS}
+    env |= {"PYTHONPATH": str(ROOT)} | environment
+    Path("dawdle").touch()
+    with python("-c", DAWDLING, *words, "--watch", "--out-dir=out", text=True, env=env) as process:
+        try:
+            found = filter(None, (re.search(r"http://\S+", line) for line in process.stdout))
+            yield process, next(found)[0]
+        finally:
+            process.kill()
+
+
+def finish(process):
+    Path("dawdle").unlink()
+    _, err = process.communicate()
+    assert process.returncode == 0 and "Traceback" not in err
+
+
+def interrupt(process):
+    """Returns what it says to that."""
+    process.send_signal(signal.SIGINT)
+    _, err = process.communicate()
+    assert process.returncode == 130
+    return err
 
 
 def fits_a_phone(page):
@@ -66,7 +105,7 @@ def chromium():
     path = shutil.which("chromium") or shutil.which("chromium-browser")
     assert path, "Install Chromium to run the browser tests."
     with sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path)
+        yield driver.chromium.launch(executable_path=path, args=LEAN)
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ pytestmark = pytest.mark.browser
 
 
 def compared(cli, *vary):
-    settings = flags(max_iters=20, eval_interval=2, weight_decay=0)
+    settings = flags(max_iters=20, eval_interval=2, weight_decay=0, sample_tokens=2)
     assert cli("compare", *vary, "--seeds=2", "--out-dir=out", *settings).status == 0
     return "out/report.html"
 
@@ -19,7 +20,8 @@ def heights(page, selector):
 
 def test_three_arms_can_be_told_apart_though_one_blows_up(cli, visit):
     page = visit(compared(cli, "--vary=learning_rate=0.002,0.02,30"), width=390)
-    assert "beyond noise" in page.inner_text("#comparison .verdict")
+    winner = json.loads(Path("out/summary.json").read_text())["winner"]
+    assert winner in page.inner_text("#comparison .verdict")
     assert page.locator(".key button").all_inner_texts()[0] == "learning_rate=0.02"
     opened = page.locator("#surprise select").evaluate("(s) => s.selectedOptions[0].text")
     assert opened.startswith("learning_rate=0.02")
@@ -68,7 +70,8 @@ def test_an_arm_that_is_not_ranked_is_neither_first_nor_highlighted(cli, visit):
 
 
 def test_the_close_up_has_the_end_of_arms_of_any_length(cli, visit):
-    assert cli("compare", "--vary=max_iters=12,40", "--seeds=1", *flags(max_iters=None)).status == 0
+    settings = flags(max_iters=None, eval_interval=None)
+    assert cli("compare", "--vary=max_iters=12,40", "--seeds=1", *settings).status == 0
     page = visit(next(Path("checkpoints").glob("compare*/report.html")))
     for end in (12, 40):
         expect(page.locator(f"#close-up .dot[data-step='{end}']")).to_be_visible()

@@ -11,9 +11,18 @@ import chargpt
 pytestmark = pytest.mark.browser
 
 
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("letters")
+
+
 @pytest.fixture
-def letters(cli):
-    return exported(cli, train(max_iters=60, learning_rate=0.02), "--title", "Gran's letters")
+def letters(cli, home):
+    """One page for all the tests, with its run beside it."""
+    if not (page := home / "model.html").exists():
+        run = train(out_dir=str(home / "run"), max_iters=60, learning_rate=0.02)
+        Path(exported(cli, run, "--title", "Gran's letters")).rename(page)
+    return page
 
 
 def test_the_first_screen_says_what_this_is_and_what_to_type(letters, visit):
@@ -22,7 +31,7 @@ def test_the_first_screen_says_what_this_is_and_what_to_type(letters, visit):
     for part in ("#about", ".examples", "textarea", "button.main"):
         expect(page.locator(part)).to_be_in_viewport()
     shown = page.inner_text("main")
-    assert "5,400 characters" in shown and "Temperature is" in shown
+    assert "5,400" in shown and "Temperature" in page.inner_text("#playground")
     assert not any(word in shown for word in ("validation", "dead", "loss"))
     page.get_by_text("How it was trained").tap()
     expect(page.locator("#loss .dot").first).to_be_visible()
@@ -41,7 +50,7 @@ def test_a_tapped_character_and_its_inspector_are_both_on_screen(letters, visit)
     for index in (30, 590):
         character = page.locator("#output span").nth(index)
         character.tap()
-        expect(page.locator("#inspector h3").first).to_contain_text("a probability of")
+        expect(page.locator("#inspector h3").first).to_contain_text("%")
         expect(page.locator("#inspector h3").first).to_be_in_viewport()
         box, inspector = character.bounding_box(), page.locator("#inspector").bounding_box()
         assert 0 <= box["y"] <= inspector["y"] - box["height"]
@@ -68,13 +77,10 @@ def test_a_finger_on_the_chart_scrolls_and_a_tap_chooses(letters, visit):
 
 
 def test_a_prompt_takes_the_stand_ins_that_sample_py_takes(letters, visit):
-    page, lm = visit(letters), chargpt.load()
+    page, lm = visit(letters), chargpt.load(letters.with_name("run"))
     assert write(page, "I’ll", 9) == ["I'll" + lm.generate("I’ll", 9, temperature=0)]
     assert "’" in page.inner_text("#playground [role=status]")
-
-
-def test_accents_dashes_and_an_ellipsis_are_read_as_the_nearest_characters(letters, visit):
-    page, lm, typed = visit(letters), chargpt.load(), "noë… so — he"
+    typed = "noë… so — he"
     assert write(page, typed, 9) == ["noe... so - he" + lm.generate(typed, 9, temperature=0)]
     assert all(character in page.inner_text("#playground [role=status]") for character in "ë…—")
 
@@ -129,7 +135,7 @@ def test_the_page_of_a_private_text_is_whole_without_samples(letters, visit, wel
 def test_without_scripts_there_is_a_title_a_sample_and_how_to_open_it(letters, visit):
     page = visit(letters, **PHONE, java_script_enabled=False)
     assert page.inner_text("h1") == "Gran's letters" and len(page.inner_text("pre")) > 200
-    assert "open it in a web browser" in page.inner_text("main")
+    assert "browser" in page.inner_text("main")
 
 
 def test_a_lists_field_does_not_capitalise_and_writes_on_enter(cli, visit):

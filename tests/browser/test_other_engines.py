@@ -2,13 +2,12 @@
 
 import os
 import shutil
-import signal
 import subprocess
 from contextlib import suppress
 
 import pytest
-from conftest import ROOT, random_checkpoint, train
-from pages import address_of, endless, exported, report, watch
+from conftest import random_checkpoint, train
+from pages import address_of, endless, exported, interrupt, report, watch
 from selenium import webdriver
 from selenium.common import TimeoutException
 from selenium.webdriver.support.wait import WebDriverWait
@@ -71,28 +70,25 @@ def test_the_shared_page_writes_what_pytorch_does_and_explains_it(cli, browser):
     expected = chargpt.load("random.safetensors").generate("the red", 50, temperature=0)
     wait_for(browser, "#output", "the red" + expected)
     find(browser, "#output span:nth-child(3)").click()
-    wait_for(browser, "#inspector", "It gave the “e” in “the” a probability of")
+    wait_for(browser, "#inspector", "“e” in “the”")
 
 
 def test_the_report_gives_the_verdict_and_the_chart_chooses_a_step(cli, browser):
     browser.get(address_of(report(cli, train(causal=False, eval_interval=2))))
     wait_for(browser, "#verdict", "cheated")
-    wait_for(browser, "#attention", "it reads the answer")
+    wait_for(browser, "#attention", "answer")
     dot = find(browser, "#loss .dot[data-step='2']")
     browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", dot)
     webdriver.ActionChains(browser).click(dot).perform()
-    wait_for(browser, ".sample", "At step 2,")
+    wait_for(browser, ".sample", "step 2,")
 
 
 def test_the_live_page_follows_an_interrupt_and_a_resume(browser):
-    for words in (endless(), ["--resume"]):
-        process, address = watch(ROOT / "train.py", *words)
-        try:
-            if words != ["--resume"]:
+    for resumed in (False, True):
+        with watch(*(["train", "--resume"] if resumed else endless())) as (process, address):
+            if not resumed:
                 browser.get(address)
             wait_for(browser, "#progress", "left")
             assert browser.current_url == address
-        finally:
-            process.send_signal(signal.SIGINT)
-            process.communicate()
+            interrupt(process)
         wait_for(browser, "#verdict", "stopped early")

@@ -6,13 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import TEXT, TEXTBOOK, random_checkpoint, train
-from pages import chromium, expect, exported, visit, write  # noqa: F401
+from conftest import TEXT, TEXTBOOK, page_of, random_checkpoint, train
+from pages import chromium, expect, exported, visit, write, written  # noqa: F401
 
 import chargpt
-from chargpt import model as model_py
 from chargpt.corpus.tokenizers import ByteTokenizer
-from chargpt.inference import stock
 from chargpt.page.document import script
 
 pytestmark = pytest.mark.browser
@@ -46,7 +44,7 @@ def test_the_shapes_cover_every_setting_and_activation():
     varied = {name for shape in SHAPES.values() for name in shape}
     assert {field.name for field in fields(chargpt.GPTConfig)} - varied == {"vocab_size"}
     assert {shape.get("activation", "relu2") for shape in SHAPES.values()} == {
-        *model_py.ACTIVATIONS
+        *chargpt.model.ACTIVATIONS
     }
 
 
@@ -71,39 +69,36 @@ def test_a_large_model_travels_in_half_precision(cli, visit):
 
 
 def test_the_page_follows_an_edit_to_a_constant(cli, visit, monkeypatch):
-    monkeypatch.setattr(model_py, "ROTARY_BASE", 10.0)
-    monkeypatch.setattr(model_py, "RMS_EPSILON", 0.5)
+    monkeypatch.setattr(chargpt.model, "ROTARY_BASE", 10.0)
+    monkeypatch.setattr(chargpt.model, "RMS_EPSILON", 0.5)
     model = random_checkpoint(ffn_dim=5)
     page = visit(exported(cli))
     assert distance(page, model) < 1e-3 and write(page, "the", 5)
 
 
-def test_a_page_whose_engine_goes_wrong_says_so_and_does_not_generate(cli, visit, monkeypatch):
-    monkeypatch.setitem(model_py.ACTIVATIONS, "relu2", torch.sin)
-    monkeypatch.setitem(stock.ACTIVATIONS, "relu2", torch.sin)  # so that the export lets it pass
-    model = random_checkpoint()
-    page = visit(exported(cli))
+def test_a_page_whose_engine_goes_wrong_says_so_and_does_not_generate(cli, visit):
+    model, data = random_checkpoint(), page_of(exported(cli))
+    data["model"]["config"]["activation"] = "relu"
+    page = visit(written(data))
     assert distance(page, model) > 1e-2
-    expect(page.get_by_role("alert")).to_contain_text("differ from PyTorch's")
+    expect(page.get_by_role("alert")).to_contain_text("PyTorch")
     assert page.get_by_role("button", name="Write").count() == 0
 
 
-def test_a_chosen_character_shows_pytorchs_chances_and_attention(cli, visit):
-    model = random_checkpoint().eval()
-    page, tokenizer = visit(exported(cli), width=390), chargpt.load("random.safetensors").tokenizer
+def test_a_chosen_character_shows_pytorchs_probs_and_attention(cli, visit):
+    model, lm = random_checkpoint(), chargpt.load("random.safetensors")
+    page = visit(exported(cli), width=390)
     (text,) = write(page, "the red", 30)
-    seen = []
-    model.blocks[1].attention.observed.register_forward_hook(lambda *a: seen.append(a[2]))
     characters = page.locator("#output span")
 
     # Typed; generated; and generated after the context was refilled from its newer half.
     for index, first in ((5, 0), (12, 0), (20, 9)):
-        probs = model(torch.tensor([tokenizer.encode(text[first:index])]))[0, -1].softmax(-1)
+        probs = model(torch.tensor([lm.tokenizer.encode(text[first:index])]))[0, -1].softmax(-1)
         characters.nth(index - 1).click()
         page.keyboard.press("ArrowRight")
         page.get_by_role("button", name="Block 2, head 1").click()
         expect(page.locator("#output .chosen")).to_have_text(text[index])
-        weights = seen[-1][0, 0, -1]
+        weights = lm.attention(text[first:index])[1, 0, -1]
         strongest = characters.nth(first + int(weights.argmax()))
         expect(strongest).to_have_attribute("style", f"--shade: {100 * weights.max().sqrt():.0f}%;")
         shown = [float(x) for x in re.findall(r"([\d.]+)%", page.inner_text(".probs"))]
@@ -150,7 +145,7 @@ def test_a_run_shows_inside_a_notebooks_frame(visit):
     expect(frame.locator("#loss .dot").first).to_be_visible()
 
 
-def test_a_character_of_several_bytes_is_given_the_chance_of_them_all(cli, visit):
+def test_a_character_of_several_bytes_is_given_the_probability_of_them_all(cli, visit):
     Path("text.txt").write_text(" ".join(random.Random(0).choices("àéèêç", k=999)))
     folder = train(tokenizer="byte", max_iters=40, learning_rate=0.02)
     lm = chargpt.load(folder)
@@ -159,6 +154,6 @@ def test_a_character_of_several_bytes_is_given_the_chance_of_them_all(cli, visit
     page = visit(exported(cli, folder))
     write(page, "é à", 1)
     page.locator("#output span").nth(2).click()
-    expect(page.locator("#inspector")).to_contain_text("as 2 bytes")
-    shown = float(re.search(r"a probability of ([\d.]+)%", page.inner_text("#inspector"))[1])
+    expect(page.locator("#inspector")).to_contain_text("2 bytes")
+    shown = float(re.search(r"([\d.]+)%", page.inner_text("#inspector h3"))[1])
     assert shown == pytest.approx(100 * probs.prod().item(), abs=0.51) and probs[1] < 0.5

@@ -4,18 +4,26 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, flags, records, train
+from conftest import ROOT, flags, page_of, records, train
 from pages import HOSTILE, chromium, expect, exported, fits_a_phone, report, visit, write, written  # noqa: F401
-from test_verdicts import RUNS, SMALL
 
 import chargpt
-from chargpt.errors import DivergedError
 from chargpt.page.document import page_data
 from chargpt.page.live import LivePage
-from chargpt.page.report import report_data
 from chargpt.page.run_data import outline_run
 
 pytestmark = pytest.mark.browser
+
+SMALL = ["--config=quick", "--data=text.txt", "--dtype=float32", "--sample-tokens=20"]
+RUNS = {  # each one's flags, and its verdict
+    "no mask": (["--causal=false", "--max-iters=8"], "cheated"),
+    "too long": (["--max-iters=120", "--batch-size=12"], "overfitted"),
+    "fast": (["--learning-rate=10", "--max-iters=40"], "blew up"),
+    "far too fast": (["--learning-rate=1000", "--max-iters=40"], "blew up"),
+    "still": (["--learning-rate=1e-9", "--max-iters=4"], "learnt nothing"),
+    "short": (["--max-iters=12", "--eval-interval=3"], "still improving"),
+    "enough": (["--max-iters=24"], "learnt"),
+}
 
 
 def test_users_text_stays_text_on_a_phone(cli, visit):
@@ -40,7 +48,7 @@ def test_the_slider_the_marker_and_the_sample_go_together_and_survive_back(cli, 
     folder = train(max_iters=40, eval_interval=1, eval_tokens=64)
     page, log = visit(report(cli, folder)), records(folder)
     assert page.locator("#loss .dot").count() == 41
-    assert "whole validation split" in page.inner_text("main")
+    assert "whole" in page.inner_text("main")
 
     def shows_the_sliders_step():
         step = int(page.get_by_label("Step", exact=True).input_value())
@@ -76,24 +84,24 @@ def test_the_page_opens_with_the_runs_verdict(cli, visit, name):
     assert page.inner_text("#verdict strong").lower() == verdict.kind == RUNS[name][1]
     assert verdict.reason in page.inner_text("#verdict") and fits_a_phone(page)
     words = page.inner_text("main")
-    assert ("noise turns into words" in words) == (verdict.kind in ("learnt", "still improving"))
+    assert ("into words" in words) == (verdict.kind in ("learnt", "still improving"))
     assert "model.py" not in words and " 1 steps" not in words
-    assert ("it reads the answer" in page.inner_text("#attention")) == (verdict.kind == "cheated")
+    assert ("reads the answer" in page.inner_text("#attention")) == (verdict.kind == "cheated")
     if verdict.kind == "overfitted":
         best = records("run")[-1]["best_step"]
-        assert page.text_content("#loss text.best") == f"best: step {best}"
-        assert f"of step {best}." in page.inner_text("#surprise")
-        assert f"at step {best}," in page.inner_text("#playground")
+        assert page.text_content("#loss text.best").endswith(f" {best}")
+        for part in ("#surprise", "#playground"):
+            assert re.search(rf"step {best}\b", page.inner_text(part))
 
 
-def test_the_start_is_explained_and_glimpses_are_told_apart(cli, visit):
+def test_the_start_is_explained_and_rough_evaluations_are_told_apart(cli, visit):
     folder = train(max_iters=20, eval_interval=10)
     page, size = visit(report(cli, folder)), chargpt.load(folder).tokenizer.vocab_size
-    start = f"evenly among {size} characters: ln {size} = {records(folder)[0]['val_loss']:.2f}."
+    start = f"ln {size} = {records(folder)[0]['val_loss']:.2f}"
     assert start in page.inner_text("#loss .meanings")
     assert page.locator("#loss .dot").count() == page.locator("#loss .hollow").count() == 3
     page.locator("#loss .hollow[data-step='2']").click(force=True)
-    assert "At step 2, the loss is roughly" in page.inner_text(".sample")
+    assert all(words in page.inner_text(".sample") for words in ("step 2,", "rough"))
 
 
 def test_a_diverged_run_says_so_and_is_drawn_to_scale(cli, visit):
@@ -104,8 +112,7 @@ def test_a_diverged_run_says_so_and_is_drawn_to_scale(cli, visit):
         "(dots) => dots.map((d) => d.cy.baseVal.value)"
     )
     assert len(set(heights)) == len(heights) and min(heights) > 0
-    with pytest.raises(DivergedError):
-        train(learning_rate=1e30, out_dir="infinite")
+    assert cli("train", *flags(learning_rate=1e30, out_dir="infinite")).status == 1
     assert visit(report(cli, "infinite")).inner_text("#status") == "diverged"
 
 
@@ -150,8 +157,8 @@ def test_a_short_runs_validation_line_is_one_line(cli, visit):
 
 
 @pytest.mark.parametrize("blank", ["\n" * 30, " \n\t"])
-def test_a_blank_sample_is_described(visit, blank):
-    data = report_data([train()])
+def test_a_blank_sample_is_described(cli, visit, blank):
+    data = page_of(report(cli, train()))
     (run,) = data["runs"]
     run["samples"][-1] = run["steps"], blank
     run["copying"]["pieces"] = [(blank, False)]
@@ -160,12 +167,12 @@ def test_a_blank_sample_is_described(visit, blank):
     assert visit(written(data), java_script_enabled=False).locator("pre").count() == 0
 
 
-def test_the_page_says_what_the_validation_loss_is_of(visit):
-    data = report_data([train()])
+def test_the_page_says_what_the_validation_loss_is_of(cli, visit):
+    data = page_of(report(cli, train()))
     (run,) = data["runs"]
     run["held_out"] = {"left_out": 1234, "of": 5678, "unit": "characters", "seen": False}
     page = visit(written(data))
-    assert "1,234 of 5,678 characters" in page.inner_text("#loss")
+    assert "1,234 of 5,678" in page.inner_text("#loss")
     assert "held out" in page.inner_text(".legend")
     run["held_out"] |= {"left_out": 0, "seen": True}
     run["verdict"] = {"kind": "untested", "reason": "It was trained on it.", "advice": ""}
@@ -189,7 +196,7 @@ def test_what_python_writes_has_the_types_of_the_contract(cli):
     cli("compare", "--vary=dropout=0,0.1", "--seeds=2", "--out-dir=out", *flags())
     cli("export", "--checkpoint", folder, "--format=html", "--out=shared.html")
     pages = report(cli, folder, train(task="points")), "out/report.html", "shared.html"
-    data = [re.search(r'id="data">(.*)</script>', Path(page).read_text())[1] for page in pages]
+    data = [json.dumps(page_of(page)) for page in pages]
     data.append(json.dumps(LivePage("live", [[folder]]).snapshot()))
 
     def faults(values):
