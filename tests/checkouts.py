@@ -20,8 +20,10 @@ os.environ.update(environment)
 sys.path.insert(0, environment["PYTHONPATH"])
 from chargpt.__main__ import dispatch
 from chargpt.cli import run_command
+from chargpt.page import run_data
 from chargpt.run import recorder
 recorder.plot_losses = lambda *_: None  # a plot takes longer than a tiny run
+run_data.SAMPLE_TOKENS = 40  # and so does a report's sample
 outcomes = []
 for words in commands:
     out, err = io.StringIO(), io.StringIO()

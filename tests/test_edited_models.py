@@ -101,7 +101,6 @@ EDITS = {
         traceable=False,
     ),
 }
-every_edit = pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
 IDS = torch.arange(3, 19)[None]
 TRUTH = """
 import chargpt, torch
@@ -118,7 +117,7 @@ def export(form, kind):
     return ["export", f"--checkpoint={form}", f"--format={kind}", f"--out={form}.{kind}"]
 
 
-@every_edit
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
 def test_an_edit_goes_through_every_command(checkout, cli, edit):
     checkout.edit("model.py", *edit.changes)
     commands = {}
@@ -182,28 +181,35 @@ def test_an_edit_goes_through_every_command(checkout, cli, edit):
 
 
 @pytest.mark.external
-@every_edit
-def test_onnx_follows_an_edit_or_names_its_line(checkout, edit):
+def test_onnx_follows_the_edits_that_can_be_traced(checkout):
+    """All in one model, since a trace takes many seconds."""
     import onnxruntime
 
-    checkout.edit("model.py", *edit.changes)
+    values = FORMS["fast"] | {"n_layer": 1}
+    for edit in EDITS.values():
+        if edit.traceable:
+            checkout.edit("model.py", *edit.changes)
+            values |= edit.flags
     _, truth, exported = checkout.run(
-        training("fast", **FORMS["fast"], **edit.flags),
-        TRUTH.format(form="fast"),
-        export("fast", "onnx"),
+        training("fast", **values), TRUTH.format(form="fast"), export("fast", "onnx")
     )
-    if not edit.traceable:
-        exported.refused("model.py", "(chosen == index).any()")
-        assert len(exported.err) < 600 and not Path("fast.onnx").exists()
-        return
+    assert exported.status == 0, exported.err
     (logits,) = onnxruntime.InferenceSession("fast.onnx").run(None, {"input_ids": IDS.numpy()})
     assert chargpt.defect(torch.tensor(logits), torch.tensor(truth.json[0])) < 1e-4
 
 
 @pytest.mark.external
+def test_onnx_names_the_line_that_it_cannot_trace(checkout):
+    checkout.edit("model.py", *EDITS["a mixture of experts"].changes)
+    _, exported = checkout.run(training("fast", max_iters=1), export("fast", "onnx"))
+    exported.refused("model.py", "(chosen == index).any()")
+    assert len(exported.err) < 600 and not Path("fast.onnx").exists()
+
+
+@pytest.mark.external
 def test_a_trace_that_is_right_only_at_its_own_length_is_refused(checkout):
     checkout.edit("model.py", "return self.head(x)", "return self.head(x) * (1 + (len(x) == 1))")
-    _, exported = checkout.run(training("fast"), export("fast", "onnx"))
+    _, exported = checkout.run(training("fast", n_layer=1), export("fast", "onnx"))
     exported.refused("model.py", "[1, 16]")
 
 

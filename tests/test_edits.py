@@ -241,11 +241,10 @@ def test_the_loop_of_sample_py_writes_every_sample(checkout):
 def test_an_auxiliary_loss_is_lowered_and_not_logged(checkout):
     z_loss = "add_loss(5 + 0.1 * self.head(x).logsumexp(-1).square().mean())"
     checkout.edit("model.py", "return self.head(x)", f"{z_loss}; return self.head(x)")
-    _, long = checkout.run(
-        training("run", gradient_accumulation_steps=2), training("long", **LONG, max_iters=1)
-    )
+    values = {"gradient_accumulation_steps": 2, "log_interval": 1}
+    _, long = checkout.run(training("run", **values), training("long", **LONG, max_iters=1))
     assert (long.status, long.err) == (0, "")  # outside attention, it is no bar to fusing
-    plain = train(**LEARNS, gradient_accumulation_steps=2)
+    plain = train(**LEARNS | values)
     assert records("run")[1]["train_loss"] == records(plain)[1]["train_loss"]
     with_it, without = (
         chargpt.load(run).model(torch.arange(16)[None]).logsumexp(-1).mean()

@@ -14,14 +14,11 @@ from conftest import (
     flags,
     page_of,
     posix_only,
-    random_checkpoint,
     records,
     same_weights,
     train,
     weights,
 )
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 
 import chargpt
 from benchmarks.error_rate import false_verdicts
@@ -29,6 +26,12 @@ from chargpt.experiments.ranking import paired_difference, t_critical, verdict
 from chargpt.monitor.verdict import new_warnings
 
 COMPARE = ["compare", "--config=quick", "--out-dir=out"]
+
+
+@pytest.fixture(autouse=True)
+def short_reports(monkeypatch):
+    """The report's sample of each arm takes longer than the arm's runs."""
+    monkeypatch.setattr("chargpt.page.run_data.SAMPLE_TOKENS", 40)
 
 
 def summary():
@@ -52,17 +55,11 @@ def at_step(monkeypatch, step, action):
     before_each_step(monkeypatch, lambda *_: next(steps) == step and action())
 
 
-def test_a_notice_is_given_once_and_not_for_each_run(cli):
-    tuned_for_more = flags(max_iters=1, tuned_size=10**9)
-    result = cli(*COMPARE, "--vary=activation=relu,gelu", "--seeds=2", *tuned_for_more)
-    assert result.err.count("1,000,000,000") == 1
-
-
 def test_a_grid_is_trained_summarised_and_reported(cli):
     grid = ["--vary=activation=relu,swiglu", "--vary", "n-layer=1,2", "--seeds=2"]
-    result = cli(
-        *COMPARE, *grid, "--target-loss=0.1", *flags(n_layer=None, ffn_ratio=3, max_iters=2)
-    )
+    grid += flags(n_layer=None, ffn_ratio=3, max_iters=2, tuned_size=10**9)
+    result = cli(*COMPARE, *grid, "--target-loss=0.1")
+    assert result.err.count("1,000,000,000") == 1  # a notice is not repeated for each run
     arms = summary()["arms"]
     assert {arm["steps_to_target"]["mean"] for arm in arms} == {None}
     assert "not reached" in result.out and f"{arms[0]['parameters']:,}" in result.out
@@ -83,13 +80,9 @@ def test_a_grid_is_trained_summarised_and_reported(cli):
     assert [line.split()[0] for line in table[1:]] == best_first and max(map(len, table)) <= 100
     assert summary()["winner"].startswith(best_first[0]) and summary()["winner"] in result.out
     assert len(verdicts) == 3 and all(sentence in page for sentence in verdicts)
-    cli(*COMPARE, *grid, *flags(n_layer=None, ffn_ratio=3, max_iters=3)).refused(
-        "different", "--out-dir"
-    )
+    cli(*COMPARE, *grid, "--max-iters=3").refused("different", "--out-dir")
     Path("text.txt").write_text("another corpus " * 99)
-    cli(*COMPARE, *grid, *flags(n_layer=None, ffn_ratio=3, max_iters=2)).refused(
-        "different", "--out-dir"
-    )
+    cli(*COMPARE, *grid).refused("different", "--out-dir")
 
 
 @pytest.mark.parametrize("preset", ["quick", "classic", "seq2seq"])
@@ -114,7 +107,8 @@ def test_arms_match_in_size_and_share_weights_and_batches(cli, monkeypatch, pres
 
 
 def test_equal_width_leaves_a_gated_arm_its_third_matrix(cli):
-    cli(*COMPARE, "--vary=activation=relu,swiglu", "--equal-width", "--seeds=1", *flags())
+    vary = "--vary=activation=relu,swiglu", "--equal-width", "--seeds=1"
+    cli(*COMPARE, *vary, *flags(max_iters=1))
     relu, swiglu = (weights(f"out/{arm['runs'][0]}") for arm in summary()["arms"])
     assert len(swiglu) > len(relu) and all(w.shape == swiglu[n].shape for n, w in relu.items())
 
@@ -252,15 +246,14 @@ def test_the_target_is_reached_between_evaluations(cli):
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu", "swiglu"])
-def test_killed_units_are_counted_exactly(activation):
-    form, path = {"activation": activation, "bias": True}, "random.safetensors"
-    random_checkpoint(path, **form)
-    tensors, metadata = load_file(path), safe_open(path, "pt").metadata()
-    tensors["model/blocks.1.feed_forward.up.bias"][[3, 17, 40]] = -100
-    save_file(tensors, "killed.safetensors", metadata)
-    first = records(train(init_from="killed.safetensors", max_iters=0, **form))[0]
-    assert first["dead_units"] == {"blocks.0": 0, "blocks.1": 3 / 64}
-    assert 0.3 < first["negative_share"]["blocks.0"] < 0.7
+def test_killed_units_are_counted_exactly(monkeypatch, activation):
+    def kill(model, _):
+        model.blocks[1].feed_forward.up.bias.data[[3, 17, 40]] = -100
+
+    before_each_step(monkeypatch, kill)
+    last = records(train(activation=activation, bias=True, max_iters=1))[-1]
+    assert last["dead_units"] == {"blocks.0": 0, "blocks.1": 3 / 64}
+    assert 0.3 < last["negative_share"]["blocks.0"] < 0.7
 
 
 def test_padding_is_not_watched():

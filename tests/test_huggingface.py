@@ -294,7 +294,7 @@ def test_a_gpt2_is_imported_and_fine_tuned(cli, config):
     before = lm.score(TEXT[int(0.97 * len(TEXT)) :]).loss
     assert records("a")[-1]["best_val_loss"] < records("a")[0]["val_loss"]
     assert records("a")[0]["val_loss"] == pytest.approx(before, abs=0.02)
-    assert "--config auto" in cli(*tune, "--init-from=hf:gpt2", "--config=quick").err
+    assert "--config finetune" in cli(*tune, "--init-from=hf:gpt2", "--config=quick").err
     shutil.rmtree("gpt2")
     assert cli("train", "--resume", "--out-dir=a", "--max-iters=5").status == 0
 

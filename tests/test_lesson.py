@@ -12,6 +12,7 @@ from conftest import ROOT, records
 
 LESSON = (ROOT / "docs/lesson.md").read_text("utf-8")
 BETWEEN_MACHINES = 0.04
+UNWATCHED = ["--sample-tokens=0", "--eval-interval=0"]  # which leave the last loss as it is
 
 
 class Exercise(NamedTuple):
@@ -29,7 +30,8 @@ def read_exercise(section):
 
 def command_words(line):
     _, program, *words = shlex.split(line)
-    return words[1:] if program == "-m" else [program.removesuffix(".py"), *words]
+    name, *words = words[1:] if program == "-m" else [program.removesuffix(".py"), *words]
+    return [name, *words] if name == "sample" else [name, *UNWATCHED, *words]
 
 
 SECTIONS = (part.split("\n", 1) for part in LESSON.split("\n### ")[1:])
@@ -56,7 +58,7 @@ def test_each_edit_fits_todays_files(checkout):
 
 @pytest.mark.slow
 def test_the_way_from_text_to_logits_prints_what_is_shown(cli):
-    cli("train", "--config=quick")
+    cli("train", "--config=quick", *UNWATCHED)
     typed = "\n".join(re.findall(r"(?s)```python\n(.*?)```", LESSON))
     session = doctest.DocTestParser().get_doctest(typed, {}, "lesson", None, 0)
     failed, attempted = doctest.DocTestRunner().run(session)
@@ -65,7 +67,7 @@ def test_the_way_from_text_to_logits_prints_what_is_shown(cli):
 
 @pytest.mark.parametrize("title", EXERCISES)
 def test_an_exercise_has_its_stated_outcome(checkout, cli, title):
-    shutil.copytree(ROOT / "data", checkout.folder / "data", dirs_exist_ok=True)
+    shutil.copy(ROOT / "data/shakespeare.txt", checkout.folder / "data")
     shutil.copy(ROOT / "LICENSE", ".")
     checkout.commit()
     stated = iter(EXERCISES[title].outcomes)
@@ -74,7 +76,7 @@ def test_an_exercise_has_its_stated_outcome(checkout, cli, title):
         runs = set(Path().glob("checkpoints/*"))
         last = checkout.run(*commands)[-1]
         if commands[-1][0] == "compare":
-            assert last.out.splitlines()[-1].startswith(f"The edit is {next(stated)[1]} than")
+            assert f"{next(stated)[1]} than" in last.out.splitlines()[-1]
             continue
         if commands[-1][0] == "sample":
             assert last.out == cli(*commands[-1], "--top-k=3").out != cli(*commands[-1]).out

@@ -57,7 +57,7 @@ def exported(cli, checkpoint="random.safetensors", *more):
 
 def endless():
     """A run that learns too slowly to overfit, however long a browser takes to look."""
-    return ["train", *flags(max_iters=10**6, learning_rate=1e-5)]
+    return ["train", *flags(max_iters=10**6, learning_rate=1e-5, eval_interval=500)]
 
 
 @contextmanager
@@ -109,9 +109,10 @@ def chromium():
 
 
 @pytest.fixture
-def visit(chromium):
+def visit(chromium, monkeypatch):
     """Opens a file or an address. No page may raise an error, or ask for anything elsewhere."""
     faults, pages = [], []
+    monkeypatch.setattr("chargpt.page.run_data.SAMPLE_TOKENS", 80)  # 800 take longer than a run
 
     def open_page(place, width=1200, height=800, **options):
         address = address_of(place)
