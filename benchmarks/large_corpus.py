@@ -14,7 +14,7 @@ import sys, time, torch
 from chargpt.options import config_settings
 from chargpt.tasks import load_task
 began = time.perf_counter()
-load_task(config_settings(data=sys.argv[1])).batch(0, 0)
+load_task(config_settings(data=sys.argv[1])).windows(0, 0)
 print(f"\\n{time.perf_counter() - began}")
 """
 

@@ -55,7 +55,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A copy of the checkout takes a process of its own, and each spends seconds on torch."""
+    """A copy of the checkout takes processes of its own."""
     for item in items:
         if "checkout" in item.fixturenames and not item.get_closest_marker("always"):
             item.add_marker("slow")
@@ -69,6 +69,7 @@ def sandbox(tmp_path, monkeypatch, request):
     Path("text.txt").write_text(TEXT)
     torch.manual_seed(0)
     monkeypatch.setattr(recorder, "edited_files", list)  # the tests may be run to try an edit
+    monkeypatch.setattr("chargpt.page.run_data.SAMPLE_TOKENS", 80)  # 800 take longer than a run
     if not request.node.get_closest_marker("plots"):  # a plot takes longer than a tiny run
         monkeypatch.setattr(recorder, "plot_losses", lambda *_: None)
 

@@ -14,7 +14,7 @@ from conftest import ROOT, flags, page_of, records, same_weights, train, weights
 from safetensors.torch import load_file
 
 import chargpt
-from chargpt.train import from_torch
+from chargpt.training.optimizers import from_torch
 
 LONG = {"block_size": 520, "batch_size": 1, "sample_tokens": 0}  # so that attention is fused
 
@@ -255,7 +255,7 @@ def test_an_auxiliary_loss_is_lowered_and_not_logged(checkout):
 
 def test_another_optimizer_is_one_line_and_its_run_opens_without_it(checkout, cli):
     line = '"rmsprop": from_torch(torch.optim.RMSprop),'
-    assert line in (ROOT / "docs/experiments.md").read_text("utf-8")
+    assert line in (ROOT / "docs/judging-an-edit.md").read_text("utf-8")
     checkout.edit("train.py", '"adamw":', f'{line} "adamw":')
     trained, planned = checkout.run(
         training("run", optimizer="rmsprop"),

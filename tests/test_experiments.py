@@ -8,17 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import (
-    ROOT,
-    TEXT,
-    flags,
-    page_of,
-    posix_only,
-    records,
-    same_weights,
-    train,
-    weights,
-)
+from conftest import ROOT, TEXT, flags, page_of, posix_only, records, same_weights, train, weights
 
 import chargpt
 from benchmarks.error_rate import false_verdicts
@@ -26,12 +16,6 @@ from chargpt.experiments.ranking import paired_difference, t_critical, verdict
 from chargpt.monitor.verdict import new_warnings
 
 COMPARE = ["compare", "--config=quick", "--out-dir=out"]
-
-
-@pytest.fixture(autouse=True)
-def short_reports(monkeypatch):
-    """The report's sample of each arm takes longer than the arm's runs."""
-    monkeypatch.setattr("chargpt.page.run_data.SAMPLE_TOKENS", 40)
 
 
 def summary():

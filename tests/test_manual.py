@@ -18,7 +18,8 @@ from chargpt.formats.textbook import gpt2_names
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 PLAYS = (ROOT / "data" / "shakespeare.txt").read_text("utf-8")
-TINY_RUN = ["--sample-tokens=4", "--eval-tokens=256", "--batch-size=2"]
+TINY_RUN = ["--max-iters=2", "--sample-tokens=4", "--eval-tokens=256", "--batch-size=2"]
+TINY_MODEL = ["--n-layer=2", "--n-embd=24", "--block-size=32"]
 SMALLER = {  # flags to add to a benchmark
     "speed": "--data my-book.txt --rows steps",
     "ablations": "--steps 2 --without nothing",
@@ -40,7 +41,8 @@ def examples(page):
     for language, block, inline in re.findall(pattern, text):
         if language == "python" and not block.startswith(">>>"):  # test_lesson.py has those
             yield block
-        for line in (block if language == "sh" else inline).splitlines():
+        inline = [inline.replace("\n", " ")] if inline else []
+        for line in block.splitlines() if language == "sh" else inline:
             yield shlex.split(line, comments=True)
 
 
@@ -71,7 +73,11 @@ def smaller(words):
     line = shlex.join(words)
     if "--resume" in words:
         return shlex.split(re.sub(r"--max-iters \d+", "--max-iters 4", line))
-    words = [*shlex.split(re.sub(r"--max-minutes \d+", "", line)), "--max-iters=2", *TINY_RUN]
+    words = [*shlex.split(re.sub(r"--max-minutes \d+", "", line)), *TINY_RUN]
+    if not {"--init-from", "finetune", "seq2seq"} & set(words):
+        words += TINY_MODEL
+    if "examples/names.txt" in words:  # the search that follows needs names that look like names
+        words += ["--max-iters=100", "--batch-size=32"]
     if "--data" not in words and "seq2seq" not in words:
         words += ["--data=my-book.txt", "--val-fraction=0.1"]
     return words + ["--val-items=20"] * ("seq2seq" in words) + ["--seeds=1"] * ("compare" in words)

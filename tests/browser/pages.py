@@ -109,10 +109,9 @@ def chromium():
 
 
 @pytest.fixture
-def visit(chromium, monkeypatch):
+def visit(chromium):
     """Opens a file or an address. No page may raise an error, or ask for anything elsewhere."""
     faults, pages = [], []
-    monkeypatch.setattr("chargpt.page.run_data.SAMPLE_TOKENS", 80)  # 800 take longer than a run
 
     def open_page(place, width=1200, height=800, **options):
         address = address_of(place)
