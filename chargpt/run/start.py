@@ -167,8 +167,8 @@ def _opening_message(folder: Path, task: Task, train_state: TrainState, schedule
     if step:
         budget += f", resuming at step {step:,}"
     start = (
-        f"Start   {settings.init_from}, which has learnt from other text, so the loss starts "
-        f"below {baseline}\n"
+        f"Start   {settings.init_from}, which has learnt from other text, so the first loss is "
+        f"not {baseline}\n"
     )
     copies = f"        {said}\n" if (said := describe_copies(task.held_out)) else ""
     return (
