@@ -88,9 +88,7 @@ export class Inspector {
 
   /** @type {(probs: Float32Array, chosenId: number) => HTMLElement} */
   bars(probs, chosenId) {
-    const likeliest = [...probs.keys()]
-      .sort((a, b) => probs[b] - probs[a])
-      .slice(0, SHOWN_PROBS);
+    const likeliest = [...probs.keys()].sort((a, b) => probs[b] - probs[a]).slice(0, SHOWN_PROBS);
     const rows = [...new Set([...likeliest, chosenId])].map((id) =>
       html(
         "li",
