@@ -57,6 +57,8 @@ def main() -> None:
     parser.add_argument("--config", default="shakespeare")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
+    if Path(arguments.config).is_file():  # the runs start in another folder
+        arguments.config = os.path.abspath(arguments.config)
     for screen in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"):  # or a second browser would open
         os.environ.pop(screen, None)
 

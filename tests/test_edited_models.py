@@ -56,7 +56,7 @@ SQUASH = '''class Squash(nn.Module):
         return (self.slope * x).tanh()
 
 
-def make_norm(config, gains=False):
+def make_norm(config, affine=False):
     return Squash()
 
 

@@ -126,7 +126,7 @@ def test_every_validation_loss_comes_from_train_py(checkout):
     assert edited == pytest.approx([1 + loss for loss in unedited]) and len(edited) > 4
 
 
-@pytest.mark.parametrize("line", ["loss.backward()", "optimizer.step(lr_factor)"])
+@pytest.mark.parametrize("line", ["total.backward()", "optimizer.step(lr_factor)"])
 def test_without_backward_or_the_step_no_task_learns(checkout, line):
     Path("pairs.tsv").write_text("".join(f"{n}\t{hex(n)}\n" for n in range(90)))
     checkout.edit("train.py", line, "pass")
