@@ -67,6 +67,8 @@ def test_fine_tuning_does_not_hide_what_the_parent_recites(cli, diary):
     values = {"init_from": str(diary), "max_iters": 1, "out_dir": "child", **LEARNS}
     train(**values | {"learning_rate": 1e-5, "data": "builtin:shakespeare", "val_fraction": 1e-4})
     export(cli, "child").refused(RECITES)
+    train(**values | {"learning_rate": 1e-5, "out_dir": "child of two private texts"})
+    export(cli, "child of two private texts").refused(RECITES)
     shutil.rmtree("diary")
     export(cli, "child").refused(UNTESTABLE, "--text-is-public")
     train(out_dir="diary", max_iters=0)  # another, in its place

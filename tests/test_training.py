@@ -259,3 +259,11 @@ def test_piped_output_has_no_carriage_returns(cli, monkeypatch):
     monkeypatch.setattr("chargpt.corpus.stream.CACHE_FROM", 100)  # so that reading has a bar
     for result in (cli("train", *flags(log_interval=1)), cli("eval")):
         assert result.status == 0 and "\r" not in result.out + result.err
+
+
+def test_the_validation_loss_is_a_mean_over_tokens_however_they_are_batched():
+    # The last batch is short, and of a text that is far easier than the rest.
+    Path("valid.txt").write_text(TEXT[::-1] * 2 + " the" * 100)
+    folder = train(val_data="valid.txt", eval_tokens=0, learning_rate=0.05, **BRISK)
+    lm = chargpt.load(folder / "last.safetensors")
+    assert records(folder)[-1]["val_loss"] == pytest.approx(lm.score_validation().loss, abs=1e-5)
