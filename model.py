@@ -94,9 +94,7 @@ class Attention(nn.Module):
         super().__init__()
         self.n_head, head_dim = config.n_head, config.n_embd // config.n_head
         bias = config.bias and config.attention_bias
-        self.shift = (
-            TokenShift(config) if config.token_shift else None
-        )  # an extra: skip it at first
+        self.shift = TokenShift(config) if config.token_shift else None  # see Extras
         self.qkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=bias)
         self.qk_norm = None
         if config.qk_norm:

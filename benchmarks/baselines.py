@@ -112,9 +112,7 @@ class NanoGPT:
         optimizer = model.configure_optimizers(0.1, 1e-3, (0.9, 0.99), "cpu")
 
         def step() -> None:
-            _, loss = model(
-                *map(torch.Tensor.contiguous, get_batch(task, int(torch.randint(1000, ())), 1))
-            )
+            _, loss = model(*get_batch(task, int(torch.randint(1000, ())), 1))
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()

@@ -49,6 +49,14 @@ class Parser(argparse.ArgumentParser):
         help = "Use model.py as it is now, even if the model was trained with a different one."
         self.add_argument("--current-code", action="store_true", help=help)
 
+    def add_beam_size_argument(self) -> None:
+        help = "For pairs, how many outputs to search among. (default: 1)"
+        self.add_argument("--beam-size", type=int, default=1, help=help)
+
+    def add_device_argument(self) -> None:
+        help = "Run on cpu, mps (Apple), cuda (NVIDIA) or auto. (default: cpu)"
+        self.add_argument("--device", default="cpu", help=help)
+
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         words, respelled = iter(sys.argv[1:] if args is None else args), []
         for word in words:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from chargpt.inference.stock import RELEASED_CONSTANTS, StockGPT
-from chargpt.parity import evaluating, mismatch, random_ids, trial_inputs
+from chargpt.parity import evaluating, mismatch, random_ids, seeded, trial_inputs
 from chargpt.shortcuts import fuse_attention, fusing_pays
 from chargpt.storage.checkpoint import Checkpoint, of_other_code
 from chargpt.tasks import TASKS, least_parameters
@@ -109,9 +109,8 @@ def _as_reference(
 def _logits(model: nn.Module, inputs: Sequence[Tensor]) -> Tensor:
     """Always on the CPU and in float32, wherever the model trains."""
     weights = {name: t.cpu() for name, t in (*model.named_parameters(), *model.named_buffers())}
-    with evaluating(model), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)  # an edit may draw random numbers outside training
-        return torch.func.functional_call(model, weights, tuple(inputs))
+    with evaluating(model), torch.autocast("cpu", enabled=False):
+        return seeded(lambda: torch.func.functional_call(model, weights, tuple(inputs)))
 
 
 def _some(logits: Tensor) -> Tensor:

@@ -34,17 +34,8 @@ def make_parser() -> Parser:
     add("--raw", **SWITCH, help=AS_IN_TRAINING)
     add("--each", action="store_true", help="Score each line or item of --data, in order.")
     add("--stride", type=int, metavar="N", help="Start windows N tokens apart, for more context.")
-    add(
-        "--beam-size",
-        type=int,
-        default=1,
-        help="For pairs, how many outputs to search among. (default: 1)",
-    )
-    add(
-        "--device",
-        default="cpu",
-        help="Run on cpu, mps (Apple), cuda (NVIDIA) or auto. (default: cpu)",
-    )
+    parser.add_beam_size_argument()
+    parser.add_device_argument()
     add("--json", action="store_true", help="Print one JSON object; with --each, one a line.")
     return parser
 

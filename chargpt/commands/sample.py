@@ -184,18 +184,9 @@ def make_parser() -> Parser:
         default=True,
         help="With false, the model reads the whole text again for each token.",
     )
-    add(
-        "--beam-size",
-        type=int,
-        default=1,
-        help="For pairs, how many outputs to search among. (default: 1)",
-    )
+    parser.add_beam_size_argument()
     add("--encoding", default="auto", help="The prompt file's encoding.")
-    add(
-        "--device",
-        default="cpu",
-        help="Run on cpu, mps (Apple), cuda (NVIDIA) or auto. (default: cpu)",
-    )
+    parser.add_device_argument()
     parser.set_defaults(**vars(Sampling()))
     return parser
 

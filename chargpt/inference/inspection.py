@@ -70,9 +70,8 @@ def attention_of(model: nn.Module, *inputs: Tensor) -> dict[str, Tensor]:
         name: str, attend: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any
     ) -> Tensor:
         mixed, one_hot = attend(query, key, value, *rest), torch.eye(key.size(2)).to(key)
-        with suppress(
-            RuntimeError, ValueError
-        ):  # given one-hot values, a query fetches its weights
+        # Given one-hot values, a query fetches its own weights.
+        with suppress(RuntimeError, ValueError):
             weights = attend(query, key, one_hot.expand(*key.shape[:2], -1, -1), *rest)
             fetched = weights @ value
             if not parity.mismatch(fetched, mixed, parity.rounding_of(mixed)):

@@ -93,10 +93,8 @@ def open_run(
                 state = RunState(task.fingerprint)
                 if not parent and (misfit := _misfit(task)):
                     log.warning(misfit)
-            state.parent, task = (
-                lineage_of(parent) if parent else "",
-                leaving_out_copies(task, parent),
-            )
+            state.parent = lineage_of(parent) if parent else ""
+            task = leaving_out_copies(task, parent)
 
         train_state = build_train_state(task, recipe, hardware, group, parent_model)
         if settings.compile:

@@ -250,11 +250,8 @@ class Meter:
 
     def record(self) -> Record:
         """The figures since the line before, if there has been a step. Call `collect` first."""
-        state, seen, optimizer = (
-            self.state,
-            self.train_state.targets_seen,
-            self.train_state.optimizer,
-        )
+        state, optimizer = self.state, self.train_state.optimizer
+        seen = self.train_state.targets_seen
         losses, state.unlogged_losses = state.unlogged_losses, []
         if not losses:
             return {}

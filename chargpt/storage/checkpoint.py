@@ -41,15 +41,14 @@ class Checkpoint:
 def of_other_code(
     path: Path | None, state: dict[str, Any], problem: str, fits: bool = False
 ) -> OtherCodeError:
-    code, cure = (
-        path and own_code(path.parent, state),
-        "Put back the model.py that it was made with.",
-    )
+    code = path and own_code(path.parent, state)
     if code and (too_old := why_it_cannot_run(code)):
         edits = "Undo any edit to model.py, or if the run had one, make that again in today's."
         code, cure = None, f"{edits} {too_old}"
     elif code:
         cure = f"Its own code is in {code}."
+    else:
+        cure = "Put back the model.py that it was made with."
     return OtherCodeError(f"{path or 'This model'} {problem} {cure}", path, code, fits)
 
 

@@ -1,5 +1,6 @@
 """Choosing the device and the precision from what the machine has."""
 
+import copy
 import ctypes
 import logging
 import os
@@ -7,10 +8,10 @@ import platform
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -149,8 +150,9 @@ def trial_fault(device: torch.device, dtype: torch.dtype | None = None) -> str |
     """What is wrong, if logits or gradients come out otherwise on this device than on the CPU."""
     dtype = dtype or fastest_gpu_dtype(device)
     for form in TRIAL_FORMS:
-        on_device = partial(_results, form, device, dtype)
-        on_cpu = partial(_results, form, CPU, torch.float32)
+        trial = cache(partial(_trial, form))  # built within the check, since an edit may fail there
+        on_device = partial(_results, trial, device, dtype)
+        on_cpu = partial(_results, trial, CPU, torch.float32)
         with torch.inference_mode(False), torch.enable_grad():
             if flaw := flaw_in(on_device, on_cpu, COARSE_ROUNDING.get(dtype, ROUNDING)):
                 return (
@@ -160,14 +162,18 @@ def trial_fault(device: torch.device, dtype: torch.dtype | None = None) -> str |
     return None
 
 
-def _results(form: dict[str, Any], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    """What training and sampling compute: logits, gradients, and a step through the cache."""
+def _trial(form: dict[str, Any]) -> tuple[GPT, Tensor]:
     model = randomised(GPT(GPTConfig(**TRIAL, **form, block_size=TRIAL_LENGTH)))
     fuse_attention(model)
-    model, ids = (
-        model.to(device),
-        torch.randint(TRIAL["vocab_size"], (2, TRIAL_LENGTH + 1)).to(device),
-    )
+    return model, torch.randint(model.config.vocab_size, (2, TRIAL_LENGTH + 1))
+
+
+def _results(
+    trial: Callable[[], tuple[GPT, Tensor]], device: torch.device, dtype: torch.dtype
+) -> list[Tensor]:
+    """What training and sampling compute: logits, gradients, and a step through the cache."""
+    model, ids = trial()
+    model, ids = copy.deepcopy(model).to(device), ids.to(device)
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         logits = model(ids[:, :-1])
         loss = F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
