@@ -40,7 +40,9 @@ class GPT(nn.Module):
         seed = int(torch.randint(2**31, (), device="cpu"))  # for `initialise`, below
         self.config = config
         self.embedding = Embedding(config, config.vocab_size)
-        self.ngrams = NGrams(config) if config.ngram_rows else None
+        self.ngrams = NGrams(config) if config.ngram_rows else None  # these three are extras
+        self.words = Words(config) if config.word_rows else None
+        self.copier = Copier(config) if config.copying else None
         self.blocks = nn.ModuleList(
             Block(config, attends=(config.n_layer - 1 - index) % config.attention_every == 0)
             for index in range(config.n_layer)
@@ -53,18 +55,21 @@ class GPT(nn.Module):
 
     def forward(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
         """Ids [B, T] -> logits [B, T, V]. With a cache, the ids follow those that it has seen."""
-        context = Context(causal=self.config.causal, cache=cache)
+        context = Context(self.config.causal, window=self.config.attention_window, cache=cache)
         x = self.embedding(ids, context)  # [B, T, C]: a vector at each position
-        if self.ngrams is not None:
-            x = x + self.ngrams(ids, context)
+        for extra in (self.ngrams, self.words, self.copier):
+            if extra is not None:
+                x = x + extra(ids, context)
         for block in self.blocks:
             x = block(x, context)
+        x = self.norm(x)
+        # [B, T, C] -> [B, T, V]. A tied head is the embedding, used backwards.
+        logits = self.head(x) if self.head else F.linear(x, self.embedding.tokens.weight)
+        if self.copier is not None:
+            logits = self.copier.boost(logits, x, context)
         if cache is not None:
             cache.length += ids.size(1)
-        x = self.norm(x)
-        if self.head is None:  # a tied head is the embedding, used backwards
-            return F.linear(x, self.embedding.tokens.weight)
-        return self.head(x)  # [B, T, C] -> [B, T, V]
+        return logits
 
 
 class Block(nn.Module):
@@ -101,12 +106,16 @@ class Attention(nn.Module):
             self.qk_norm = nn.RMSNorm(head_dim, RMS_EPSILON, elementwise_affine=False)
         self.out = nn.Linear(config.n_embd, config.n_embd, bias=bias)
         self.dropout = nn.Dropout(config.dropout)
+        self.in_stretches = True  # with False, a window gives the same result more slowly
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         if self.shift is not None:
             x = self.shift(x, context)
         query, key, value = self.project(x, context)
-        mixed = self.attend(query, key, value, context)
+        if context.causal and context.window and self.in_stretches:  # see Extras
+            mixed = attend_in_stretches(self.attend, query, key, value, context)
+        else:
+            mixed = self.attend(query, key, value, context)
         mixed = mixed.transpose(1, 2).flatten(2)  # the heads side by side: [B, T, C]
         return self.dropout(self.out(mixed))
 
@@ -142,11 +151,15 @@ def attention_weights(query: Tensor, key: Tensor, attn_mask: Tensor | None) -> T
 def attention_mask(query: Tensor, key: Tensor, context: Context) -> Tensor | None:
     """[T, S]: True hides a key from a query. In a GPT, that is every key later in the text."""
     queries, keys = query.size(2), key.size(2)
-    if not context.causal or queries == 1:
+    window = context.window or keys  # how many keys a query may see, with its own
+    if not context.causal or (queries == 1 and keys <= window):
         return context.attn_mask
     cached = keys - queries  # positions before the first query: 0, unless there is a cache
-    future = query.new_ones(queries, keys, dtype=torch.bool).triu(diagonal=cached + 1)
-    return future if context.attn_mask is None else future | context.attn_mask
+    pairs = query.new_ones(queries, keys, dtype=torch.bool)
+    hidden = pairs.triu(diagonal=cached + 1)  # the future
+    if context.window:
+        hidden = hidden | pairs.tril(diagonal=cached - window)  # and the distant past
+    return hidden if context.attn_mask is None else hidden | context.attn_mask
 
 
 class FeedForward(nn.Module):
@@ -206,6 +219,8 @@ class Context:
     attn_mask: Tensor | None = None  # other keys to hide, such as padding: True in [B, H, T, S]
     rotation: tuple[Tensor, Tensor] | None = None  # for apply_rotary
     cache: KVCache | None = None
+    window: int = 0  # if set, a position attends only to this many of the latest
+    guesses: Tensor | None = None  # the Copier's
 
     @property
     def start(self) -> int:
@@ -267,8 +282,8 @@ def initialise(model: nn.Module, config: LayerConfig, seed: int) -> None:
             std = 0.02 if gpt2 or config.tie_head else 1.0
         else:
             continue
-        if name in ("head", "ngrams.tables"):  # a zero head starts the loss at ln(V)
-            std = 0.0
+        if name == "head" or isinstance(module, HashTables):
+            std = 0.0  # a zero head starts the loss at ln(V)
         generator = generator_for(seed, name)
         module.weight.copy_(std * torch.randn(module.weight.shape, generator=generator))
     if config.tie_head:
@@ -311,24 +326,172 @@ class NGrams(nn.Module):
     There are too many such n-grams to give each a row, so a hash picks one, and some share.
     """
 
-    MULTIPLIERS = (850_186_241, 612_483_799, 982_451_653, 715_225_739, 533_000_401)
-    DROPOUT = 0.2  # without it, the tables learn the training text by heart
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__()
+        self.width, self.wide = config.n_embd, config.wide_ngrams
+        self.hashes = Hashes(longest=5)
+        self.tables = HashTables(4, config.ngram_rows, self.width / (2 if self.wide else 4))
+
+    def forward(self, ids: Tensor, context: Context) -> Tensor:
+        hashes = self.hashes(self.hashes.latest(ids, context))[..., 1:]  # [B, T, 4]
+        vectors = self.tables(hashes)  # side by side: [B, T, C], or if wide [B, T, 2 C]
+        if self.wide:
+            vectors = torch.add(*vectors.chunk(2, dim=-1))
+        return vectors[..., : self.width]
+
+
+class Words(nn.Module):
+    """The same for two n-grams of no fixed length: the word so far, and that with the one before.
+
+    A word starts at any token but a letter or a digit, and at each Chinese character.
+    """
+
+    starts: Tensor
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.width = config.n_embd
+        self.hashes = Hashes(longest=24)  # of a longer word or pair, only the end counts
+        self.tables = HashTables(2, config.word_rows, self.width / 2)
+        # By id + 1, and saved with the weights: 1 where a word starts, as it does before the text.
+        self.register_buffer("starts", torch.zeros(1 + config.vocab_size))
+        self.starts[[0, *(token + 1 for token in config.word_starts)]] = 1
+
+    def forward(self, ids: Tensor, context: Context) -> Tensor:
+        latest = self.hashes.latest(ids, context)  # [B, T, 24]
+        passed = self.starts[latest[..., :-1]].cumsum(-1)  # starts, going back from each position
+        reach = torch.stack(((passed < 1).sum(-1), (passed < 2).sum(-1)), -1)  # to the 1st and 2nd
+        return self.tables(self.hashes(latest).gather(-1, reach))[..., : self.width]
+
+
+class Copier(nn.Module):
+    """Guesses that what followed the latest tokens last time will follow them again.
+
+    Compressors such as PAQ call this a match model. Attention can learn it too, as an induction
+    head, but that takes thousands of steps. Here only how far to trust a guess is learnt.
+    """
+
+    LENGTHS = (1, 2, 3, 5, 8, 16)  # K n-grams, which each make a guess
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
-        self.rows, self.width, tables = config.ngram_rows, config.n_embd, len(self.MULTIPLIERS) - 1
-        self.tables = nn.Embedding(tables * self.rows, math.ceil(self.width / tables))
+        self.hashes = Hashes(longest=max(self.LENGTHS))
+        self.evidence = nn.Parameter(torch.zeros(3 * len(self.LENGTHS), config.n_embd))
+        self.trust = nn.Parameter(torch.zeros(2 * len(self.LENGTHS), config.n_embd))
 
     def forward(self, ids: Tensor, context: Context) -> Tensor:
-        longest = len(self.MULTIPLIERS)
-        history = with_history(self, ids[..., None] + 1, longest - 1, context)  # 0: before the text
-        latest = history[..., 0].unfold(1, longest, 1).unbind(-1)[::-1]  # [B, T], newest first
-        terms = [token * number for token, number in zip(latest, self.MULTIPLIERS, strict=True)]
-        hashes = torch.stack(terms, -1).cumsum(-1)[..., 1:] % (2**31 - 1)
-        first_rows = torch.arange(longest - 1, device=ids.device) * self.rows
-        vectors = self.tables(first_rows + hashes % self.rows)  # [B, T, 4, C / 4]
-        kept = F.dropout(torch.ones_like(vectors[..., :1]), self.DROPOUT, self.training)
-        return (vectors * kept).flatten(2)[..., : self.width]
+        """[B, T, C]: tells the blocks how good the guesses look, and keeps them for `boost`."""
+        hashes = self.hashes(self.hashes.latest(ids, context))
+        keys = hashes[..., [length - 1 for length in self.LENGTHS]].mT  # [B, K, T]
+        text = ids[:, None].expand_as(keys)
+        if context.cache is not None:  # then both are [B, K, S]
+            stored = context.cache.extend(self, keys[..., None], text[..., None])
+            keys, text = (part[..., 0] for part in stored)
+        last, before = (
+            text.gather(-1, place).masked_fill(place == 0, -1).mT  # [B, T, K]; -1 is no guess
+            for place in after_last_two(keys, ids.size(1))
+        )
+        context.guesses = last
+        seen_once, seen_twice, agree = last >= 0, before >= 0, (before >= 0) & (before == last)
+        return torch.cat((seen_once, seen_twice, agree), -1).type_as(self.evidence) @ self.evidence
+
+    def boost(self, logits: Tensor, x: Tensor, context: Context) -> Tensor:
+        """Add to the logit of each guessed token. A rare one, which starts lower, may need more."""
+        assert context.guesses is not None
+        tokens, has_guess = context.guesses.clamp_min(0), context.guesses >= 0
+        lift, slope = F.linear(x, self.trust).chunk(2, dim=-1)  # each [B, T, K]
+        boosts = lift - slope * logits.detach().gather(-1, tokens) / 4
+        return logits.scatter_add(-1, tokens, (boosts * has_guess).type_as(logits))
+
+
+def after_last_two(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """For the last `count` keys [B, K, S]: the places after the two latest equal ones before each.
+
+    Each result is [B, K, count], and has 0 where there is none.
+    """
+    S = keys.size(-1)
+    places = torch.arange(S, device=keys.device)
+    if count == 1:  # as in sampling, where comparing is quicker than sorting
+        after = (places + 1) * (keys == keys[..., -1:])
+        _, last, before = F.pad(after, (0, 2)).topk(3).values.split(1, -1)  # the first is itself
+        return last, before
+    _, places = (keys * S + places).sort()  # equal keys become neighbours, in the text's order
+    ordered = keys.gather(-1, places)
+    repeated = ordered[..., 1:] == ordered[..., :-1]
+    last = torch.zeros_like(places).scatter(-1, places[..., 1:], (places[..., :-1] + 1) * repeated)
+    before = F.pad(last, (1, 0)).gather(-1, last)  # the last one's last one
+    return last[..., -count:], before[..., -count:]
+
+
+class Hashes(nn.Module):
+    """A number for each n-gram that ends at a position. Two n-grams hardly ever get the same."""
+
+    MULTIPLIERS = (850_186_241, 612_483_799, 982_451_653, 715_225_739, 533_000_401)
+    PRIME = 2**31 - 1
+    multipliers: Tensor
+
+    def __init__(self, longest: int) -> None:
+        super().__init__()
+        numbers = list(self.MULTIPLIERS)
+        while len(numbers) < longest:
+            numbers.append(numbers[-1] * 48271 % self.PRIME)  # as good as random
+        self.register_buffer("multipliers", torch.tensor(numbers[:longest]), persistent=False)
+
+    def latest(self, ids: Tensor, context: Context) -> Tensor:
+        """[B, T, longest]: each position's latest ids plus 1, newest first. 0 is no token."""
+        longest = len(self.multipliers)
+        history = with_history(self, ids[..., None] + 1, longest - 1, context)
+        return history[..., 0].unfold(1, longest, 1).flip(-1)
+
+    def forward(self, latest: Tensor) -> Tensor:
+        """[B, T, longest]: the hash of the last token, of the last two, and so on."""
+        return (latest * self.multipliers).cumsum(-1) % self.PRIME
+
+
+class HashTables(nn.Embedding):
+    """Several tables of vectors, in each of which a hash picks the row."""
+
+    DROPOUT = 0.2  # without it, they learn the training text by heart
+
+    def __init__(self, tables: int, rows: int, width: float) -> None:
+        super().__init__(tables * rows, math.ceil(width))
+        self.rows = rows
+
+    def forward(self, hashes: Tensor) -> Tensor:
+        """[B, T, tables] -> [B, T, tables * width]"""
+        first_rows = torch.arange(hashes.size(-1), device=hashes.device) * self.rows
+        vectors = F.embedding(first_rows + hashes % self.rows, self.weight)
+        if self.training:
+            vectors = vectors * F.dropout(torch.ones_like(vectors[..., :1]), self.DROPOUT)
+        return vectors.flatten(2)
+
+
+def attend_in_stretches(
+    attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, context: Context
+) -> Tensor:
+    """`attend`, given only the keys that are near enough to count, so that a long text is cheap.
+
+    The queries are cut into stretches as long as the window. Each needs just its own keys and
+    those of the stretch before, so the stretches can go side by side, as the texts of a batch do.
+    """
+    window, B, T, S = context.window, query.size(0), query.size(2), key.size(2)
+    first = min(T, window + T % window)  # these go alone, and leave whole stretches
+    near = slice(max(0, S - T + 1 - window), S - T + first)
+    mixed = attend(query[:, :, :first], key[:, :, near], value[:, :, near], context)
+    if first == T:
+        return mixed
+
+    def stretches(x: Tensor, start: int) -> Tensor:
+        """[B, H, S, D] -> [B, stretches, H, window, D]"""
+        return x[:, :, start:].unflatten(2, (-1, window)).transpose(1, 2)
+
+    def in_pairs(x: Tensor) -> Tensor:
+        x = stretches(x, near.stop - window)
+        return torch.cat((x[:, :-1], x[:, 1:]), dim=3).flatten(0, 1)
+
+    rest = attend(stretches(query, first).flatten(0, 1), in_pairs(key), in_pairs(value), context)
+    rest = rest.unflatten(0, (B, -1)).transpose(1, 2).flatten(2, 3)  # [B, H, T - first, D]
+    return torch.cat((mixed, rest), dim=2)
 
 
 def with_history(owner: nn.Module, x: Tensor, count: int, context: Context) -> Tensor:
@@ -384,7 +547,8 @@ def fused_attention(query: Tensor, key: Tensor, value: Tensor, context: Context)
     On a GPU or a long context, chargpt puts it in that method's place, once it has seen the two
     agree. So an edit to attention always runs.
     """
-    if context.causal and context.attn_mask is None and query.size(2) == key.size(2):
+    only_the_future = context.causal and context.attn_mask is None and not context.window
+    if only_the_future and query.size(2) == key.size(2):
         return F.scaled_dot_product_attention(query, key, value, is_causal=True)
     attn_mask = attention_mask(query, key, context)
     allowed = None if attn_mask is None else ~attn_mask  # in this function of torch's, True shows
@@ -433,7 +597,11 @@ class LayerConfig:
     qk_norm: bool = setting(True, "Normalise queries and keys.")
     token_shift: bool = setting(True, "Mix the two previous positions into each layer's input.")
     attention_every: int = setting(1, "Only every n-th block of a GPT has attention.", low=1)
+    attention_window: int = setting(0, "A GPT attends to this many of the latest tokens. 0 is all.")
     ngram_rows: int = setting(0, "Rows in each table for the last 2 to 5 tokens. 0 is off.")
+    wide_ngrams: bool = setting(False, "Make those tables twice as wide, and add them in pairs.")
+    word_rows: int = setting(0, "Rows in each table for the last one and two words. 0 is off.")
+    copying: bool = setting(False, "Suggest to a GPT what followed the same tokens last time.")
     causal: bool = setting(True, "With false, the model can see the future, and so cheats.")
 
     @property
@@ -447,6 +615,7 @@ class LayerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class GPTConfig(LayerConfig):
-    """The same, with the one size that the text decides."""
+    """The same, with what the text decides."""
 
     vocab_size: int
+    word_starts: tuple[int, ...] = ()  # the ids that start a word, for Words

@@ -99,8 +99,12 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def random_ids(vocab_size: int, length: int) -> Tensor:
-    """[1, T], always the same."""
-    return torch.randint(vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
+    """[1, T], always the same. A passage comes three times, to give the Copier work."""
+    ids = torch.randint(vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
+    size = length // 6
+    for start in (3 * size, 4 * size):
+        ids[:, start : start + size] = ids[:, size : 2 * size]
+    return ids
 
 
 def trial_ids(model: Any, most: int | None = None) -> Tensor:

@@ -41,7 +41,7 @@ def restore_model(checkpoint: Checkpoint, device: torch.device = CPU, check: boo
         detail = textwrap.shorten(str(error), 600, placeholder=" ...")
         problem = f"has weights that don't fit today's model. {detail}"
         raise of_other_code(checkpoint.origin, checkpoint.state, problem) from None
-    if fusing_pays(settings.block_size, device):
+    if fusing_pays(model, device):
         fuse_attention(model)
     reference = reference_of(checkpoint) if check else {}
     untouched = reference and _is_of(reference, model, checkpoint.version)
@@ -88,7 +88,8 @@ def reference_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
 def distance_from(reference: dict[str, Tensor], model: nn.Module) -> float:
     """0 if rounding explains it."""
     inputs = [reference[name] for name in sorted(reference) if name.startswith("input")]
-    return mismatch(_some(_logits(model, inputs)), reference["outputs"])
+    found = _summaries(_logits(model, inputs))
+    return max(mismatch(found[name], reference[name]) for name in found if name in reference)
 
 
 def _is_of(reference: dict[str, Tensor], model: nn.Module, version: int) -> bool:
@@ -103,7 +104,12 @@ def _as_reference(
     weights: Mapping[str, Tensor], inputs: Sequence[Tensor], logits: Tensor
 ) -> dict[str, Tensor]:
     named = {f"input{index}": tensor for index, tensor in enumerate(inputs)}
-    return named | {"outputs": _some(logits), "norms": _norms(weights)}
+    return named | _summaries(logits) | {"norms": _norms(weights)}
+
+
+def _summaries(logits: Tensor) -> dict[str, Tensor]:
+    """The Copier changes only a few logits at a position, which the first would miss."""
+    return {"outputs": _some(logits), "ranges": _some(logits.amax(-1) - logits.amin(-1))}
 
 
 def _logits(model: nn.Module, inputs: Sequence[Tensor]) -> Tensor:

@@ -21,8 +21,9 @@ CHOOSABLE = (
     *("task", "val_fraction", "n_layer", "n_head", "n_embd", "block_size", "ngram_rows", "dropout"),
     *("max_iters", "batch_size", "learning_rate", "muon_lr_scale", "weight_decay", "eval_interval"),
     *("short_context_fraction", "embedding_lr_scale", "decay_fraction", "eval_tokens"),
-    *("ngram_weight_decay", "init_from"),
+    *("ngram_weight_decay", "init_from", "attention_window", "wide_ngrams", "word_rows", "copying"),
 )
+FROM_THE_TEXT = ("vocab_size", "word_starts")  # fields of GPTConfig that nobody sets
 SEE_HELP = " `python train.py --help` lists them."
 
 
@@ -78,7 +79,7 @@ class OptimizerSettings:
     weight_decay: float = setting(
         0.1, "How strongly each step shrinks the matrices, against overfitting.", high=100
     )
-    ngram_weight_decay: float = setting(0.3, "The weight decay of the n-gram tables.", high=100)
+    ngram_weight_decay: float = setting(0.3, "The weight decay of the hashed tables.", high=100)
     beta1: float = setting(
         0.9, "The momentum: how much of its last direction a step keeps.", high=0.9999
     )
@@ -161,7 +162,7 @@ class RunSettings:
 
 def _with_gpt_fields(shared: type) -> type:
     """A field that someone adds to GPTConfig, and not to LayerConfig, is a setting too."""
-    kinds, known = get_type_hints(GPTConfig), {"vocab_size", *get_type_hints(shared)}
+    kinds, known = get_type_hints(GPTConfig), {*FROM_THE_TEXT, *get_type_hints(shared)}
     added = [(f.name, kinds[f.name], copy(f)) for f in fields(GPTConfig) if f.name not in known]
     return make_dataclass("ModelSettings", added, bases=(shared,), frozen=True, kw_only=True)
 
@@ -208,7 +209,7 @@ class Settings(RunSettings, TrainingSettings, ModelSettings, DataSettings):
         )
 
     def model_config(self, kind: type[Config], **sizes: Any) -> Config:
-        names = {field.name for field in fields(kind)} - sizes.keys()
+        names = {field.name for field in fields(kind)} - {*sizes, *FROM_THE_TEXT}
         return kind(**{name: getattr(self, name) for name in names}, **sizes)
 
 

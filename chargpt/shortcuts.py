@@ -23,8 +23,11 @@ MOST_QUERIES = 1024  # in one pass of a trial of plain attention, whose memory i
 SMALL_MATRIX = 1 << 18  # up to this size, one row times a copy by columns is faster
 
 
-def fusing_pays(block_size: int, device: torch.device) -> bool:
-    return device.type != "cpu" or block_size > LONGEST_PLAIN_ATTENTION
+def fusing_pays(model: Any, device: torch.device) -> bool:
+    config, keys = model.config, model.config.block_size
+    if isinstance(model, GPT) and config.causal and config.attention_window:
+        keys = min(keys, 2 * config.attention_window)  # see attend_in_stretches
+    return device.type != "cpu" or keys > LONGEST_PLAIN_ATTENTION
 
 
 @torch.no_grad()
@@ -52,6 +55,19 @@ def set_fused(model: nn.Module, fused: bool) -> None:
         if isinstance(layer, Attention):
             vars(layer).pop("attend", None)
             vars(layer).update({"attend": model_py.fused_attention} if fused else {})
+
+
+@contextmanager
+def attending_at_once(model: nn.Module) -> Iterator[None]:
+    """For whatever must see one call of `attend` on the whole text, whatever its length."""
+    layers = [layer for layer in model.modules() if getattr(layer, "in_stretches", False)]
+    try:
+        for layer in layers:
+            vars(layer)["in_stretches"] = False
+        yield
+    finally:
+        for layer in layers:
+            vars(layer)["in_stretches"] = True
 
 
 @contextmanager

@@ -32,6 +32,8 @@ TINY |= {"max_iters": 6, "eval_interval": 0, "sample_tokens": 8}
 TINY |= {"dtype": "float32", "device": "cpu"}
 BRISK = {"n_layer": 1, "sample_tokens": 0}  # for tests that need little of a model
 TEXTBOOK = {"norm": "layer", "position": "learned", "qk_norm": False, "token_shift": False}
+EXTRAS = {"ngram_rows": 37, "wide_ngrams": True, "word_rows": 29, "copying": True}
+EXTRAS |= {"attention_window": 3}
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX's signals, names or links")
 
 hypothesis_settings.register_profile(

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TEXT, TEXTBOOK, random_checkpoint, train
+from conftest import EXTRAS, ROOT, TEXT, TEXTBOOK, random_checkpoint, train
 
 import chargpt
 
@@ -30,6 +30,7 @@ LEARNS = LLAMA | {"n_embd": 24, "n_head": 3, "max_iters": 80, "learning_rate": 0
     [
         {"ngram_rows": 50, "activation": "swiglu", "attention_every": 2, "block_size": 600},
         TEXTBOOK | {"bias": True, "tie_head": True, "activation": "gelu", "n_layer": 1},
+        EXTRAS | {"block_size": 40},
         pytest.param({"position": "sinusoidal", "causal": False}, marks=pytest.mark.external),
         pytest.param({"block_size": 1, "activation": "gelu_tanh"}, marks=pytest.mark.external),
         pytest.param({"block_size": 3, "activation": "relu"}, marks=pytest.mark.external),

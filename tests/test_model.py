@@ -4,7 +4,7 @@ import platform
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import TEXT, TEXTBOOK, random_checkpoint, tiny, train
+from conftest import EXTRAS, TEXT, TEXTBOOK, random_checkpoint, tiny, train
 from torch.overrides import TorchFunctionMode
 
 import chargpt
@@ -37,6 +37,11 @@ FORMS = [
     {"token_shift": False},
     {"attention_every": 2},
     {"ngram_rows": 50},
+    {"ngram_rows": 50, "wide_ngrams": True},
+    {"word_rows": 50},
+    {"copying": True},
+    {"attention_window": 7},
+    EXTRAS | {"n_layer": 5},  # enough blocks to reach from the first position to the last
     {"ffn_dim": 7, "dropout": 0.3},
     TEXTBOOK | {"bias": True, "attention_bias": False, "init": "gpt2", "tie_head": True},
 ]

@@ -1,13 +1,18 @@
 import math
 import platform
 import re
+import socket
+import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
 from conftest import (
     BRISK,
+    EXTRAS,
     ROOT,
     TEXT,
     flags,
@@ -24,6 +29,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 import chargpt
 from chargpt import GPT, defect
 from chargpt.errors import Interrupted
+from chargpt.storage.checkpoint import saved_step
 from chargpt.storage.metrics import ROUGH
 
 
@@ -253,6 +259,60 @@ def test_two_processes_train_like_one_and_resume_on_one(cli, task):
         assert records("one")[-1][key] == pytest.approx(records("two")[-1][key], abs=1e-4)
     assert cli("train", "--resume", "--out-dir=two", "--max-iters=9").status == 0
     assert [record["step"] for record in records("two")] == [0, 1, 2, 4, 6, 8, 9]
+
+
+def two_nodes(*words):
+    """Each works in a folder of its own."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = f"-m torch.distributed.run --nnodes=2 --master-addr=127.0.0.1 --master-port={port}"
+    nodes = []
+    for rank in (0, 1):
+        Path(f"node{rank}").mkdir(exist_ok=True)
+        command = (*torchrun.split(), f"--node-rank={rank}", ROOT / "train.py", *words)
+        nodes.append(python(*command, cwd=f"node{rank}", text=True))
+    return nodes
+
+
+def finish(nodes):
+    outputs = [node.communicate(timeout=200) for node in nodes]
+    return [node.returncode for node in nodes], "".join(out + err for out, err in outputs)
+
+
+@posix_only
+@pytest.mark.slow
+def test_two_nodes_that_share_no_folder_resume_exactly_after_a_kill():
+    values = {"data": Path("text.txt").resolve(), "max_iters": 120, "checkpoint_interval": 20}
+    common = flags(dropout=0.1, **EXTRAS | values)
+    assert finish(two_nodes(*common, "--out-dir=whole"))[0] == [0, 0]
+
+    nodes, last = two_nodes(*common, "--out-dir=killed"), Path("node0/killed/last.safetensors")
+    while not saved_step(last) and nodes[0].poll() is None:
+        time.sleep(0.01)
+    for node in map(psutil.Process, (node.pid for node in nodes)):
+        for process in (*node.children(recursive=True), node):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    finish(nodes)
+    assert 0 < saved_step(last) < 120
+
+    statuses, output = finish(two_nodes("--resume", "--out-dir=killed"))
+    assert statuses == [0, 0], output
+    whole, resumed = weights("node0/whole"), weights("node0/killed")
+    assert all(torch.equal(whole[name], resumed[name]) for name in whole)
+    assert not list(Path("node1").iterdir())
+
+
+@posix_only
+@pytest.mark.slow
+def test_two_nodes_with_different_texts_are_refused():
+    for rank, text in enumerate((TEXT, TEXT.upper())):
+        Path(f"node{rank}").mkdir()
+        Path(f"node{rank}/text.txt").write_text(text)
+    statuses, output = finish(two_nodes(*flags()))
+    assert all(statuses) and "different texts" in output
+    assert not list(Path("node0").rglob("*.safetensors"))
 
 
 def test_piped_output_has_no_carriage_returns(cli, monkeypatch):

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from chargpt import train
 from chargpt.cli import Parser
 from chargpt.monitor.display import Terminal
 from chargpt.options import add_setting_flags, flag_values
 from chargpt.run.continuation import resolve_settings
+from chargpt.training.processes import join_group
 
 FIRST_FLAGS = """\
 to begin with:
@@ -45,7 +47,7 @@ def make_parser() -> Parser:
 def main(argv: Sequence[str]) -> None:
     arguments, unknown = make_parser().parse_known_args(argv)
     flags = flag_values(arguments, unknown)
-    settings = resolve_settings(arguments.config, flags, arguments.resume)
+    resolve = partial(resolve_settings, arguments.config, flags, arguments.resume)
     display = None
     if arguments.watch:
         from chargpt.page.live import Watched  # here, to keep its server out of every start-up
@@ -53,4 +55,6 @@ def main(argv: Sequence[str]) -> None:
         display = Watched(Terminal())
     age = time.process_time()  # so far the process has only imported, which is all CPU time
     options = {name: getattr(arguments, name) for name in ("resume", "overwrite", "current_code")}
-    train.run(settings, display=display, startup_seconds=age, **options)
+    with join_group() as group:
+        settings = group.on_main(resolve) if arguments.resume else resolve()
+        train.run(settings, display=display, startup_seconds=age, **options)

@@ -57,6 +57,10 @@ class Tokenizer:
         """An id that ends generation wherever it appears."""
         return None
 
+    def word_starts(self) -> tuple[int, ...]:
+        """The ids of the tokens that can't go on with a word, for model.py's Words."""
+        return tuple(i for i in range(self.vocab_size) if _starts_a_word(self.decode([i])))
+
     def split(self, text: str) -> Sequence[str]:
         return text
 
@@ -166,6 +170,17 @@ class MissingTokenizer(Tokenizer):
         )
 
     split = decode = stream_decoder = extended = _refuse
+
+    def word_starts(self) -> tuple[int, ...]:
+        return ()
+
+
+def _starts_a_word(token: str) -> bool:
+    """A Chinese character is about a word by itself, and no spaces mark longer ones."""
+    if not token or unicodedata.name(token[0], "").startswith("CJK"):
+        return True
+    part_of_a_character = token[0] == "\ufffd"
+    return not (unicodedata.category(token[0])[0] in "LMN" or part_of_a_character)
 
 
 def name_tokens(tokens: Iterable[str], most: int = 8) -> str:

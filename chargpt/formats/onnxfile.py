@@ -17,7 +17,7 @@ from chargpt.errors import EditedModelError, needs_extra
 from chargpt.files import write_atomically
 from chargpt.loaded import LanguageModel
 from chargpt.model import GPT
-from chargpt.shortcuts import set_fused
+from chargpt.shortcuts import attending_at_once, set_fused
 
 
 def export_onnx(lm: LanguageModel, path: Path) -> None:
@@ -33,7 +33,8 @@ def export_onnx(lm: LanguageModel, path: Path) -> None:
     if longest > 1:
         sizes[1] = torch.export.Dim("T", max=longest)
     with warnings.catch_warnings(action="ignore"), quiet("torch"), quiet("onnxscript"):
-        proto = _traced(model, torch.zeros(3, min(8, longest), dtype=torch.long), sizes)
+        with attending_at_once(model):
+            proto = _traced(model, torch.zeros(3, min(8, longest), dtype=torch.long), sizes)
         _check(proto, model)
     for part in (proto.graph, *proto.graph.node):
         part.ClearField("metadata_props")  # stack traces, with this machine's paths

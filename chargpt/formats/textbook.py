@@ -18,7 +18,10 @@ PLAIN = {
     "qk_norm": False,
     "token_shift": False,
     "attention_every": 1,
+    "attention_window": 0,
     "ngram_rows": 0,
+    "word_rows": 0,
+    "copying": False,
     "causal": True,
 }
 GPT2_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_new", "relu2": "relu2"}

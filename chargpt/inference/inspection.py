@@ -11,7 +11,7 @@ from chargpt import parity
 from chargpt.architectures.encoder_decoder import EncoderDecoder
 from chargpt.errors import EditedModelError
 from chargpt.model import GPT, Attention
-from chargpt.shortcuts import cache_agrees, lean_twin
+from chargpt.shortcuts import attending_at_once, cache_agrees, lean_twin
 
 CHEATING = (
     "Warning: this model can cheat, because {cause}. Without the causal mask, a position can read "
@@ -82,7 +82,7 @@ def attention_of(model: nn.Module, *inputs: Tensor) -> dict[str, Tensor]:
             "values, so there are no weights to show."
         )
 
-    with ExitStack() as undo:
+    with attending_at_once(model), ExitStack() as undo:
         for name, layer in model.named_modules():
             if isinstance(layer, Attention):
                 fused = {"attend": layer.attend} if "attend" in vars(layer) else {}

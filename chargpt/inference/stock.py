@@ -32,7 +32,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu2": lambda x: F.relu(x).square(),
     "swiglu": F.silu,
 }
-NGRAM_MULTIPLIERS = (850_186_241, 612_483_799, 982_451_653, 715_225_739, 533_000_401)
+PRIME, LONGEST_WORDS, COPY_LENGTHS = 2**31 - 1, 24, (1, 2, 3, 5, 8, 16)
+MULTIPLIERS = [850_186_241, 612_483_799, 982_451_653, 715_225_739]
+MULTIPLIERS += [533_000_401 * 48271**power % PRIME for power in range(LONGEST_WORDS - 4)]
 Stages = Iterator[tuple[str, Tensor]]  # each module's name in model.py, and its output
 
 
@@ -109,6 +111,14 @@ class StockGPT:
         if self.settings.ngram_rows:
             yield "ngrams", (ngrams := self._ngrams(ids))
             x = x + ngrams
+        if self.settings.word_rows:
+            yield "words", (words := self._words(ids))
+            x = x + words
+        if self.settings.copying:
+            last, before = _guesses(ids)
+            flags = torch.cat((last >= 0, before >= 0, (before >= 0) & (before == last)), -1)
+            yield "copier", (evidence := flags.to(x) @ self.weights["copier.evidence"])
+            x = x + evidence
         for index in range(self.settings.n_layer):
             for kind, layer in (
                 ("attention", self._attention),
@@ -122,7 +132,11 @@ class StockGPT:
             yield f"blocks.{index}", x
         yield "norm", (x := self._norm("norm", x))
         head = self.weights.get("head.weight", self.weights["embedding.tokens.weight"])
-        yield "head", F.linear(x, head)
+        yield "head", (logits := F.linear(x, head))
+        if self.settings.copying:
+            lift, slope = F.linear(x, self.weights["copier.trust"]).chunk(2, -1)
+            boosts = (lift - slope * logits.gather(-1, last.clamp_min(0)) / 4) * (last >= 0)
+            yield "copier.boost", logits.scatter_add(-1, last.clamp_min(0), boosts)
 
     def _embedding(self, ids: Tensor) -> Tensor:
         x = self.weights["embedding.tokens.weight"][ids]
@@ -136,14 +150,23 @@ class StockGPT:
         return x
 
     def _ngrams(self, ids: Tensor) -> Tensor:
-        rows, total, parts = self.settings.ngram_rows, torch.zeros_like(ids), []
-        tables = self.weights["ngrams.tables.weight"].view(
-            4, rows, math.ceil(self.settings.n_embd / 4)
-        )
-        for back, multiplier in enumerate(NGRAM_MULTIPLIERS):
-            total = total + F.pad(ids + 1, (back, 0))[:, : ids.size(1)] * multiplier
-            parts += [tables[back - 1, total % (2**31 - 1) % rows]] if back else []
-        return torch.cat(parts, -1)[..., : self.settings.n_embd]
+        width, wide = self.settings.n_embd, self.settings.wide_ngrams
+        rows, part = self.settings.ngram_rows, math.ceil(width / (2 if wide else 4))
+        tables = self.weights["ngrams.tables.weight"].view(4, rows, part)
+        two, three, four, five = (tables[n - 2, _hash(ids, n) % rows] for n in (2, 3, 4, 5))
+        parts = (two + four, three + five) if wide else (two, three, four, five)
+        return torch.cat(parts, -1)[..., :width]
+
+    def _words(self, ids: Tensor) -> Tensor:
+        width, rows = self.settings.n_embd, self.settings.word_rows
+        tables = self.weights["words.tables.weight"].view(2, rows, math.ceil(width / 2))
+        totals, passed = torch.zeros(2, *ids.shape, dtype=torch.long), torch.zeros(ids.shape)
+        for back, multiplier in enumerate(MULTIPLIERS):
+            token = _back(ids, back)
+            totals += token * multiplier * torch.stack((passed < 1, passed < 2))
+            passed = passed + self.weights["words.starts"][token]
+        one, two = (tables[n, totals[n] % PRIME % rows] for n in (0, 1))
+        return torch.cat((one, two), -1)[..., :width]
 
     def _shifted(self, name: str, x: Tensor) -> Tensor:
         if (shares := self.weights.get(f"{name}.shift.weight")) is None:
@@ -157,7 +180,12 @@ class StockGPT:
         projected = self._linear(f"{name}.qkv", x).unflatten(-1, (3, heads, x.size(-1) // heads))
         query, key, value = projected.permute(2, 0, 3, 1, 4)  # each [B, H, T, D]
         query, key = self._placed(query), self._placed(key)
-        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=self.settings.causal)
+        causal, window, near = self.settings.causal, self.settings.attention_window, None
+        if causal and window:
+            near = torch.ones(x.size(1), x.size(1), dtype=torch.bool).tril().triu(1 - window)
+        mixed = F.scaled_dot_product_attention(
+            query, key, value, near, is_causal=causal and not window
+        )
         return self._linear(f"{name}.out", mixed.transpose(1, 2).flatten(2))
 
     def _placed(self, x: Tensor) -> Tensor:
@@ -188,3 +216,26 @@ class StockGPT:
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
         return F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+
+
+def _back(ids: Tensor, back: int) -> Tensor:
+    """The id this far before each position, plus 1; or 0 before the text."""
+    return F.pad(ids + 1, (back, 0))[:, : ids.size(1)]
+
+
+def _hash(ids: Tensor, length: int) -> Tensor:
+    terms = [_back(ids, back) * MULTIPLIERS[back] for back in range(length)]
+    return torch.stack(terms).sum(0) % PRIME
+
+
+def _guesses(ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Each [B, T, K]: what followed an n-gram last time, and the time before; or -1."""
+    found = []
+    for length in COPY_LENGTHS:
+        for text, hashes in zip(ids.tolist(), _hash(ids, length).tolist(), strict=True):
+            followers: dict[int, tuple[int, int]] = {}
+            for key, following in zip(hashes, [*text[1:], -1], strict=True):
+                found.append(followers.get(key, (-1, -1)))
+                followers[key] = following, found[-1][0]
+    last, before = torch.tensor(found).view(-1, *ids.shape, 2).permute(3, 1, 2, 0)
+    return last, before

@@ -15,8 +15,9 @@ from chargpt.inference.stock import StockGPT, constants
 from chargpt.loaded import LanguageModel
 from chargpt.storage.metrics import Record
 
-CONFIG = ("n_layer", "n_head", "n_embd", "block_size", "ngram_rows")
+CONFIG = ("n_layer", "n_head", "n_embd", "block_size", "attention_window")
 CONFIG_SWITCHES = ("activation", "position", "norm", "qk_norm", "causal")
+CONFIG_EXTRAS = ("ngram_rows", "wide_ngrams", "word_rows", "copying")
 NO_SUBWORDS = "The page can't cut text into subwords, which this model reads and writes."
 OWN_LOOP = "sample.py has been edited. The playground draws by the plain rule, without that edit."
 MOST_IN_FLOAT32 = 2_000_000  # parameters: with more, the page would be too large to mail
@@ -45,12 +46,12 @@ def describe_model(lm: LanguageModel, name: str) -> Record:
         )
     stock.require_stable(torch.tensor([check["ids"]]), parity.ROUNDING)
     start = start_ids(tokenizer)[0] if lm.eos_id is None else lm.eos_id
+    keys = CONFIG + CONFIG_SWITCHES + CONFIG_EXTRAS
     return {
         "name": name,
         "parameters": parameters,
         "step": lm.checkpoint.state.get("step"),
-        "config": {key: getattr(model.config, key) for key in CONFIG + CONFIG_SWITCHES}
-        | constants(),
+        "config": {key: getattr(model.config, key) for key in keys} | constants(),
         "weights": {
             key: base64.b64encode(
                 weight.numpy().astype("<f2" if half else "<f4").tobytes()

@@ -43,7 +43,7 @@ def build_train_state(
     model = task.build_model(settings, task.vocabulary)
     if parent:
         _inherit_weights(model, parent.state_dict())
-    pays = fusing_pays(settings.block_size, hardware.device)
+    pays = fusing_pays(model, hardware.device)
     if pays and not fuse_attention(model, to_train=True):
         log.warning(UNFUSED)
     make_optimizer = choose_optimizer(settings.optimizer, recipe.optimizers)

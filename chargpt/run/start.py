@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from chargpt.cli import counted
@@ -38,7 +39,7 @@ from chargpt.tasks.leaks import as_it_was_scored, leaving_out_copies, lineage_of
 from chargpt.training.hardware import choose_hardware
 from chargpt.training.machine import sharing_cores
 from chargpt.training.optimizers import choose_optimizer
-from chargpt.training.processes import join_group
+from chargpt.training.processes import Group, join_group
 from chargpt.training.train_state import TrainState
 
 log = logging.getLogger(__name__)
@@ -67,14 +68,19 @@ def open_run(
     place, reuse = Path(settings.out_dir or RUNS / settings.name), resume or overwrite
     with (
         sharing_cores(),
-        join_group(hardware.device, settings.batch_size) as group,
+        join_group() as group,
         as_private_as_its_sources([settings], place, overwrite),
         claim_folder(settings.out_dir, settings.name, reuse, group, overwrite) as folder,
     ):
         display = (display or Terminal()) if group.is_main else Display()
         if resume and settings.choose:  # the run has made its choices
-            settings = resolve_settings(None, {"out_dir": str(folder)}, resume=True)
-        saved = checkpoint_to_resume(settings, folder) if resume else None
+            made = partial(resolve_settings, None, {"out_dir": str(folder)}, resume=True)
+            settings = group.on_main(made)
+        if settings.batch_size < group.size:
+            raise UserError(
+                f"batch_size is a total, and must be at least the {group.size} processes."
+            )
+        saved = group.on_main(partial(checkpoint_to_resume, settings, folder)) if resume else None
         parent = saved or checkpoint_to_fine_tune(settings, folder)
         parent_model = restore_model(parent, check=not current_code) if parent else None
 
@@ -95,6 +101,7 @@ def open_run(
                     log.warning(misfit)
             state.parent = lineage_of(parent) if parent else ""
             task = leaving_out_copies(task, parent)
+            _require_one_text(task, group)
 
         train_state = build_train_state(task, recipe, hardware, group, parent_model)
         if settings.compile:
@@ -117,6 +124,12 @@ def open_run(
             settle_best(recorder, validator, display)
         if group.is_main:
             say_how_it_went(recorder, display)
+
+
+def _require_one_text(task: Task, group: Group) -> None:
+    differs = group.on_main(lambda: task.fingerprint) != task.fingerprint
+    if any(group.all_reduce_max(differs)):
+        raise UserError("The machines read different texts. Give each a copy of the first one's.")
 
 
 def as_private_as_its_sources(

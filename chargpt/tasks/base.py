@@ -136,7 +136,11 @@ class Task(ABC):
 
     @staticmethod
     def build_model(settings: Settings, vocabulary: Vocabulary) -> nn.Module:
-        return GPT(settings.model_config(GPTConfig, vocab_size=vocabulary["target"].vocab_size))
+        tokenizer = vocabulary["target"]
+        starts = tokenizer.word_starts() if settings.word_rows else ()
+        return GPT(
+            settings.model_config(GPTConfig, vocab_size=tokenizer.vocab_size, word_starts=starts)
+        )
 
     @classmethod
     def least_parameters(cls, settings: Settings, vocab_size: int) -> int:

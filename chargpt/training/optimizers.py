@@ -58,8 +58,10 @@ class Optimizer:
 
         groups = defaultdict(list)
         for parameter, name in self.names.items():
-            if name.endswith("ngrams.tables.weight"):
+            if name.endswith(("ngrams.tables.weight", "words.tables.weight")):
                 key = "adamw", NGRAM_LR_SCALE, config.ngram_weight_decay
+            elif name.endswith("copier.evidence"):
+                key = "adamw", NGRAM_LR_SCALE, 0.0
             elif parameter in tables:
                 key = "adamw", config.embedding_lr_scale, 0.0
             elif name.endswith(("attention.shift.weight", "feed_forward.shift.weight")):

@@ -1,4 +1,4 @@
-"""The processes that torchrun started, or just this one. Rank 0, the main one, alone writes."""
+"""The processes that torchrun started, or just this one. Only rank 0 needs the run's folder."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from chargpt.errors import ChargptError, UserError
+from chargpt.errors import ChargptError
 
 Result = TypeVar("Result")
 
@@ -54,14 +54,16 @@ class Group:
 
 
 @contextmanager
-def join_group(device: torch.device, batch_size: int) -> Iterator[Group]:
-    size = int(os.environ.get("WORLD_SIZE", 1))
-    if batch_size < size:
-        raise UserError(f"batch_size is a total, and must be at least the {size} processes.")
-    if size == 1:
+def join_group() -> Iterator[Group]:
+    """Inside another such block, it gives the same group."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Group()
         return
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    if dist.is_initialized():
+        yield Group(dist.get_rank(), dist.get_world_size())
+        return
+    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
     try:
         yield Group(dist.get_rank(), dist.get_world_size())
     finally:

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import suppress
 
 import pytest
-from conftest import random_checkpoint, train
+from conftest import EXTRAS, random_checkpoint, train
 from pages import address_of, endless, exported, interrupt, report, watch
 from selenium import webdriver
 from selenium.common import TimeoutException
@@ -62,7 +62,7 @@ def wait_for(browser, selector, words):
 
 
 def test_the_shared_page_writes_what_pytorch_does_and_explains_it(cli, browser):
-    random_checkpoint(ngram_rows=37, activation="swiglu")
+    random_checkpoint(activation="swiglu", **EXTRAS)
     browser.get(address_of(exported(cli)))
     find(browser, "textarea").send_keys("the red")
     find(browser, "#playground [type=range]").send_keys(webdriver.Keys.HOME)

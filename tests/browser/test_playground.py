@@ -12,6 +12,8 @@ from pages import chromium, expect, exported, visit, write, written  # noqa: F40
 import chargpt
 from chargpt.corpus.tokenizers import ByteTokenizer
 from chargpt.page.document import script
+from chargpt.parity import trial_ids
+from chargpt.settings import FROM_THE_TEXT
 
 pytestmark = pytest.mark.browser
 
@@ -20,20 +22,23 @@ SHAPES = {
     "textbook": TEXTBOOK | {"bias": True, "tie_head": True, "activation": "gelu", "init": "gpt2"},
     "sinusoids": {"position": "sinusoidal", "n_embd": 15, "n_head": 3, "activation": "relu"},
     "n-grams": {"ngram_rows": 37, "n_embd": 18, "n_head": 1, "activation": "swiglu", "ffn_dim": 7},
+    "words": {"ngram_rows": 37, "wide_ngrams": True, "word_rows": 29, "n_embd": 18, "n_head": 1},
+    "copying": {"copying": True, "tie_head": True, "block_size": 40},
+    "window": {"attention_window": 3, "block_size": 40, "copying": True},
     "sparse": {"n_layer": 3, "attention_every": 2, "tie_head": True, "ffn_ratio": 1.5},
     "biases": {"bias": True, "attention_bias": False, "activation": "gelu_tanh", "dropout": 0.5},
     "norm": {"norm": "layer", "block_size": 5},
     "no mask": {"causal": False},
-    "bytes": {"tokenizer": ByteTokenizer(), "ngram_rows": 11},
+    "bytes": {"tokenizer": ByteTokenizer(), "ngram_rows": 11, "word_rows": 11},
 }
 LOGITS = """(ids) => {
   const gpt = new Gpt(JSON.parse(document.getElementById("data").textContent).model);
-  return gpt.forward(ids, new KVCache()).map((x) => [...gpt.logits(x)]);
+  return gpt.forward(ids, new KVCache()).map((logits) => [...logits]);
 }"""
 
 
 def distance(page, model):
-    ids = torch.randint(model.config.vocab_size, (model.config.block_size,))
+    ids = trial_ids(model)[0]
     logits = page.evaluate(
         f"(ids) => {{ {script('engine/gpt.js')} return ({LOGITS})(ids); }}", ids.tolist()
     )
@@ -42,7 +47,7 @@ def distance(page, model):
 
 def test_the_shapes_cover_every_setting_and_activation():
     varied = {name for shape in SHAPES.values() for name in shape}
-    assert {field.name for field in fields(chargpt.GPTConfig)} - varied == {"vocab_size"}
+    assert {field.name for field in fields(chargpt.GPTConfig)} - varied == {*FROM_THE_TEXT}
     assert {shape.get("activation", "relu2") for shape in SHAPES.values()} == {
         *chargpt.model.ACTIVATIONS
     }

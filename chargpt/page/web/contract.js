@@ -109,7 +109,11 @@
  * @property {number} n_head
  * @property {number} n_embd
  * @property {number} block_size
+ * @property {number} attention_window
  * @property {number} ngram_rows
+ * @property {boolean} wide_ngrams
+ * @property {number} word_rows
+ * @property {boolean} copying
  * @property {string} activation
  * @property {"rotary" | "learned" | "sinusoidal"} position
  * @property {"rms" | "layer"} norm

@@ -1,13 +1,12 @@
 // The unedited GPT of model.py, for one text at a time, as stock.py has it in Python.
 // A text is an array of vectors, one for each position.
 
+import { hashesAt, Matches, wordHashesAt } from "./hashes.js";
 import { ACTIVATIONS, addTo, dot, linear, normalised, softmax } from "./vectors.js";
 
 /** @import { Model } from "../contract.js" */
 /** @import { Head } from "./messages.js" */
 /** @import { Vector } from "./vectors.js" */
-
-const NGRAM_MULTIPLIERS = [850186241, 612483799, 982451653, 715225739, 533000401];
 
 /** What each layer remembers of earlier positions. */
 export class KVCache {
@@ -15,6 +14,7 @@ export class KVCache {
   ids = [];
   /** @type {Map<string, Vector[]>} */
   stored = new Map();
+  matches = new Matches();
 
   /** @type {(name: string, vectors: Vector[]) => Vector[]} */
   extend(name, vectors) {
@@ -55,7 +55,7 @@ export class Gpt {
   }
 
   /**
-   * The last vector of each id. They follow the ids that the cache has seen.
+   * The logits after each id. They follow the ids that the cache has seen.
    * `heads`, if given, gets what each head of the last position attended to.
    * `lastOnly` gives the last id's alone, which spares the others the final feed-forward.
    * @type {(ids: number[], cache: KVCache, options?: { heads?: Head[], lastOnly?: boolean }) => Vector[]}
@@ -63,9 +63,15 @@ export class Gpt {
   forward(ids, cache, { heads, lastOnly } = {}) {
     const start = cache.ids.length;
     cache.ids = cache.ids.concat(ids);
-    const xs = ids.map((_, t) => this.embed(cache.ids, start + t));
+    const { copying, causal, attention_window: window, n_layer: blocks } = this.config;
+    const guesses = ids.map((_, t) => (copying ? cache.matches.next(cache.ids, start + t) : []));
+    // With a window, the blocks can't carry anything from further back to the last position.
+    const reach = lastOnly && causal && window && !start ? blocks * (window + 4) : Infinity;
+    const skipped = Math.max(0, ids.length - reach);
+    guesses.splice(0, skipped);
+    const xs = guesses.map((own, t) => this.embed(cache.ids, start + skipped + t, own));
     const firstWanted = lastOnly ? xs.length - 1 : 0;
-    for (let block = 0; block < this.config.n_layer; block++) {
+    for (let block = 0; block < blocks; block++) {
       const attention = `blocks.${block}.attention`;
       if (`${attention}.qkv.weight` in this.weights) {
         const inputs = this.layerInputs(attention, xs, cache);
@@ -74,20 +80,27 @@ export class Gpt {
       }
       const feedForward = `blocks.${block}.feed_forward`;
       const inputs = this.layerInputs(feedForward, xs, cache);
-      for (let t = block === this.config.n_layer - 1 ? firstWanted : 0; t < xs.length; t++)
+      for (let t = block === blocks - 1 ? firstWanted : 0; t < xs.length; t++)
         addTo(xs[t], this.feedForward(feedForward, inputs[t]));
     }
-    return xs.slice(firstWanted);
+    return xs.slice(firstWanted).map((x, t) => this.logits(x, guesses[firstWanted + t]));
   }
 
-  /** @type {(x: Vector) => Vector} */
-  logits(x) {
+  /** @type {(x: Vector, guesses: number[][]) => Vector} */
+  logits(x, guesses) {
     const head = this.weights["head.weight"] ?? this.weights["embedding.tokens.weight"];
-    return linear(this.norm("norm", x), head);
+    const final = this.norm("norm", x);
+    const plain = linear(final, head);
+    if (!this.config.copying) return plain;
+    const [boosted, trust] = [plain.slice(), linear(final, this.weights["copier.trust"])];
+    for (const [k, [token]] of guesses.entries()) {
+      if (token >= 0) boosted[token] += trust[k] - (trust[guesses.length + k] * plain[token]) / 4;
+    }
+    return boosted;
   }
 
-  /** @type {(ids: number[], position: number) => Vector} */
-  embed(ids, position) {
+  /** @type {(ids: number[], position: number, guesses: number[][]) => Vector} */
+  embed(ids, position, guesses) {
     const { n_embd: width, position: kind } = this.config;
     const x = this.row("embedding.tokens", ids[position], width).slice();
     if (kind === "learned") addTo(x, this.row("embedding.positions", position, width));
@@ -97,20 +110,38 @@ export class Gpt {
         x[c] += c % 2 ? Math.cos(angle) : Math.sin(angle);
       }
     }
-    return this.config.ngram_rows ? addTo(x, this.ngrams(ids, position)) : x;
+    const { ngram_rows: ngramRows, word_rows: wordRows, wide_ngrams: wide } = this.config;
+    if (ngramRows) {
+      const hashes = hashesAt(ids, position).slice(1, 5);
+      addTo(x, this.lookUp("ngrams.tables", hashes, ngramRows, wide ? 2 : 4));
+    }
+    if (wordRows) {
+      const hashes = wordHashesAt(ids, position, this.weights["words.starts"]);
+      addTo(x, this.lookUp("words.tables", hashes, wordRows, 2));
+    }
+    for (const [k, [last, before]] of guesses.entries()) {
+      for (const [kind, holds] of [
+        last >= 0,
+        before >= 0,
+        before >= 0 && before === last,
+      ].entries()) {
+        const from = (kind * guesses.length + k) * width;
+        if (holds) addTo(x, this.weights["copier.evidence"].subarray(from, from + width));
+      }
+    }
+    return x;
   }
 
-  /** @type {(ids: number[], position: number) => Vector} */
-  ngrams(ids, position) {
-    const { n_embd: width, ngram_rows: rows } = this.config;
-    const tables = NGRAM_MULTIPLIERS.length - 1;
-    const part = Math.ceil(width / tables);
-    const joined = new Float32Array(tables * part);
-    let sum = 0; // stays below 2 ** 53, so it is exact
-    for (const [back, multiplier] of NGRAM_MULTIPLIERS.entries()) {
-      sum += ((ids[position - back] ?? -1) + 1) * multiplier;
-      const row = (back - 1) * rows + ((sum % (2 ** 31 - 1)) % rows);
-      if (back) joined.set(this.row("ngrams.tables", row, part), (back - 1) * part);
+  /**
+   * Each table's vector goes into one of the width's `parts`, in turn.
+   * @type {(name: string, hashes: number[], rows: number, parts: number) => Vector}
+   */
+  lookUp(name, hashes, rows, parts) {
+    const size = Math.ceil(this.config.n_embd / parts);
+    const joined = new Float32Array(parts * size);
+    for (const [table, hash] of hashes.entries()) {
+      const from = (table % parts) * size;
+      addTo(joined.subarray(from, from + size), this.row(name, table * rows + (hash % rows), size));
     }
     return joined;
   }
@@ -138,7 +169,7 @@ export class Gpt {
 
   /** @type {(block: number, xs: Vector[], cache: KVCache, heads?: Head[]) => Vector[]} */
   attend(block, xs, cache, heads) {
-    const { n_embd: width, n_head: headCount, causal } = this.config;
+    const { n_embd: width, n_head: headCount, causal, attention_window: window } = this.config;
     const name = `blocks.${block}.attention`;
     const start = cache.ids.length - xs.length;
     const size = width / headCount;
@@ -147,18 +178,23 @@ export class Gpt {
     const all = cache.extend(name, projected);
     return projected.map((own, t) => {
       const mixed = new Float32Array(width);
+      const end = causal ? all.length - xs.length + t + 1 : all.length; // the mask
+      const first = causal && window ? Math.max(0, end - window) : 0;
       for (let from = 0; from < width; from += size) {
-        const scores = new Float32Array(causal ? start + t + 1 : all.length); // the mask
+        const scores = new Float32Array(end - first);
         for (let s = 0; s < scores.length; s++)
-          scores[s] = dot(own, from, all[s], width + from, size);
+          scores[s] = dot(own, from, all[first + s], width + from, size);
         const weights = softmax(scores, Math.sqrt(size));
         for (let s = 0; s < weights.length; s++) {
-          const other = all[s];
+          const other = all[first + s];
           const weight = weights[s];
           for (let c = from; c < from + size; c++) mixed[c] += weight * other[2 * width + c];
         }
-        if (t === xs.length - 1)
-          heads?.push({ name: `Block ${block + 1}, head ${from / size + 1}`, weights });
+        if (heads && t === xs.length - 1) {
+          const overAll = new Float32Array(cache.ids.length);
+          overAll.set(weights, overAll.length - weights.length);
+          heads.push({ name: `Block ${block + 1}, head ${from / size + 1}`, weights: overAll });
+        }
       }
       return this.layer(`${name}.out`, mixed);
     });

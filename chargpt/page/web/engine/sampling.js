@@ -35,8 +35,8 @@ export function* sample(gpt, { prompt, length, temperature, stop }) {
       cache = new KVCache();
     }
     if (!gpt.config.causal) cache = new KVCache(); // earlier positions see each new one
-    const [last] = gpt.forward(ids.slice(sawFrom + cache.ids.length), cache, { lastOnly: true });
-    const id = draw(gpt.logits(last), temperature);
+    const [logits] = gpt.forward(ids.slice(sawFrom + cache.ids.length), cache, { lastOnly: true });
+    const id = draw(logits, temperature);
     if (id === stop) return;
     ids.push(id);
     yield { id, sawFrom };

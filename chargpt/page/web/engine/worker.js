@@ -23,7 +23,7 @@ const answer = (message) => postMessage(message);
 function load(model) {
   try {
     gpt = new Gpt(model);
-    const logits = gpt.forward(model.check.ids, new KVCache()).map((x) => gpt.logits(x));
+    const logits = gpt.forward(model.check.ids, new KVCache());
     const expected = model.check.logits;
     const distance = Math.max(
       ...expected.map(([at, id, logit]) => Math.abs(logits[at][id] - logit)),
@@ -71,8 +71,8 @@ function inspect(guesses) {
   const views = guesses.map(({ context, id }) => {
     /** @type {Head[]} */
     const heads = [];
-    const [last] = gpt.forward(context, new KVCache(), { heads, lastOnly: true });
-    const probs = softmax(gpt.logits(last));
+    const [logits] = gpt.forward(context, new KVCache(), { heads, lastOnly: true });
+    const probs = softmax(logits);
     return { probs, heads, whole: probs[id] };
   });
   return { ...views[0], whole: views.reduce((product, { whole }) => product * whole, 1) };

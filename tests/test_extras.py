@@ -1,0 +1,161 @@
+"""Copying, words and the attention window, each against a plain statement of what it should do."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import EXTRAS, TEXT, TEXTBOOK, random_checkpoint, records, train
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import chargpt
+from chargpt import GPT, GPTConfig, defect
+from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
+from chargpt.errors import UserError
+from chargpt.inference.stock import StockGPT
+from chargpt.model import Context, Copier, KVCache, Words
+from chargpt.parity import randomised, trial_ids
+from chargpt.shortcuts import attending_at_once, fuse_attention
+
+texts = st.lists(st.integers(0, 2), min_size=1, max_size=60)
+
+
+def config(**values):
+    return GPTConfig(**{"vocab_size": 3, "n_layer": 2, "n_embd": 8, "block_size": 60} | values)
+
+
+def followed_last_time(text, end, length):
+    for earlier in range(end - 1, length - 1, -1):
+        if text[earlier - length : earlier] == text[end - length : end]:
+            return text[earlier]
+    return -1
+
+
+@given(texts)
+def test_each_guess_is_what_followed_the_same_tokens_last_time(text):
+    context = Context()
+    Copier(config())(torch.tensor([text]), context)
+    assert context.guesses[0].tolist() == [
+        [followed_last_time(text, end, length) for length in Copier.LENGTHS]
+        for end in range(1, len(text) + 1)
+    ]
+
+
+@settings(max_examples=40)
+@given(texts, st.integers(1, 9), st.sets(st.integers(1, 59)))
+@torch.no_grad()
+def test_any_way_of_cutting_a_text_gives_the_logits_of_the_whole(text, window, cuts):
+    """So no position sees ahead: the cache has never been given what comes later."""
+    model = randomised(GPT(config(word_starts=(0,), **EXTRAS | {"attention_window": window})))
+    ids, cache = torch.tensor([text, text[::-1]]), KVCache(60)
+    chunks = ids.tensor_split(sorted(cut for cut in cuts if cut < len(text)), dim=1)
+    whole = model(ids)
+    assert defect(torch.cat([model(chunk, cache) for chunk in chunks], 1), whole) < 1e-4
+    with attending_at_once(model):
+        assert defect(model(ids), whole) < 1e-4
+    assert fuse_attention(model) and defect(model(ids), whole) < 1e-4
+
+
+@pytest.mark.parametrize("length", [5, 8, 23])
+def test_attention_sees_its_window_and_no_further(length):
+    model = randomised(GPT(config(n_layer=1, token_shift=False, attention_window=4)))
+    ids = torch.randint(3, (1, length)).expand(length, -1)
+    changed = (ids + torch.eye(length, dtype=torch.long)) % 3
+    moved = (model(ids) - model(changed)).abs().amax(-1) > 1e-6  # [changed, observed]
+    assert torch.equal(moved, torch.ones_like(moved).triu().tril(3))
+
+
+def test_attention_maps_show_the_window():
+    random_checkpoint(attention_window=3)
+    weights = chargpt.load("random.safetensors").attention(TEXT[:14])
+    assert torch.equal(weights[0, 0] > 0, torch.ones(14, 14, dtype=torch.bool).tril().triu(-2))
+
+
+@pytest.mark.parametrize("kind", [Tokenizer, ByteTokenizer])
+@pytest.mark.parametrize(
+    ("one", "other", "same_word", "same_pair"),
+    [
+        ("my good lor", "a so good lor", True, True),
+        ("my good lor", "my dear lor", True, False),
+        ("my good lor", "my good for", False, False),
+        ("a = self.été2", "b + self.été2", True, True),
+        ("a = self.été2", "a = self.ôté2", False, False),
+        ("मेरी किताब", "उसकी किताब", True, False),
+    ],
+)
+def test_words_are_known_wherever_they_stand(kind, one, other, same_word, same_pair):
+    assert words_agree(kind(sorted(set(one + other))), one, other) == [same_word, same_pair]
+
+
+def test_a_chinese_character_is_a_word():
+    tokenizer = Tokenizer(sorted("红楼梦高"))
+    assert words_agree(tokenizer, "梦红楼", "高红楼") == [True, True]
+    assert words_agree(tokenizer, "红楼", "高楼") == [True, False]
+
+
+def words_agree(tokenizer, one, other):
+    sizes = {"vocab_size": tokenizer.vocab_size, "word_starts": tokenizer.word_starts()}
+    words = randomised(Words(config(word_rows=4096, **sizes)))
+    ends = (
+        words(torch.tensor([tokenizer.encode(text)]), Context())[0, -1] for text in (one, other)
+    )
+    return list(map(torch.equal, *(end.chunk(2) for end in ends)))
+
+
+def test_fine_tuning_learns_where_the_new_characters_words_start():
+    parent = train(out_dir="parent", **EXTRAS)
+    Path("more.txt").write_text(TEXT.replace("e", "é").replace(" ", "·"))
+    lm = chargpt.load(train(data="more.txt", init_from=str(parent), **EXTRAS))
+    starts = {token: bool(lm.model.words.starts[1 + i]) for token, i in lm.tokenizer.ids.items()}
+    assert [starts[token] for token in "e é·"] == [False, True, False, True]
+
+
+def test_copying_predicts_a_repeat_of_what_training_never_saw():
+    """Half of this text repeats the line before, and the other half is noise."""
+    noise = torch.randint(ord("a"), ord("z") + 1, (400, 24)).tolist()
+    Path("twice.txt").write_text("".join(2 * (bytes(line).decode() + "\n") for line in noise))
+    values = {"data": "twice.txt", "block_size": 200, "n_layer": 1, "max_iters": 40}
+    values |= {"batch_size": 2, "learning_rate": 0.03}
+    plain, copying = (
+        records(train(out_dir=str(on), copying=on, **values))[-1]["val_loss"]
+        for on in (False, True)
+    )
+    assert copying < 0.75 * math.log(26) and plain > 0.95 * math.log(26)
+
+
+@pytest.mark.parametrize("tie_head", [False, True])
+def test_the_stock_model_follows_them(tie_head):
+    model = random_checkpoint(block_size=120, n_embd=18, n_head=1, tie_head=tie_head, **EXTRAS)
+    lm = chargpt.load("random.safetensors")
+    assert StockGPT(lm.settings, model.state_dict()).difference(model) is None
+
+
+def longest_match_shortened(monkeypatch):
+    monkeypatch.setattr(Copier, "LENGTHS", (*Copier.LENGTHS[:-1], 12))
+
+
+def no_boost(monkeypatch):
+    monkeypatch.setattr(Copier, "boost", lambda self, logits, x, context: logits)
+
+
+@pytest.mark.parametrize("edit", [longest_match_shortened, no_boost])
+def test_an_edit_to_the_copier_is_noticed_whatever_the_vocabulary(monkeypatch, edit):
+    ideographs = 0x4E00 + torch.randint(2000, (3000,))
+    Path("wide.txt").write_text("".join(map(chr, ideographs.view(-1, 30).repeat(1, 2).flatten())))
+    values = {"block_size": 120, "max_iters": 8, "batch_size": 1, "learning_rate": 0.05}
+    run = train(data="wide.txt", copying=True, **values)
+    ids = trial_ids(model := chargpt.load(run).model)
+    before = model(ids)
+    edit(monkeypatch)
+    assert defect(model(ids), before) > 0.01
+    with pytest.raises(UserError, match="logits"):
+        chargpt.load(run)
+
+
+@pytest.mark.parametrize("setting", ["word_rows", "copying", "attention_window"])
+def test_a_format_that_cannot_hold_one_refuses(cli, setting):
+    random_checkpoint(**TEXTBOOK, **{setting: EXTRAS[setting]})
+    words = "export --checkpoint=random.safetensors --format=mllm --out=m.bin --text-is-public"
+    cli(*words.split()).refused(setting)
+    assert not Path("m.bin").exists()
