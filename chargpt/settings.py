@@ -92,7 +92,10 @@ class OptimizerSettings:
 class TrainingSettings(OptimizerSettings):
     max_iters: int = setting(1000, "How many steps to train for.")
     max_minutes: float = setting(0.0, "Train for this long, in place of max_iters. 0 is off.")
-    batch_size: int = setting(8, "How many examples go through the model at once.", low=1)
+    batch_size: int = setting(
+        8, "How many examples go through the model at once. With 0, batch_tokens sets it."
+    )
+    batch_tokens: int = setting(2048, "A batch's size, as a number of tokens.", low=1)
     gradient_accumulation_steps: int = setting(1, "How many such batches make one step.", low=1)
     short_context_fraction: float = setting(
         0.0, "The share of the run, at its start, that uses shorter and cheaper windows.", high=1
@@ -188,10 +191,6 @@ class Settings(RunSettings, TrainingSettings, ModelSettings, DataSettings):
         checked, problems = _check(values)
         _refuse(problems)
         return cls(**checked)
-
-    @property
-    def examples_per_step(self) -> int:
-        return self.batch_size * self.gradient_accumulation_steps
 
     @property
     def reading(self) -> Reading:

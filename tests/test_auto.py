@@ -12,13 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import chargpt
+from chargpt import limits
 from chargpt.corpus.batches import divided, spread_documents, spread_passages
 from chargpt.corpus.items import is_list
 from chargpt.errors import Interrupted
 from chargpt.options import config_settings, preset_names
 from chargpt.run import auto_rule as rule
 from chargpt.run.validation import early_evaluations
-from chargpt.tasks import load_task
+from chargpt.tasks import least_parameters, load_task
 from chargpt.train import run
 
 PLAYS = (ROOT / "data" / "shakespeare.txt").read_text()[100_000:160_000]
@@ -190,15 +191,28 @@ def test_the_rule_grows_with_text_and_time_and_holds_back_a_model_that_repeats()
     assert once.dropout == 0 < often.dropout and once.weight_decay < often.weight_decay
 
 
-def test_a_long_text_gets_larger_tables_that_fade_more_slowly():
-    def plan(tokens, passes, width=128):
-        auto, each = chargpt.load_settings("auto", n_embd=width), tokens / 4096
-        return rule.with_training(auto, rule.Text(tokens, 70, 0), round(passes * each), each)
+def test_a_long_text_gets_larger_tables_and_context_and_tables_fade_with_the_passes():
+    def plan(tokens, passes):
+        text = rule.Text(tokens, 70, 0)
+        auto = rule.with_size(chargpt.load_settings("auto"), rule.largest_size(text, 1e13), text)
+        each = tokens / auto.block_size / auto.batch_size
+        return rule.with_training(auto, text, round(passes * each), each)
 
-    short, long = plan(3e5, 4), plan(5e6, 4)
-    assert (short.ngram_rows, plan(5e6, 0.2).ngram_rows, long.ngram_rows) == (16384, 16384, 65536)
-    assert plan(5e8, 1, width=256).ngram_rows == 32768
-    assert long.ngram_weight_decay < short.ngram_weight_decay == 0.3
+    short, long, huge = plan(3e4, 4), plan(5e6, 4), plan(5e8, 1)
+    assert short.copying and short.word_rows < long.word_rows and short.block_size < long.block_size
+    assert plan(3e4, 7).ngram_weight_decay > short.ngram_weight_decay > long.ngram_weight_decay
+    assert least_parameters(huge, 70) < limits.PAGE_PARAMETERS
+
+
+@pytest.mark.parametrize("init_from", ["", "builtin:starter"])
+def test_a_text_that_repeats_itself_gets_fewer_passes(init_from):
+    def passes(content):
+        Path("all.txt").write_text(content)
+        text = rule.text_of(load_task(tiny(data="all.txt")))
+        return rule.most_steps(tiny(init_from=init_from), text, 1000) / 1000
+
+    sayings = random.Random(0).choices(phrases(5, 9, count=300), k=1200)
+    assert 1 <= passes("\n".join(sayings)) < passes(PLAYS) / 2
 
 
 def held_out(**values):

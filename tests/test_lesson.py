@@ -58,7 +58,7 @@ def test_each_edit_fits_todays_files(checkout):
 
 @pytest.mark.slow
 def test_the_way_from_text_to_logits_prints_what_is_shown(cli):
-    cli("train", "--config=quick", *UNWATCHED)
+    cli("train", "--config=lesson", *UNWATCHED)
     typed = "\n".join(re.findall(r"(?s)```python\n(.*?)```", LESSON))
     session = doctest.DocTestParser().get_doctest(typed, {}, "lesson", None, 0)
     failed, attempted = doctest.DocTestRunner().run(session)

@@ -278,6 +278,12 @@ def copy_span(unigram_loss: float) -> int:
     return min(64, math.ceil(COPY_NATS / max(unigram_loss, 1)))
 
 
+def novelty(ids: np.ndarray, span: int = 20) -> float:
+    """The share of a text's stretches of `span` tokens that have not come before in it."""
+    hashes = _hashes(ids, span)
+    return len(np.unique(hashes)) / len(hashes) if len(hashes) else 1.0
+
+
 def copied_positions(sample: np.ndarray, train: np.ndarray, span: int) -> np.ndarray:
     """True at each id of the sample that lies in a run of `span` ids found in the training ids."""
     wanted, known = _hashes(sample, span), _hashes(train, span)

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from chargpt.cli import quiet
 from chargpt.errors import UserError
 from chargpt.run.progress import StepTimer
-from chargpt.settings import Settings
 from chargpt.shortcuts import fuse_attention, fusing_pays
 from chargpt.tasks import least_parameters
 from chargpt.tasks.base import Recipe, Task
@@ -38,7 +37,7 @@ def build_train_state(
 ) -> TrainState:
     """`parent` is a model whose weights it starts from."""
     settings = task.settings
-    check_memory(settings, task.vocab_size, task.longest, hardware, group.size)
+    check_memory(task, hardware, group.size)
     torch.manual_seed(settings.seed)
     model = task.build_model(settings, task.vocabulary)
     if parent:
@@ -83,17 +82,15 @@ def time_a_step(task: Task, recipe: Recipe, hardware: Hardware, processes: int =
 GIGABYTE = 1e9
 
 
-def check_memory(
-    settings: Settings, vocab_size: int, length: int, hardware: Hardware, processes: int
-) -> None:
-    """`length` is the number of positions in the longest example, both sides of a pair."""
+def check_memory(task: Task, hardware: Hardware, processes: int) -> None:
+    settings, vocab_size, length = task.settings, task.vocab_size, task.longest
     parameters = least_parameters(settings, vocab_size)
     weights = 16 * parameters  # float32 weights, gradients and two optimizer moments
     per_position = settings.n_layer * (10 * settings.n_embd + 2 * settings.hidden_dim)
     per_position += 3 * vocab_size
-    positions = math.ceil(settings.batch_size / processes) * length
+    positions = math.ceil(task.batch_size / processes) * length
     activations = positions * per_position * hardware.dtype.itemsize
-    batch = 24 * settings.examples_per_step * length  # int64 ids, inputs and targets
+    batch = 24 * task.examples_per_step * length  # int64 ids, inputs and targets
     available = _memory_size(hardware.device)
     if weights + activations + batch > available:
         cure = (

@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 
 
 SLOW_MACHINE = 5e9  # of rule.cost a second: timing the first size must not waste a short budget
+FIRST_GUESS = 30  # seconds: nor is it larger than what suits this time there
 FEWEST_STEPS_A_PASS, NEARLY_FREE = 50, 1.4  # the second: of a step's time, for twice the batch
 EVALUATING = 0.05  # about this share of a run goes on evaluations, samples and saves
 
@@ -51,6 +52,7 @@ READ_AS = {  # each task in words, and how to ask for the other
 class Plan(NamedTuple):
     settings: Settings
     most_steps: int  # that are worth taking
+    examples_per_step: int
     passes: float
     seconds: float
 
@@ -144,11 +146,11 @@ def _plan(
         task = task.with_settings(rule.with_tuning_batch(given, text, processes))
         each = step_seconds(task)
     else:
-        task, each = _largest_that_fits(task, step_seconds, processes, seconds, step_limit)
+        task, each = _largest_that_fits(task, text, step_seconds, processes, seconds, step_limit)
     if on_gpu and step_limit == math.inf:
         task, each = _filling_a_gpu(task, text, step_seconds, each, seconds)
 
-    most = rule.most_steps(given, task.steps_per_pass, text.long_items)
+    most = rule.most_steps(given, text, task.steps_per_pass)
     most = most if step_limit == math.inf else given.max_iters
     fitting = (seconds - (time.monotonic() - began)) / each
     steps = int(min(most, max(1, fitting)))
@@ -161,20 +163,22 @@ def _plan(
         pace=even_pace(steps) if given.max_minutes else (),
         warmup_iters=Schedule(settings, RunState("")).warmup_steps,  # cut now, if at all
     )
-    return Plan(settings, most, steps / task.steps_per_pass, steps * each / (1 - EVALUATING))
+    passes, seconds = steps / task.steps_per_pass, steps * each / (1 - EVALUATING)
+    return Plan(settings, most, task.examples_per_step, passes, seconds)
 
 
 def _largest_that_fits(
     task: Task,
+    text: rule.Text,
     step_seconds: Callable[[Task], float],
     processes: int,
     seconds: float,
     step_limit: float,
 ) -> tuple[Task, float]:
     """A larger model uses the machine better, so the size that looks best is timed in its turn."""
-    given, text = task.settings, rule.text_of(task)
+    given = task.settings
     timings: dict[rule.Size, float] = {}
-    size = min(rule.FIRST_GUESS, rule.largest_size(text, seconds * SLOW_MACHINE, step_limit))
+    size = rule.largest_size(text, min(seconds, FIRST_GUESS) * SLOW_MACHINE, step_limit)
     while size not in timings:
         task = task.with_settings(rule.with_size(given, size, text, processes))
         timings[size] = step_seconds(task)
@@ -192,11 +196,9 @@ def _filling_a_gpu(
     That is only worth having while time, and not text, is what ends the run.
     """
     while "batch_size" in task.settings.choose and task.steps_per_pass > 2 * FEWEST_STEPS_A_PASS:
-        if seconds / each >= rule.most_steps(task.settings, task.steps_per_pass, text.long_items):
+        if seconds / each >= rule.most_steps(task.settings, text, task.steps_per_pass):
             break
-        doubled = task.with_settings(
-            replace(task.settings, batch_size=2 * task.settings.batch_size)
-        )
+        doubled = task.with_settings(replace(task.settings, batch_size=2 * task.batch_size))
         try:
             slower = step_seconds(doubled)
         except (UserError, torch.OutOfMemoryError):
@@ -219,7 +221,7 @@ def _describe(plan: Plan, given: Settings, start: str) -> str:
         f"{settings.block_size}, dropout {settings.dropout:g}, weight decay "
         f"{settings.weight_decay:g}.",
         f"About {counted(settings.max_iters, 'step')} of "
-        f"{counted(settings.examples_per_step, 'example')}: "
+        f"{counted(plan.examples_per_step, 'example')}: "
         f"{plan.passes:.2g} passes over the text, in about {rounded(plan.seconds)}.",
     )
     return "\n        ".join(filter(None, lines))

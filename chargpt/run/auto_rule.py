@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from chargpt.corpus.copies import novelty
 from chargpt.settings import Settings
 from chargpt.tasks.base import Task
 from chargpt.training.optimizers import NGRAM_LR_SCALE
@@ -12,27 +13,39 @@ from chargpt.training.optimizers import NGRAM_LR_SCALE
 class Size(NamedTuple):
     n_layer: int
     n_embd: int
-    block_size: int
+    window: int  # of attention
     step_tokens: int
     least_text: float  # with fewer training tokens than this, the size before does as well
     least_training: float  # and so it does, if there is no time to train on this many
 
 
-SIZES = [
-    Size(1, 48, 128, 1024, 0, 0),
-    Size(2, 48, 64, 1536, 1e4, 0),
-    Size(2, 64, 256, 1536, 1e4, 2.5e5),
-    Size(2, 96, 256, 3072, 1e5, 4e5),
-    Size(4, 96, 256, 3072, 2e5, 2.5e6),
-    Size(4, 128, 256, 4096, 6e5, 7e6),
-    Size(6, 160, 512, 4096, 1e6, 1.5e7),
-    Size(6, 256, 512, 8192, 5e6, 5e7),
-    Size(8, 384, 512, 16384, 2e7, 2e8),
+# For running text. Tables and copying do much of the work, so these models are small.
+TEXT_SIZES = [
+    Size(1, 48, 64, 1024, 0, 0),
+    Size(2, 48, 64, 2048, 1e4, 1e5),
+    Size(2, 64, 64, 4096, 1e4, 4e5),
+    Size(4, 96, 64, 4096, 1e5, 7e6),
+    Size(4, 128, 64, 4096, 5e5, 1.5e7),
+    Size(6, 160, 128, 8192, 2e6, 3e7),
+    Size(6, 256, 128, 8192, 1e7, 1e8),
+    Size(8, 384, 256, 16384, 2e7, 3e8),
 ]
-FIRST_GUESS, LIST_SIZE = SIZES[3], SIZES[4]  # up to the second, even a short list gains by size
-LARGE_ALPHABET = 1000  # such as Chinese: it wants a wider model, and has too many n-grams
-MOST_PASSES = {"text": 30, "lines": 7}  # more teach nothing, however the model is held back
-FINE_TUNING_PASSES = 3
+LIST_SIZES = [
+    Size(1, 48, 0, 340, 0, 0),
+    Size(2, 48, 0, 512, 0, 0),
+    Size(2, 64, 0, 512, 0, 1e5),
+    Size(2, 96, 0, 1024, 0, 1.6e5),
+    Size(4, 96, 0, 1024, 0, 1e6),
+    Size(4, 128, 0, 1365, 6e5, 7e6),
+    Size(6, 160, 0, 1365, 1e6, 1.5e7),
+    Size(6, 256, 0, 2730, 5e6, 5e7),
+    Size(8, 384, 0, 5460, 2e7, 2e8),
+]
+LONGEST_CONTEXT, CONTEXT_WITHOUT_WINDOW = 4096, 256
+LARGE_ALPHABET = 1000  # such as Chinese: it wants a wider model
+MOST_PASSES, FINE_TUNING_PASSES = 7, 3  # more teach nothing, however the model is held back
+LEAST_STEPS = 200
+LIST_ROWS = 16384  # in the n-gram tables of a list that is read only once or twice
 LEAST_TUNING_STEPS = 40  # fewer don't teach a layout, however short the text
 FINE_TUNING = {"learning_rate": 0.002, "muon_lr_scale": 2.0, "embedding_lr_scale": 5.0}
 FINE_TUNING |= {"weight_decay": 0.05, "eval_tokens": 8192}
@@ -42,8 +55,9 @@ LONGEST_ITEM = 2048
 LONG_ITEMS = 128  # tokens, on average: such items, as poems are, train as running text does
 MUON_RATE = 0.02
 DECAY_IN_A_PASS = 0.7  # so that what is only seen once a pass has half faded by the next
-NGRAM_DECAY_IN_A_PASS = 3.0  # a row must fade within a pass, or it memorises rare words
-MOST_NGRAM_WEIGHTS = 1.05e7  # so that the model still fits in a page
+TABLE_DECAY_IN_A_PASS = 2.3  # for each pass of the run: a row that lasts memorises rare words
+MOST_TABLE_WEIGHTS = 1e7  # so that the model still fits in a page
+NOVELTY_FROM = 500_000  # tokens, at the start of the text
 MOST_VALIDATION = 100_000  # tokens; more would take time from training, and tell no more
 
 
@@ -71,17 +85,19 @@ class Text(NamedTuple):
     item_length: float  # a list's mean; 0 for running text, and for long items
     long_items: float = 0  # their mean
     familiarity: float = 0  # the share of it that the model to be fine-tuned expects
+    novelty: float = 1  # the share of it that is no repeat
 
 
 def text_of(task: Task, familiarity: float = 0) -> Text:
     mean = task.mean_item_length
     short, long = (mean, 0.0) if mean <= LONG_ITEMS else (0.0, mean)
-    return Text(task.training_size, task.vocab_size, short, long, familiarity)
+    new = novelty(task.target_ids(NOVELTY_FROM)[0])
+    return Text(task.training_size, task.vocab_size, short, long, familiarity, new)
 
 
 def cost(size: Size, text: Text) -> float:
     """A token's share of a step, in multiplications: the blocks, attention and the head."""
-    context = text.item_length or size.block_size
+    context = text.item_length or 2 * size.window
     width = _width(size, text)
     return width * (size.n_layer * (8 * width + context) + text.alphabet)
 
@@ -91,11 +107,10 @@ def largest_size(text: Text, work: float, step_limit: float = math.inf) -> Size:
 
     def fits(size: Size) -> bool:
         training = min(work / cost(size, text), step_limit * size.step_tokens)
-        if text.item_length and size <= LIST_SIZE:
-            return training >= min(0.4 * size.least_training, 4 * text.tokens)
-        return text.tokens >= size.least_text and training >= size.least_training
+        enough = min(size.least_training, (4 if text.item_length else 3) * text.tokens)
+        return text.tokens >= size.least_text and training >= enough
 
-    return list(filter(fits, SIZES))[-1]
+    return list(filter(fits, LIST_SIZES if text.item_length else TEXT_SIZES))[-1]
 
 
 def with_size(settings: Settings, size: Size, text: Text, processes: int = 1) -> Settings:
@@ -106,15 +121,20 @@ def with_size(settings: Settings, size: Size, text: Text, processes: int = 1) ->
     if "n_embd" not in settings.choose:
         heads = next(n for n in range(heads, 0, -1) if n == 1 or given["n_embd"] % (2 * n) == 0)
     settings = chosen(settings, n_layer=size.n_layer, n_embd=width, n_head=heads)
-    if text.long_items:  # `settings` has room for them whole, which a short run can't afford
-        room = min(settings.block_size, max(size.block_size, FIRST_GUESS.block_size))
-        settings = chosen(settings, block_size=room)
-    elif not text.item_length:
-        settings = chosen(settings, block_size=min(size.block_size, max(1, text.tokens // 8)))
-    settings = chosen(settings, short_context_fraction=0.7 if size.block_size > 64 else 0.0)
-    most, steps = (size.step_tokens / 3, 30) if text.item_length else (size.step_tokens, 50)
-    step_tokens = _within(256, text.tokens / steps, most)  # a small text, in small steps
-    return _with_batch(settings, text, step_tokens, processes)
+    if text.item_length:  # a small text goes in small steps
+        step_tokens = _within(256, text.tokens / 30, size.step_tokens)
+        return _with_batch(settings, text, step_tokens, processes)
+
+    rows = _table_rows(settings.n_embd, text, size)
+    settings = chosen(settings, ngram_rows=rows, word_rows=rows, wide_ngrams=True)
+    settings = chosen(settings, attention_window=size.window, copying=True)
+    step_tokens = _within(128, min(text.tokens / 50, 4 * text.tokens**0.5), size.step_tokens)
+    longest = LONGEST_CONTEXT if settings.attention_window else CONTEXT_WITHOUT_WINDOW
+    if text.long_items:  # `settings` has room for them whole
+        context = min(longest, settings.block_size)
+    else:  # a longer one has more to copy from, so each process takes its share as one
+        context = min(longest, 64 * math.ceil(step_tokens / processes / 64), text.tokens // 8)
+    return _with_batch(chosen(settings, block_size=max(1, context)), text, step_tokens, processes)
 
 
 def with_tuning_batch(settings: Settings, text: Text, processes: int = 1) -> Settings:
@@ -148,10 +168,11 @@ def list_context(lengths: list[int]) -> int:
     return 1 + max((length for length in lengths if length < limit), default=LONGEST_ITEM - 1)
 
 
-def most_steps(settings: Settings, steps_per_pass: float, long_items: float = 0) -> int:
-    if settings.init_from:
-        return max(LEAST_TUNING_STEPS, round(FINE_TUNING_PASSES * steps_per_pass))
-    return max(200, round(MOST_PASSES["text" if long_items else settings.task] * steps_per_pass))
+def most_steps(settings: Settings, text: Text, steps_per_pass: float) -> int:
+    """In one pass over a text that repeats itself, a model reads the same thing several times."""
+    passes = max(1, text.novelty * (FINE_TUNING_PASSES if settings.init_from else MOST_PASSES))
+    least = LEAST_TUNING_STEPS if settings.init_from else LEAST_STEPS
+    return max(least, round(passes * steps_per_pass))
 
 
 def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: float) -> Settings:
@@ -159,24 +180,23 @@ def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: fl
     passes = steps / steps_per_pass
     if settings.init_from:  # the rates and decay below would wipe out what the model knows
         return _with_tuning(settings, text, steps, steps_per_pass)
-    with_ngrams = passes < (3 if text.item_length else 9) and text.alphabet < LARGE_ALPHABET
-    muon_rate = _within(0.006, 0.0007 * steps_per_pass, MUON_RATE)  # gentle, on a tiny text
-    gentle = with_ngrams or passes > 20 or text.item_length  # else a short run gains by haste
-    rate = _within(0.004, 0.02 * (300 / steps) ** 0.7, 0.006 if gentle else 0.02)
-    rate = rate if muon_rate > 0.01 else 0.004
-    dropout = 0.13 * math.log(passes / (5 if with_ngrams else 3))
+    muon_rate, rate = MUON_RATE, _within(0.004, 0.016 * (500 / steps) ** 0.4, 0.016)
+    dropout = 0.13 * math.log(passes / MOST_PASSES)
+    if text.item_length:
+        muon_rate = _within(0.006, 0.0007 * steps_per_pass, MUON_RATE)  # gentle, on a tiny list
+        rate = _within(0.004, 0.02 * (300 / steps) ** 0.7, 0.006) if muon_rate > 0.01 else 0.004
+        dropout = 0.13 * math.log(passes / 3)
+        if passes < 3 and text.alphabet < LARGE_ALPHABET:
+            settings = chosen(settings, ngram_rows=LIST_ROWS)
     decay = DECAY_IN_A_PASS / muon_rate / steps_per_pass
-    if not (with_ngrams or text.item_length) and text.alphabet < LARGE_ALPHABET:
-        dropout, decay = dropout / 2, decay * 2.5  # over many passes, decay does the job better
-    ngram_decay = NGRAM_DECAY_IN_A_PASS / (NGRAM_LR_SCALE * rate) / steps_per_pass
+    table_decay = TABLE_DECAY_IN_A_PASS * passes / (NGRAM_LR_SCALE * rate) / steps_per_pass
     return chosen(
         settings,
         dropout=round(_within(0, dropout, 0.4), 2),
         weight_decay=round(_within(0.05, decay, 2), 3),
-        ngram_rows=_ngram_rows(settings.n_embd, text, passes) if with_ngrams else 0,
-        ngram_weight_decay=round(_within(0.03, ngram_decay, 0.3), 3),
+        ngram_weight_decay=round(_within(0.03, table_decay, 0.3 if text.item_length else 5), 3),
         embedding_lr_scale=15.0 if text.alphabet < LARGE_ALPHABET else 25.0,
-        decay_fraction=1.0 if passes > 2 or steps > 300 else 0.7,
+        decay_fraction=0.7 if text.item_length and passes <= 2 and steps <= 300 else 1.0,
         eval_tokens=16384 if passes > 2 else 4096,  # until it can overfit, the last step is best
         learning_rate=round(rate, 4),
         muon_lr_scale=round(muon_rate / rate, 2),
@@ -191,7 +211,7 @@ def _with_tuning(settings: Settings, text: Text, steps: int, steps_per_pass: flo
     known = _within(0, (text.familiarity - UNFAMILIAR) / (FAMILIAR - UNFAMILIAR), 1)
     rate = FINE_TUNING["learning_rate"] * (1 - 0.3 * known) * (1 if text.tokens > 1e4 else 0.75)
     rate *= min(1, (160 / settings.n_embd) ** 2)  # a wide model wants a lower rate still
-    rate *= min(1, most_steps(settings, steps_per_pass) / steps)  # if the user asks for more
+    rate *= min(1, most_steps(settings, text, steps_per_pass) / steps)  # if the user asks for more
     return chosen(
         chosen(settings, **FINE_TUNING),
         learning_rate=float(f"{rate:.3g}"),
@@ -206,12 +226,10 @@ def chosen(settings: Settings, **values: Any) -> Settings:
     return replace(settings, **{name: values[name] for name in values if name in settings.choose})
 
 
-def _ngram_rows(width: int, text: Text, passes: float) -> int:
+def _table_rows(width: int, text: Text, size: Size) -> int:
     """Fewer n-grams share a row of a larger table, but each step must update all of it."""
-    rows, enough = 16384, min(text.tokens / 30, text.tokens * passes / 100)
-    while 2 * rows <= enough and 2 * rows * width <= MOST_NGRAM_WEIGHTS:
-        rows *= 2
-    return rows
+    rows = min(max(4096, text.tokens / 8), 8 * size.step_tokens, MOST_TABLE_WEIGHTS / (3 * width))
+    return 1024 * max(1, int(rows / 1024))
 
 
 def _width(size: Size, text: Text) -> int:

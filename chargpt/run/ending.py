@@ -55,8 +55,9 @@ def settle_best(recorder: Recorder, validator: Validator, display: Display) -> N
     results |= {"best_val_loss": best_loss, "best_step": best.state["step"]}
     results["passes"] = state.step / task.steps_per_pass
     if state.most_steps:  # the state's may be a --max-iters, and this is the rule's own
-        long_items = rule.text_of(task).long_items
-        results["most_steps"] = rule.most_steps(task.settings, task.steps_per_pass, long_items)
+        results["most_steps"] = rule.most_steps(
+            task.settings, rule.text_of(task), task.steps_per_pass
+        )
     if task.vocabulary:
         results["best_bits_per_char"] = bits(best_loss) / task.characters_per_token
     recorder.save_results(best, results | validator.cheating() | validator.final_metrics())

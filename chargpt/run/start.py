@@ -76,10 +76,6 @@ def open_run(
         if resume and settings.choose:  # the run has made its choices
             made = partial(resolve_settings, None, {"out_dir": str(folder)}, resume=True)
             settings = group.on_main(made)
-        if settings.batch_size < group.size:
-            raise UserError(
-                f"batch_size is a total, and must be at least the {group.size} processes."
-            )
         saved = group.on_main(partial(checkpoint_to_resume, settings, folder)) if resume else None
         parent = saved or checkpoint_to_fine_tune(settings, folder)
         parent_model = restore_model(parent, check=not current_code) if parent else None
@@ -103,6 +99,10 @@ def open_run(
             task = leaving_out_copies(task, parent)
             _require_one_text(task, group)
 
+        if task.batch_size < group.size:
+            raise UserError(
+                f"batch_size is a total, and must be at least the {group.size} processes."
+            )
         train_state = build_train_state(task, recipe, hardware, group, parent_model)
         if settings.compile:
             get_batch, get_loss = task.objective(recipe)

@@ -86,8 +86,18 @@ class Task(ABC):
         return task
 
     @property
+    def batch_size(self) -> int:
+        """Short items are padded to the longest, so a few long ones count for more."""
+        length = max(self.mean_item_length or self.longest, self.longest / 4)
+        return self.settings.batch_size or max(1, round(self.settings.batch_tokens / length))
+
+    @property
+    def examples_per_step(self) -> int:
+        return self.batch_size * self.settings.gradient_accumulation_steps
+
+    @property
     def steps_per_pass(self) -> float:
-        return self.examples / self.settings.examples_per_step
+        return self.examples / self.examples_per_step
 
     def objective(self, recipe: Recipe) -> tuple[GetBatch, Loss]:
         """How its batches and its training loss are made. For a GPT, train.py says that."""

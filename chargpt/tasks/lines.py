@@ -89,7 +89,7 @@ class LinesTask(Task):
             )
 
     def windows(self, step: int, progress: float) -> Tensor:
-        size = self.settings.examples_per_step
+        size = self.examples_per_step
         numbers = self.epochs.take(step * size, size)
         return pad(self._parts.take(numbers, (self.settings.seed, step)), IGNORE)
 

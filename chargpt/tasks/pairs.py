@@ -130,7 +130,7 @@ class PairsTask(Task):
         return lambda _, step, __: self.batch(step), recipe.get_loss
 
     def batch(self, step: int) -> Batch:
-        chosen = self.epochs.take_similar(step, self.settings.examples_per_step, self._lengths)
+        chosen = self.epochs.take_similar(step, self.examples_per_step, self._lengths)
         return pair_batch([self._encoded[index] for index in chosen])
 
     def validation(self, most: int = 0) -> Iterator[Batch]:

@@ -36,7 +36,7 @@ class PointsTask(Task):
         return lambda _, step, __: self.batch(step), self.loss
 
     def batch(self, step: int) -> Batch:
-        return self._sets(self.settings.examples_per_step, [1, self.settings.seed, step])
+        return self._sets(self.examples_per_step, [1, self.settings.seed, step])
 
     def validation(self, most: int = 0) -> Iterator[Batch]:
         count = min(VALIDATION_BATCHES, math.ceil(most / VALIDATION_SETS) or VALIDATION_BATCHES)

@@ -62,20 +62,22 @@ class TextTask(Task):
         if other_split:
             self._encode()
         self._check_length()
-        self._windows = Windows(self.train_ids, settings.block_size, settings.seed)
-        self.examples, self.training_size = self._windows.epochs.count, len(self.train_ids)
         self.longest, self.validation_size = settings.block_size, len(self.val_ids) - 1
+        if self._any_length_will_do:
+            self.longest = min(self.longest, len(self.train_ids) // 2)
+        self._windows = Windows(self.train_ids, self.longest, settings.seed)
+        self.examples, self.training_size = self._windows.epochs.count, len(self.train_ids)
         self.summary = (
             f"{len(self.train_ids) + len(self.val_ids):,} {self.tokenizer.unit}s "
             f"({len(self.train_ids):,} to train on, {len(self.val_ids):,} to validate)"
         )
 
     def windows(self, step: int, progress: float) -> Tensor:
-        size, block_size = self.settings.examples_per_step, self.settings.block_size
+        size, length = self.examples_per_step, self.longest
         rows = torch.from_numpy(self._windows.take(step * size, size).astype(np.int64))
-        if progress < self.settings.short_context_fraction and block_size % 4 == 0:
+        if progress < self.settings.short_context_fraction and length % 4 == 0:
             # Early on the model uses little context, and attention over less costs less.
-            return rows.unfold(1, block_size // 4 + 1, block_size // 4).flatten(0, 1)
+            return rows.unfold(1, length // 4 + 1, length // 4).flatten(0, 1)
         return rows
 
     def validation(self, most: int = 0) -> Iterator[Batch]:
@@ -169,6 +171,11 @@ class TextTask(Task):
         self._held = [(cut, len(stream.ids))]
         return stream.ids[:cut], stream.ids[cut:]
 
+    @property
+    def _any_length_will_do(self) -> bool:
+        """Such a model treats all positions alike, so it can learn from shorter windows."""
+        return self.settings.position == "rotary" and self.settings.attention_window > 0
+
     def _check_length(self) -> None:
         train, val, block_size = len(self.train_ids), len(self.val_ids), self.settings.block_size
         name, units = describe(self.settings.data), f"{self.tokenizer.unit}s"
@@ -180,7 +187,7 @@ class TextTask(Task):
         cures = []
         if val < 2 or train < 2:
             cures, train = ["--val-fraction 0.5"], (train + val) // 2
-        if train <= block_size:
+        if train <= block_size and not self._any_length_will_do:
             cures.append(f"--block-size {max(1, train // 4)}")
         if cures:
             raise UserError(
