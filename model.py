@@ -382,7 +382,7 @@ class Copier(nn.Module):
     def forward(self, ids: Tensor, context: Context) -> Tensor:
         """[B, T, C]: tells the blocks how good the guesses look, and keeps them for `boost`."""
         hashes = self.hashes(self.hashes.latest(ids, context))
-        keys = hashes[..., [length - 1 for length in self.LENGTHS]].mT  # [B, K, T]
+        keys = torch.stack([hashes[..., length - 1] for length in self.LENGTHS], 1)  # [B, K, T]
         text = ids[:, None].expand_as(keys)
         if context.cache is not None:  # then both are [B, K, S]
             stored = context.cache.extend(self, keys[..., None], text[..., None])

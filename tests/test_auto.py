@@ -211,7 +211,7 @@ def test_a_text_that_repeats_itself_gets_fewer_passes(init_from):
         text = rule.text_of(load_task(tiny(data="all.txt")))
         return rule.most_steps(tiny(init_from=init_from), text, 1000) / 1000
 
-    sayings = random.Random(0).choices(phrases(5, 9, count=300), k=1200)
+    sayings = random.Random(0).choices(phrases(9, 12, count=200), k=1200)
     assert 1 <= passes("\n".join(sayings)) < passes(PLAYS) / 2
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import TEXT, same_weights, shared
+from conftest import TEXT, records, same_weights, shared, tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_records import flags, train
@@ -200,10 +200,28 @@ def test_binaries_are_refused_by_name_and_skipped_in_a_folder(cli):
 
 @pytest.mark.parametrize("length", [4, 9, 12, 17])
 def test_too_short_a_text_gets_a_setting_that_works(cli, length):
-    result = cli("train", *flags(data=saved(TEXT[:length].encode())))
+    result = cli("train", *flags(data=saved(TEXT[:length].encode()), attention_window=0))
     result.refused(f"{length} characters", "block_size 16")
     cure = re.search(r"--(block|val)-.*(?=\.$)", result.err)[0].split()
-    assert cli("train", *flags(data="file.txt"), *cure).status == 0
+    assert cli("train", *flags(data="file.txt", attention_window=0), *cure).status == 0
+
+
+def test_with_an_attention_window_a_text_may_be_shorter_than_the_context():
+    run = train(block_size=8192, attention_window=8, max_iters=20, batch_size=1, learning_rate=0.02)
+    assert records(run)[-1]["val_loss"] < 0.9 * records(run)[0]["val_loss"]
+
+
+def test_batch_tokens_sizes_a_batch_for_any_context_and_for_a_list():
+    def shape(**values):
+        task = load_task(tiny(**{"batch_size": 0, "batch_tokens": 512} | values))
+        return tuple(task.windows(0, 1).shape)
+
+    assert (shape(block_size=256), shape(block_size=32)) == ((2, 257), (16, 33))
+    assert shape(block_size=32, batch_size=3) == (3, 33)
+    names = "".join(f"name{number}\n" for number in range(100, 900))
+    assert shape(task="lines", data=saved(names.encode()), block_size=4096) == (64, 9)
+    with_a_freak = saved(f"{names}{'x' * 999}\n".encode())
+    assert shape(task="lines", data=with_a_freak, block_size=4096)[0] == 2
 
 
 def test_an_empty_file_is_refused(cli):

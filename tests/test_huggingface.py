@@ -219,7 +219,7 @@ def test_the_wrapper_generates_through_its_cache(cli):
 
 def test_transformers_trainer_gets_the_same_loss_with_accumulation(cli):
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(1, 30, (4, 9))]
-    theirs, losses = exported(cli, **preset("quick")).model, []
+    theirs, losses = exported(cli, **preset("lesson")).model, []  # tables would drop at random
     for micro_batches in (1, 2):
         arguments = transformers.TrainingArguments(
             "out",

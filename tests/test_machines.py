@@ -237,17 +237,16 @@ def test_a_budget_allows_for_slow_steps_saves_and_scoring(cli, clock, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("free_up_to", "minutes", "factor"), [(4, 0.2, 2), (1, 0.2, 1), (4, 600, 1)]
+    ("free_up_to", "minutes", "factor"), [(2, 0.02, 2), (1, 0.02, 1), (2, 600, 1)]
 )
 def test_a_gpu_gets_a_larger_batch_while_that_is_free_and_time_is_short(
     clock, free_up_to, minutes, factor
 ):
-    Path("plays.txt").write_text(PLAYS * 2)
-    values = {"data": "plays.txt", "init_from": "none", "max_minutes": minutes}
+    values = {"data": "builtin:shakespeare", "init_from": "none", "max_minutes": minutes}
     settings = chargpt.load_settings("auto", **values, n_layer=1, n_embd=8)
 
     def step(state, batch, *_):
-        clock.now += 0.01 * max(1, len(batch[0]) / (12 * free_up_to))
+        clock.now += 0.01 * max(1, len(batch[0]) / free_up_to)
         return torch.zeros(())
 
     def batch_size(hardware):

@@ -79,7 +79,7 @@ def test_a_run_saved_inside_its_corpus_folder_resumes(cli, out_dir):
     mine("a.txt")
     Path("mine/deeper").mkdir()
     Path("mine/deeper/b.txt").write_text("more")
-    shape = TEXTBOOK | {"activation": "gelu_tanh", "attention_every": 1, "ngram_rows": 0}
+    shape = TEXTBOOK | {"activation": "gelu_tanh", "config": "classic"}
     assert cli("train", *flags(data="mine", out_dir=out_dir, sample_tokens=8, **shape)).status == 0
     assert cli("export", f"--checkpoint={out_dir}", "--format=mllm", "--out=mine/m").status == 0
     assert cli("report", out_dir).status == 0

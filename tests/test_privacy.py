@@ -3,6 +3,7 @@
 import html
 import os
 import random
+import re
 import shutil
 import stat
 import sys
@@ -197,7 +198,7 @@ def test_a_notebook_keeps_no_weights_paths_or_text(tmp_path, monkeypatch, caplog
     run = chargpt.fit("quick", data="text.txt", **TINY | {"sample_tokens": 40})
     assert any("Café" in each for each in drawn) and "Café" not in drawn[-1]
     assert not caplog.text and not any(capsys.readouterr())
-    sample = run.metrics[-1]["sample"].split()[0]
+    sample = max(re.findall("[A-Za-z]+", run.metrics[-1]["sample"]), key=len)
     assert any(sample in each for each in drawn)  # while it trains
     for kept in (drawn[-1], run._repr_html_()):
         assert tmp_path.name not in kept and "text.txt" not in kept and sample not in kept

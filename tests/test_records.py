@@ -360,7 +360,9 @@ def test_every_file_of_a_folder_is_used_or_named(cli):
     shown = cli("data", "all", "--block-size=8").out
     assert re.search("b.md.* 7 .*utf-8", shown) and re.search("z.svg.*markup", shown)
     assert f"| {TEXT[:99].splitlines()[0]}" in shown and "| notes" in shown and "Rarest" in shown
-    assert "block_size" in cli("data", "all").out and "block_size" not in shown
+    assert (
+        "block_size" in cli("data", "all", "--attention-window=0").out and "block_size" not in shown
+    )
 
 
 @pytest.mark.parametrize(

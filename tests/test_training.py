@@ -215,7 +215,13 @@ def test_a_failed_compilation_falls_back_to_eager(cli, monkeypatch):
 def test_overfitting_is_announced_and_patience_stops_it(cli):
     Path("text.txt").write_text(TEXT[:500])
     values = {"max_iters": 900, "eval_interval": 8, "patience": 3, "learning_rate": 0.01}
-    values |= {"n_embd": 32, "batch_size": 16, "ngram_rows": 256, "out_dir": "run"}
+    values |= {
+        "n_embd": 32,
+        "batch_size": 16,
+        "ngram_rows": 256,
+        "out_dir": "run",
+        "eval_passes": 0,
+    }
     result = cli("train", *flags(**values, **BRISK))
     last = records("run")[-1]
     assert "--patience" in result.out and chargpt.Run("run").verdict.kind == "overfitted"

@@ -110,7 +110,8 @@ def keep_freed_memory() -> None:
 
 TRIAL: dict[str, Any] = {"n_layer": 1, "n_head": 2, "n_embd": 128, "vocab_size": 32}
 TRIAL_FORMS: list[dict[str, Any]] = [
-    {"activation": "swiglu", "ngram_rows": 64},
+    {"activation": "swiglu", "ngram_rows": 64, "word_rows": 64, "word_starts": (0, 1, 2, 3)}
+    | {"copying": True, "attention_window": 16},
     {"activation": "gelu", "norm": "layer", "position": "learned", "bias": True, "qk_norm": False},
 ]
 TRIAL_LENGTH = 64
