@@ -206,13 +206,14 @@ def test_a_long_text_gets_larger_tables_and_context_and_tables_fade_with_the_pas
 
 @pytest.mark.parametrize("init_from", ["", "builtin:starter"])
 def test_a_text_that_repeats_itself_gets_fewer_passes(init_from):
-    def passes(content):
+    def passes(content, task):
         Path("all.txt").write_text(content)
-        text = rule.text_of(load_task(tiny(data="all.txt")))
+        text = rule.text_of(load_task(tiny(data="all.txt", task=task)))
         return rule.most_steps(tiny(init_from=init_from), text, 1000) / 1000
 
-    sayings = random.Random(0).choices(phrases(9, 12, count=200), k=1200)
-    assert 1 <= passes("\n".join(sayings)) < passes(PLAYS) / 2
+    sayings = "\n".join(phrases(5, 9)) + "\n"
+    assert passes(4 * sayings, "lines") == pytest.approx(passes(sayings, "lines") / 4, rel=0.01)
+    assert passes(4 * PLAYS, "text") == pytest.approx(passes(PLAYS, "text") / 3.6, rel=0.02)
 
 
 def held_out(**values):

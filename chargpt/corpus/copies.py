@@ -278,10 +278,10 @@ def copy_span(unigram_loss: float) -> int:
     return min(64, math.ceil(COPY_NATS / max(unigram_loss, 1)))
 
 
-def novelty(ids: np.ndarray, span: int = 20) -> float:
-    """The share of a text's stretches of `span` tokens that have not come before in it."""
-    hashes = _hashes(ids, span)
-    return len(np.unique(hashes)) / len(hashes) if len(hashes) else 1.0
+def novelty(ids: np.ndarray) -> float:
+    """The share of a text that is no copy of an earlier passage of it."""
+    hashes = np.sort(_hashes(ids, SHINGLE))
+    return 1 - int(np.count_nonzero(hashes[1:] == hashes[:-1])) / max(1, len(hashes))
 
 
 def copied_positions(sample: np.ndarray, train: np.ndarray, span: int) -> np.ndarray:

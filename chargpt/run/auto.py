@@ -51,7 +51,8 @@ READ_AS = {  # each task in words, and how to ask for the other
 
 class Plan(NamedTuple):
     settings: Settings
-    most_steps: int  # that are worth taking
+    most_steps: int  # the next, unless --max-iters is given
+    useful_steps: int
     examples_per_step: int
     passes: float
     seconds: float
@@ -86,6 +87,7 @@ class Planner:
             )
         display.say(_describe(best, given, start))
         state = RunState(task.fingerprint, most_steps=best.most_steps, budget_seconds=budget)
+        state.useful_steps = best.useful_steps
         if best.settings.init_from == given.init_from:
             return task.with_settings(best.settings), state
         with quiet("chargpt.corpus"):  # its notices have been given
@@ -125,7 +127,7 @@ def _best_start(
     tuned, (least, most) = plan(task.with_settings(offer.settings), text), worthwhile
     if "max_iters" not in task.settings.choose and tuned.settings.max_iters == tuned.most_steps:
         least = 0  # a new model's one advantage is that it takes more steps in the time
-    if not least <= tuned.passes <= most:
+    if not least * text.novelty <= tuned.passes <= most:
         return from_nothing("in this time, a new model does as well as the starter")
     return tuned, (
         f"It starts from {STARTER}, which knows English (--init-from none starts from nothing)."
@@ -150,8 +152,8 @@ def _plan(
     if on_gpu and step_limit == math.inf:
         task, each = _filling_a_gpu(task, text, step_seconds, each, seconds)
 
-    most = rule.most_steps(given, text, task.steps_per_pass)
-    most = most if step_limit == math.inf else given.max_iters
+    useful = rule.most_steps(task.settings, text, task.steps_per_pass)
+    most = useful if step_limit == math.inf else given.max_iters
     fitting = (seconds - (time.monotonic() - began)) / each
     steps = int(min(most, max(1, fitting)))
     settings = rule.with_training(task.settings, text, max(1, steps), task.steps_per_pass)
@@ -164,7 +166,7 @@ def _plan(
         warmup_iters=Schedule(settings, RunState("")).warmup_steps,  # cut now, if at all
     )
     passes, seconds = steps / task.steps_per_pass, steps * each / (1 - EVALUATING)
-    return Plan(settings, most, task.examples_per_step, passes, seconds)
+    return Plan(settings, most, useful, task.examples_per_step, passes, seconds)
 
 
 def _largest_that_fits(

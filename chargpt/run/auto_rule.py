@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from chargpt.corpus.copies import novelty
 from chargpt.settings import Settings
 from chargpt.tasks.base import Task
 from chargpt.training.optimizers import NGRAM_LR_SCALE
@@ -43,7 +42,8 @@ LIST_SIZES = [
 ]
 LONGEST_CONTEXT, CONTEXT_WITHOUT_WINDOW = 4096, 256
 LARGE_ALPHABET = 1000  # such as Chinese: it wants a wider model
-MOST_PASSES, FINE_TUNING_PASSES = 7, 3  # more teach nothing, however the model is held back
+MOST_PASSES = 7  # more teach nothing, however the model is held back
+FINE_TUNING_PASSES, FAMILIAR_PASSES = 3, 2
 LEAST_STEPS = 200
 LIST_ROWS = 16384  # in the n-gram tables of a list that is read only once or twice
 LEAST_TUNING_STEPS = 40  # fewer don't teach a layout, however short the text
@@ -57,7 +57,6 @@ MUON_RATE = 0.02
 DECAY_IN_A_PASS = 0.7  # so that what is only seen once a pass has half faded by the next
 TABLE_DECAY_IN_A_PASS = 2.3  # for each pass of the run: a row that lasts memorises rare words
 MOST_TABLE_WEIGHTS = 1e7  # so that the model still fits in a page
-NOVELTY_FROM = 500_000  # tokens, at the start of the text
 MOST_VALIDATION = 100_000  # tokens; more would take time from training, and tell no more
 
 
@@ -72,7 +71,7 @@ class HeadStart(NamedTuple):
 HEAD_STARTS = [
     HeadStart(0.45, 0, math.inf),  # English prose
     HeadStart(0.33, 1 / 3, 2e6),  # plays, manuals
-    HeadStart(0.135, 0.95 * FINE_TUNING_PASSES, 5e5),  # code, chats with dates, lists of words
+    HeadStart(0.135, 0.95 * FINE_TUNING_PASSES, 2e5),  # code, chats with dates, lists of words
 ]
 LARGE_TEXT, LONG_TRAINING = 2e6, 1e7  # tokens: with more of both, a new model needs no head start
 
@@ -91,8 +90,7 @@ class Text(NamedTuple):
 def text_of(task: Task, familiarity: float = 0) -> Text:
     mean = task.mean_item_length
     short, long = (mean, 0.0) if mean <= LONG_ITEMS else (0.0, mean)
-    new = novelty(task.target_ids(NOVELTY_FROM)[0])
-    return Text(task.training_size, task.vocab_size, short, long, familiarity, new)
+    return Text(task.training_size, task.vocab_size, short, long, familiarity, task.novelty())
 
 
 def cost(size: Size, text: Text) -> float:
@@ -170,16 +168,19 @@ def list_context(lengths: list[int]) -> int:
 
 def most_steps(settings: Settings, text: Text, steps_per_pass: float) -> int:
     """In one pass over a text that repeats itself, a model reads the same thing several times."""
-    passes = max(1, text.novelty * (FINE_TUNING_PASSES if settings.init_from else MOST_PASSES))
-    least = LEAST_TUNING_STEPS if settings.init_from else LEAST_STEPS
-    return max(least, round(passes * steps_per_pass))
+    distinct_steps = text.novelty * steps_per_pass
+    if not settings.init_from:
+        return max(LEAST_STEPS, round(MOST_PASSES * distinct_steps))
+    passes = FAMILIAR_PASSES if text.familiarity > UNFAMILIAR else FINE_TUNING_PASSES
+    return max(LEAST_TUNING_STEPS, round(passes * distinct_steps))
 
 
 def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: float) -> Settings:
     """The more often the model will see its text, the more it must be kept from memorising."""
-    passes = steps / steps_per_pass
     if settings.init_from:  # the rates and decay below would wipe out what the model knows
         return _with_tuning(settings, text, steps, steps_per_pass)
+    steps_per_pass *= text.novelty
+    passes = steps / steps_per_pass
     muon_rate, rate = MUON_RATE, _within(0.004, 0.016 * (500 / steps) ** 0.4, 0.016)
     dropout = 0.13 * math.log(passes / MOST_PASSES)
     if text.item_length:
@@ -217,7 +218,7 @@ def _with_tuning(settings: Settings, text: Text, steps: int, steps_per_pass: flo
         learning_rate=float(f"{rate:.3g}"),
         muon_lr_scale=round(FINE_TUNING["muon_lr_scale"] * (1 - known / 2), 2),
         ngram_weight_decay=round(_within(0.06, known * 70 / steps, 1), 3),
-        dropout=0.1 if steps > 1.2 * steps_per_pass else 0.0,
+        dropout=0.1 if steps > 1.2 * text.novelty * steps_per_pass else 0.0,
     )
 
 

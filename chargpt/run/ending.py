@@ -16,7 +16,6 @@ from chargpt.monitor.display import Display
 from chargpt.monitor.plots import text_curve
 from chargpt.monitor.verdict import verdict_on
 from chargpt.ownership import METRICS, all_kept
-from chargpt.run import auto_rule as rule
 from chargpt.run.recorder import Recorder
 from chargpt.run.validation import Validator
 from chargpt.storage.code import remove_empty_folders
@@ -54,10 +53,8 @@ def settle_best(recorder: Recorder, validator: Validator, display: Display) -> N
     best.state["val_loss"] = best_loss
     results |= {"best_val_loss": best_loss, "best_step": best.state["step"]}
     results["passes"] = state.step / task.steps_per_pass
-    if state.most_steps:  # the state's may be a --max-iters, and this is the rule's own
-        results["most_steps"] = rule.most_steps(
-            task.settings, rule.text_of(task), task.steps_per_pass
-        )
+    if state.most_steps:
+        results["most_steps"] = state.useful_steps or state.most_steps
     if task.vocabulary:
         results["best_bits_per_char"] = bits(best_loss) / task.characters_per_token
     recorder.save_results(best, results | validator.cheating() | validator.final_metrics())

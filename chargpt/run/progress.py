@@ -31,7 +31,8 @@ class RunState:
     best_loss: float | None = None  # on what each evaluation scores, which may be a subset
     best_step: int = 0
     stale_evaluations: int = 0  # since the best one
-    most_steps: int = 0  # of a run that auto planned: more would not help
+    most_steps: int = 0  # of a run that auto planned: the next, or else a --max-iters
+    useful_steps: int = 0  # by auto's rule, more would not help
     budget_seconds: float = 0.0  # which such a run keeps to, by changing its pace
     parent: str = ""  # the lineage of the model that it fine-tunes: see leaks.py
     code: str = ""  # the folder, in the run's, of the code that is running

@@ -22,6 +22,7 @@ from chargpt.corpus.copies import (
     CopyFinder,
     Overlap,
     find_stored_copies,
+    novelty,
     size_of,
     stored_hashes,
 )
@@ -38,7 +39,7 @@ from chargpt.training.train_state import Loss, TrainState, count_targets, token_
 log = logging.getLogger(__name__)
 
 
-MOST_HASHES = 50_000
+MOST_HASHES, NOVELTY_FROM = 50_000, 2_000_000
 SPLIT_SEED = 0  # not the run's seed: runs that are compared must hold out the same items
 
 
@@ -217,6 +218,10 @@ class Task(ABC):
     def excerpts(self, tokens: int) -> list[str]:
         """The start of the training split, and of the validation split."""
         return [self.vocabulary["target"].decode(ids) for ids in self.target_ids(tokens)]
+
+    def novelty(self) -> float:
+        """The share of the training split, or of its start, that is not there twice."""
+        return novelty(self.target_ids(NOVELTY_FROM)[0])
 
     def copy_finder(self) -> CopyFinder:
         """For what a sample has from the training split."""

@@ -88,6 +88,9 @@ class LinesTask(Task):
                 f"; {too_long:,} too long for block_size {settings.block_size}, and learnt in parts"
             )
 
+    def novelty(self) -> float:
+        return len(set(self.train_items)) / len(self.train_items)
+
     def windows(self, step: int, progress: float) -> Tensor:
         size = self.examples_per_step
         numbers = self.epochs.take(step * size, size)
