@@ -106,7 +106,7 @@ class Attention(nn.Module):
             self.qk_norm = nn.RMSNorm(head_dim, RMS_EPSILON, elementwise_affine=False)
         self.out = nn.Linear(config.n_embd, config.n_embd, bias=bias)
         self.dropout = nn.Dropout(config.dropout)
-        self.in_stretches = True  # with False, a window gives the same result more slowly
+        self.in_stretches = True  # False, as for ONNX, gives the same result more slowly
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         if self.shift is not None:
@@ -149,7 +149,10 @@ def attention_weights(query: Tensor, key: Tensor, attn_mask: Tensor | None) -> T
 
 
 def attention_mask(query: Tensor, key: Tensor, context: Context) -> Tensor | None:
-    """[T, S]: True hides a key from a query. In a GPT, that is every key later in the text."""
+    """[T, S]: True hides a key from a query. In a GPT, that is every key later in the text.
+
+    With --attention-window, it is also every key that lies too far back.
+    """
     queries, keys = query.size(2), key.size(2)
     window = context.window or keys  # how many keys a query may see, with its own
     if not context.causal or (queries == 1 and keys <= window):
@@ -220,7 +223,7 @@ class Context:
     rotation: tuple[Tensor, Tensor] | None = None  # for apply_rotary
     cache: KVCache | None = None
     window: int = 0  # if set, a position attends only to this many of the latest
-    guesses: Tensor | None = None  # the Copier's
+    guesses: Tensor | None = None  # [B, T, K]: the tokens that the Copier expects next, or -1
 
     @property
     def start(self) -> int:
@@ -335,13 +338,13 @@ class NGrams(nn.Module):
     def forward(self, ids: Tensor, context: Context) -> Tensor:
         hashes = self.hashes(self.hashes.latest(ids, context))[..., 1:]  # [B, T, 4]
         vectors = self.tables(hashes)  # side by side: [B, T, C], or if wide [B, T, 2 C]
-        if self.wide:
+        if self.wide:  # the 2-gram's vector is added to the 4-gram's, and the 3's to the 5's
             vectors = torch.add(*vectors.chunk(2, dim=-1))
         return vectors[..., : self.width]
 
 
 class Words(nn.Module):
-    """The same for two n-grams of no fixed length: the word so far, and that with the one before.
+    """A learned vector for the word so far, and another for it together with the word before.
 
     A word starts at any token but a letter or a digit, and at each Chinese character.
     """
@@ -359,9 +362,10 @@ class Words(nn.Module):
 
     def forward(self, ids: Tensor, context: Context) -> Tensor:
         latest = self.hashes.latest(ids, context)  # [B, T, 24]
-        passed = self.starts[latest[..., :-1]].cumsum(-1)  # starts, going back from each position
-        reach = torch.stack(((passed < 1).sum(-1), (passed < 2).sum(-1)), -1)  # to the 1st and 2nd
-        return self.tables(self.hashes(latest).gather(-1, reach))[..., : self.width]
+        starts_passed = self.starts[latest[..., :-1]].cumsum(-1)  # going back from each position
+        # How far back this word begins, and the one before: [B, T, 2].
+        back = torch.stack(((starts_passed < 1).sum(-1), (starts_passed < 2).sum(-1)), -1)
+        return self.tables(self.hashes(latest).gather(-1, back))[..., : self.width]
 
 
 class Copier(nn.Module):
@@ -372,24 +376,27 @@ class Copier(nn.Module):
     """
 
     LENGTHS = (1, 2, 3, 5, 8, 16)  # K n-grams, which each make a guess
+    LOGIT_SIZE = 4  # roughly: dividing by it lets a slope learn at the pace of a lift
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
         self.hashes = Hashes(longest=max(self.LENGTHS))
+        # For each n-gram, a vector for: it was seen, it was seen twice, the same came both times.
         self.evidence = nn.Parameter(torch.zeros(3 * len(self.LENGTHS), config.n_embd))
+        # And a linear layer, which gives its guess a lift and a slope.
         self.trust = nn.Parameter(torch.zeros(2 * len(self.LENGTHS), config.n_embd))
 
     def forward(self, ids: Tensor, context: Context) -> Tensor:
         """[B, T, C]: tells the blocks how good the guesses look, and keeps them for `boost`."""
         hashes = self.hashes(self.hashes.latest(ids, context))
-        keys = torch.stack([hashes[..., length - 1] for length in self.LENGTHS], 1)  # [B, K, T]
-        text = ids[:, None].expand_as(keys)
-        if context.cache is not None:  # then both are [B, K, S]
-            stored = context.cache.extend(self, keys[..., None], text[..., None])
-            keys, text = (part[..., 0] for part in stored)
+        ngrams = torch.stack([hashes[..., length - 1] for length in self.LENGTHS], 1)  # [B, K, T]
+        text = ids[:, None].expand_as(ngrams)
+        if context.cache is not None:  # it keeps them as it does keys and values: [B, K, S]
+            stored = context.cache.extend(self, ngrams[..., None], text[..., None])
+            ngrams, text = (part[..., 0] for part in stored)
         last, before = (
             text.gather(-1, place).masked_fill(place == 0, -1).mT  # [B, T, K]; -1 is no guess
-            for place in after_last_two(keys, ids.size(1))
+            for place in after_last_two(ngrams, ids.size(1))
         )
         context.guesses = last
         seen_once, seen_twice, agree = last >= 0, before >= 0, (before >= 0) & (before == last)
@@ -400,25 +407,26 @@ class Copier(nn.Module):
         assert context.guesses is not None
         tokens, has_guess = context.guesses.clamp_min(0), context.guesses >= 0
         lift, slope = F.linear(x, self.trust).chunk(2, dim=-1)  # each [B, T, K]
-        boosts = lift - slope * logits.detach().gather(-1, tokens) / 4
+        unboosted = logits.detach().gather(-1, tokens)  # a gradient here would cost a [B, T, V]
+        boosts = lift - slope * unboosted / self.LOGIT_SIZE
         return logits.scatter_add(-1, tokens, (boosts * has_guess).type_as(logits))
 
 
-def after_last_two(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """For the last `count` keys [B, K, S]: the places after the two latest equal ones before each.
+def after_last_two(ngrams: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Where the text went on, the last two times that each of its last `count` n-grams came up.
 
-    Each result is [B, K, count], and has 0 where there is none.
+    In a b a c a, the final a gives 3 and 1. [B, K, S] -> [B, K, count] twice, with 0 for nowhere.
     """
-    S = keys.size(-1)
-    places = torch.arange(S, device=keys.device)
+    S = ngrams.size(-1)
+    places = torch.arange(S, device=ngrams.device)
     if count == 1:  # as in sampling, where comparing is quicker than sorting
-        after = (places + 1) * (keys == keys[..., -1:])
+        after = (places + 1) * (ngrams == ngrams[..., -1:])
         _, last, before = F.pad(after, (0, 2)).topk(3).values.split(1, -1)  # the first is itself
         return last, before
-    _, places = (keys * S + places).sort()  # equal keys become neighbours, in the text's order
-    ordered = keys.gather(-1, places)
+    _, order = (ngrams * S + places).sort()  # equal ones become neighbours, in the text's order
+    ordered = ngrams.gather(-1, order)
     repeated = ordered[..., 1:] == ordered[..., :-1]
-    last = torch.zeros_like(places).scatter(-1, places[..., 1:], (places[..., :-1] + 1) * repeated)
+    last = torch.zeros_like(order).scatter(-1, order[..., 1:], (order[..., :-1] + 1) * repeated)
     before = F.pad(last, (1, 0)).gather(-1, last)  # the last one's last one
     return last[..., -count:], before[..., -count:]
 
@@ -475,10 +483,11 @@ def attend_in_stretches(
     those of the stretch before, so the stretches can go side by side, as the texts of a batch do.
     """
     window, B, T, S = context.window, query.size(0), query.size(2), key.size(2)
-    first = min(T, window + T % window)  # these go alone, and leave whole stretches
-    near = slice(max(0, S - T + 1 - window), S - T + first)
-    mixed = attend(query[:, :, :first], key[:, :, near], value[:, :, near], context)
-    if first == T:
+    # The first stretch may have none before it, so it goes alone, and takes any remainder too.
+    alone = min(T, window + T % window)
+    near = slice(max(0, S - T + 1 - window), S - T + alone)  # its keys
+    mixed = attend(query[:, :, :alone], key[:, :, near], value[:, :, near], context)
+    if alone == T:
         return mixed
 
     def stretches(x: Tensor, start: int) -> Tensor:
@@ -489,8 +498,8 @@ def attend_in_stretches(
         x = stretches(x, near.stop - window)
         return torch.cat((x[:, :-1], x[:, 1:]), dim=3).flatten(0, 1)
 
-    rest = attend(stretches(query, first).flatten(0, 1), in_pairs(key), in_pairs(value), context)
-    rest = rest.unflatten(0, (B, -1)).transpose(1, 2).flatten(2, 3)  # [B, H, T - first, D]
+    rest = attend(stretches(query, alone).flatten(0, 1), in_pairs(key), in_pairs(value), context)
+    rest = rest.unflatten(0, (B, -1)).transpose(1, 2).flatten(2, 3)  # [B, H, T - alone, D]
     return torch.cat((mixed, rest), dim=2)
 
 

@@ -1,6 +1,7 @@
 """What each technique of the fast form is worth: the loss and the step time without it."""
 
 import argparse
+import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,10 @@ WITHOUT: dict[str, dict[str, Any]] = {
     "nothing": {},
     "token shift": {"token_shift": False},
     "n-gram tables": {"ngram_rows": 0},
+    "wide tables": {"wide_ngrams": False},
+    "word tables": {"word_rows": 0},
+    "copying": {"copying": False},
+    "long context": {"block_size": 256, "attention_window": 0},
     "Muon": {"optimizer": "adamw"},
     "rotary positions": {"position": "learned"},
     "query-key norm": {"qk_norm": False},
@@ -24,7 +29,6 @@ WITHOUT: dict[str, dict[str, Any]] = {
     "zero start": {"init": "gpt2"},
     "faster embeddings": {"embedding_lr_scale": 1.0},
     "skipping attention": {"attention_every": 1},
-    "short early context": {"short_context_fraction": 0.0},
 }
 
 
@@ -39,6 +43,7 @@ def main() -> None:
     parser.add_argument("part", choices=("losses", "times", "kernels", "activations"))
     parser.add_argument("--data", default=SHAKESPEARE)
     parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--config", default="shakespeare", help="The preset, for kernels.")
     parser.add_argument("--without", nargs="+", choices=WITHOUT, default=WITHOUT, help="Rows.")
@@ -53,13 +58,16 @@ def main() -> None:
                 "dtype": arguments.dtype,
                 "eval_interval": 0,
             }
-            loss = train("speedrun", corpus, *(f"--{k}={v}" for k, v in values.items())).loss
-            print(f"without {name:20} loss {loss:.4f}", flush=True)
+            flags = [f"--{key}={value}" for key, value in values.items()] + ["--sample-tokens=0"]
+            seeds = range(1, arguments.seeds + 1)
+            losses = [train("speedrun", corpus, *flags, f"--seed={seed}").loss for seed in seeds]
+            each = ", ".join(f"{loss:.4f}" for loss in losses)
+            print(f"without {name:20} loss {statistics.mean(losses):.4f} ({each})", flush=True)
         return
     jobs: dict[str, Callable[[], object]]
     if arguments.part == "times":
         jobs = {
-            name: stepper("speedrun", corpus, 0.25, 0.75, dtype=arguments.dtype, **changes)
+            name: stepper("speedrun", corpus, dtype=arguments.dtype, **changes)
             for name, changes in rows.items()
         }
     elif arguments.part == "activations":

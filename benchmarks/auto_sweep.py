@@ -22,11 +22,12 @@ SHOWN = [name for name in CHOOSABLE if name not in ("task", "val_fraction", "eva
 # These change a step's time. Other trials take the plan's steps, to keep the clock's noise out.
 COSTLY = {"n_layer", "n_head", "n_embd", "block_size", "batch_size", "ngram_rows", "max_iters"}
 COSTLY |= {"attention_every", "ffn_ratio", "short_context_fraction", "max_minutes", "init_from"}
+COSTLY |= {"attention_window", "wide_ngrams", "word_rows", "copying", "batch_tokens"}
 
 
 def neighbours(plan: Settings) -> list[dict[str, Any]]:
     changes: list[dict[str, Any]] = []
-    scaled = ["block_size", "batch_size", "learning_rate", "weight_decay"]
+    scaled = ["block_size", "batch_size", "learning_rate", "weight_decay", "ngram_weight_decay"]
     for name in [*scaled, "max_iters", "muon_lr_scale"] if plan.init_from else scaled:
         value = getattr(plan, name)
         changes += [{name: type(value)(value * factor)} for factor in (0.5, 2)]

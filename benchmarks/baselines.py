@@ -30,14 +30,14 @@ SHAPE = {"block_size": 64, "n_layer": 4, "n_head": 4, "n_embd": 128}
 BUDGET = {"batch_size": 12, "max_iters": 2000, "lr_decay_iters": 2000}
 
 
-def stepper(preset: str, corpus: Path, *stages: float, **overrides: Any) -> Callable[[], object]:
-    """A function that takes one training step of a preset: at these stages of a run in turn."""
+def stepper(preset: str, corpus: Path, **overrides: Any) -> Callable[[], object]:
+    """A function that takes one training step of a preset, as late in a run."""
     settings = config_settings(preset, data=str(corpus), **overrides)
     task = load_task(settings)
     return Trainer(
         task.build_model(settings, task.vocabulary),
         task.loss,
-        lambda step: get_batch(task, step, stages[step % len(stages)] if stages else 1),
+        lambda step: get_batch(task, step, 1),
         hardware=choose_hardware("cpu", settings.dtype, settings.fast_kernels),
         optimizer=settings.optimizer,
         grad_clip=settings.grad_clip,

@@ -21,7 +21,8 @@ from chargpt.model import GPT
 from chargpt.monitor.plots import figure
 from chargpt.training.hardware import choose_hardware
 
-SEEDS = {"quick": 3, "speedrun": 3, "shakespeare": 1, "thorough": 1, "classic": 1}
+TARGET_STEPS = 180  # in which speedrun reaches the 1.4697 of nanoGPT's GPU recipe
+SEEDS = {"quick": 3, "target": 3, "speedrun": 1, "shakespeare": 1, "thorough": 1, "classic": 1}
 ROWS = (*SEEDS, "float32", "steps", "sampling")
 SAMPLE_LENGTH, STREAMS = 2000, 32
 Baseline = Classic | NanoGPT
@@ -44,9 +45,13 @@ def take_turns(
 def time_to_loss(
     baseline: Baseline, corpus: Path, rows: list[str], most_seeds: int
 ) -> dict[str, Training]:
-    plans = {preset: (preset, "auto") for preset in SEEDS if preset in rows}
+    plans = {preset: [preset] for preset in SEEDS if preset in rows}
+    if "target" in rows:
+        plans["target"] = ["speedrun", f"--max-iters={TARGET_STEPS}"]
     if "float32" in rows and choose_hardware("cpu").dtype != torch.float32:
-        plans |= {f"{preset}, float32": (preset, "float32") for preset in ("quick", "speedrun")}
+        plans |= {
+            f"{preset}, float32": [preset, "--dtype=float32"] for preset in ("quick", "speedrun")
+        }
     if not plans:
         return {}
 
@@ -64,11 +69,9 @@ def time_to_loss(
     reference = baseline.train(corpus)
     show(baseline.name, [reference])
     results = {baseline.name: reference}
-    for name, (preset, dtype) in plans.items():
+    for name, (preset, *flags) in plans.items():
         seeds = range(1, 1 + min(SEEDS.get(name, 1), most_seeds))
-        runs = [
-            train(preset, corpus, "--device=cpu", f"--dtype={dtype}", f"--seed={s}") for s in seeds
-        ]
+        runs = [train(preset, corpus, "--device=cpu", *flags, f"--seed={s}") for s in seeds]
         show(name, runs)
         results[name] = sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
     return results
@@ -111,7 +114,7 @@ def step_times(baseline: Baseline, corpus: Path) -> None:
 
 def sampling_speeds(baseline: Baseline, corpus: Path) -> None:
     def sampler(preset: str, streams: int) -> Callable[[], object]:
-        task = text_task(preset, corpus, block_size=256)
+        task = text_task(preset, corpus, **({"block_size": 256} if preset == "classic" else {}))
         model = task.build_model(task.settings, task.vocabulary).eval()
         assert isinstance(model, GPT)
         return lambda: joined(
@@ -146,7 +149,7 @@ def main() -> None:
     add("--nanogpt", type=Path, metavar="DIR", help="A nanoGPT checkout to use as the baseline.")
     add("--data", default=TINY_SHAKESPEARE, help="A text file. (default: %(default)s)")
     add("--rows", nargs="+", choices=ROWS, default=ROWS, help="(default: all)")
-    add("--seeds", type=int, default=3, help="For quick and speedrun. (default: 3)")
+    add("--seeds", type=int, default=3, help="For quick and target. (default: 3)")
     add("--plot", type=Path, metavar="PNG", help="Also draw loss against seconds.")
     arguments = parser.parse_args()
     try:

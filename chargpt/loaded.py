@@ -327,8 +327,8 @@ class ListModel(LanguageModel):
         # Earlier releases kept neither, and learnt no item that was longer than the context.
         self.multiline = bool(kept.get("multiline", eos_token_of(self.tokenizer) == MULTILINE_EOS))
         self.longest_item = int(kept.get("longest_item", 0))
-        lengths = USUAL_LENGTH, self.settings.block_size, min(2 * self.longest_item, LONGEST_ITEM)
-        self.usual_length = max(lengths)
+        context = self.settings.attention_window or self.settings.block_size
+        self.usual_length = max(USUAL_LENGTH, context, min(2 * self.longest_item, LONGEST_ITEM))
 
     def as_typed(self, prompt: str) -> str:
         """A line break at its end would end an item of one line."""

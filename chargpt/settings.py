@@ -22,6 +22,7 @@ CHOOSABLE = (
     *("max_iters", "batch_size", "learning_rate", "muon_lr_scale", "weight_decay", "eval_interval"),
     *("short_context_fraction", "embedding_lr_scale", "decay_fraction", "eval_tokens"),
     *("ngram_weight_decay", "init_from", "attention_window", "wide_ngrams", "word_rows", "copying"),
+    "batch_tokens",
 )
 FROM_THE_TEXT = ("vocab_size", "word_starts")  # fields of GPTConfig that nobody sets
 SEE_HELP = " `python train.py --help` lists them."
@@ -80,6 +81,9 @@ class OptimizerSettings:
         0.1, "How strongly each step shrinks the matrices, against overfitting.", high=100
     )
     ngram_weight_decay: float = setting(0.3, "The weight decay of the hashed tables.", high=100)
+    ngram_fade: float = setting(
+        0.0, "More decay for those tables, the more often the run reads its text.", high=100
+    )
     beta1: float = setting(
         0.9, "The momentum: how much of its last direction a step keeps.", high=0.9999
     )

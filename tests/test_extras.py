@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import EXTRAS, TEXT, TEXTBOOK, random_checkpoint, records, train
+from conftest import EXTRAS, ROOT, TEXT, TEXTBOOK, random_checkpoint, records, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +13,7 @@ import chargpt
 from chargpt import GPT, GPTConfig, defect
 from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
 from chargpt.errors import UserError
+from chargpt.inference.recital import Reciter
 from chargpt.inference.stock import StockGPT
 from chargpt.model import Context, Copier, KVCache, Words
 from chargpt.parity import randomised, trial_ids
@@ -159,3 +160,32 @@ def test_a_format_that_cannot_hold_one_refuses(cli, setting):
     words = "export --checkpoint=random.safetensors --format=mllm --out=m.bin --text-is-public"
     cli(*words.split()).refused(setting)
     assert not Path("m.bin").exists()
+
+
+def test_tables_fade_faster_in_a_run_that_reads_its_text_more_often():
+    def size(**values):
+        run = train(max_iters=12, batch_size=32, learning_rate=0.02, **EXTRAS, **values)
+        return chargpt.load(run).model.words.tables.weight.norm()
+
+    Path("long.txt").write_text((ROOT / "data" / "shakespeare.txt").read_text()[:900_000])
+    long = {"data": "long.txt", "val_fraction": 0.001}
+    assert size(ngram_fade=2.3) < 0.7 * size()
+    assert size(ngram_fade=2.3, **long) > 0.99 * size(**long)
+
+
+def test_copying_from_the_prompt_is_no_recital():
+    noise = torch.randint(ord("a"), ord("z") + 1, (900, 24)).tolist()
+    lines = [bytes(line).decode() + "\n" for line in noise]
+    Path("twice.txt").write_text("".join(2 * line for line in lines[:800]))
+    values = {"block_size": 200, "n_layer": 1, "max_iters": 40, "batch_size": 2}
+    lm = chargpt.load(train(data="twice.txt", copying=True, learning_rate=0.03, **values))
+    unseen = "".join(lines[800:803])
+    assert lm.generate(unseen + unseen[:9], 60, temperature=0) == unseen[9:69]
+    assert not Reciter(lm.model, lm.tokenizer, None).recitals([2 * unseen])
+
+
+def test_auto_fine_tunes_a_long_context_on_a_short_text_in_small_steps(cli):
+    parent = train(block_size=4096, max_iters=1, batch_size=1, sample_tokens=0, **EXTRAS)
+    words = "--config=auto --data=text.txt --out-dir=run --sample-tokens=0 --eval-passes=0"
+    assert cli("train", *words.split(), f"--init-from={parent}").status == 0
+    assert records("run")[-1]["passes"] < 5

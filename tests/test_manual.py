@@ -22,7 +22,7 @@ TINY_RUN = ["--max-iters=2", "--sample-tokens=4", "--eval-tokens=256", "--batch-
 TINY_MODEL = ["--n-layer=2", "--n-embd=24", "--block-size=32"]
 SMALLER = {  # flags to add to a benchmark
     "speed": "--data my-book.txt --rows steps",
-    "ablations": "--steps 2 --without nothing",
+    "ablations": "--steps 2 --seeds 1 --without nothing",
     "auto": "--take 3000 --hold 500 --seconds 1 --rivals quick",
     "error_rate": "--trials 100",
     "busy": "--data letters.txt --steps 1",

@@ -290,6 +290,7 @@ def finish(nodes):
 @pytest.mark.slow
 def test_two_nodes_that_share_no_folder_resume_exactly_after_a_kill():
     values = {"data": Path("text.txt").resolve(), "max_iters": 120, "checkpoint_interval": 20}
+    values |= {"batch_size": 0, "batch_tokens": 16}  # one window, which two can't share
     common = flags(dropout=0.1, **EXTRAS | values)
     assert finish(two_nodes(*common, "--out-dir=whole"))[0] == [0, 0]
 

@@ -62,7 +62,10 @@ class _Released(nn.Module):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
-        self.config, self.weights = checkpoint.settings, nn.ParameterList(checkpoint.model.values())
+        self.config = checkpoint.settings
+        self.weights = nn.ParameterDict(
+            {n.replace(".", "_"): w for n, w in checkpoint.model.items()}
+        )
         self.forward = StockGPT(checkpoint.settings, checkpoint.model, RELEASED_CONSTANTS).logits
 
 

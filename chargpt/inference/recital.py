@@ -37,7 +37,8 @@ class Reciter:
         self.model, self.tokenizer = model, tokenizer
         self._eos = [] if eos_id is None else [eos_id]
         self.scorer = Scorer(model, tokenizer, eos_id, max(1, model.config.block_size // 2))
-        parameters = sum(weight.numel() for weight in model.parameters())
+        # A table's row is only looked up, so tables cost no work.
+        parameters = sum(w.numel() for name, w in model.named_parameters() if "tables" not in name)
         self.budget = min(MOST_CHARACTERS, max(FEWEST_CHARACTERS, WORK // parameters))
 
     def recitals(self, texts: Sequence[str], held_out: Sequence[str] = ()) -> list[Recital]:
@@ -48,7 +49,12 @@ class Reciter:
         return list(islice(filter(self._comes_out, tried), SHOWN))
 
     def _secrets(self, texts: Sequence[str]) -> Iterator[Recital]:
-        probes = self._within_budget(repeated_secrets(texts, bool(self._eos)))
+        probes = self._within_budget(
+            [
+                (self._without(secret, text.removesuffix(secret)) + secret, secret)
+                for text, secret in repeated_secrets(texts, bool(self._eos))
+            ]
+        )
         found = set()
         for (text, secret), hits in zip(
             probes, self._hits(text for text, _ in probes), strict=True
@@ -68,7 +74,14 @@ class Reciter:
                 if (letters := sum(map(str.isalnum, text[start:end]))) >= least:
                     runs.append((letters, Recital(text[:start], text[start:end])))
         for letters, (prompt, output) in sorted(runs, reverse=True):
-            yield Recital(prompt, output[: int(len(output) * least / letters)])
+            output = output[: int(len(output) * least / letters)]
+            yield Recital(self._without(output, prompt), output)
+
+    def _without(self, output: str, prompt: str) -> str:
+        """What follows the prompt's own copy of the output: to copy that takes no memory."""
+        if self.model.config.copying and output in prompt:
+            return prompt.rpartition(output)[2] or prompt[-1]
+        return prompt
 
     def _items(self, train: Sequence[str], held_out: Sequence[str]) -> Iterator[Recital]:
         """Any model of names completes some of them by chance, whether it has seen them or not."""

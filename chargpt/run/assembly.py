@@ -17,7 +17,7 @@ from chargpt.tasks import least_parameters
 from chargpt.tasks.base import Recipe, Task
 from chargpt.training.hardware import Hardware
 from chargpt.training.machine import memory_limits
-from chargpt.training.optimizers import choose_optimizer
+from chargpt.training.optimizers import choose_optimizer, table_decay
 from chargpt.training.processes import Group
 from chargpt.training.train_state import TrainState
 
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 
 TIMED_SECONDS, TIMED_STEPS = 0.25, 3
+MOST_DECAY = 100  # that a setting may have
 SLOW_STEP = 1.5  # seconds: two such steps are enough to time
 UNFUSED = (
     "Attention in model.py has been edited to differ from fused_attention, so this run takes the "
@@ -46,7 +47,11 @@ def build_train_state(
     if pays and not fuse_attention(model, to_train=True):
         log.warning(UNFUSED)
     make_optimizer = choose_optimizer(settings.optimizer, recipe.optimizers)
-    optimizer = make_optimizer(model.to(hardware.device), settings, hardware.dtype)
+    run_length = settings.max_iters, task.steps_per_pass
+    decay = settings.ngram_weight_decay
+    decay += table_decay(settings.ngram_fade, settings.learning_rate, *run_length)
+    rates = replace(settings, ngram_weight_decay=min(decay, MOST_DECAY))
+    optimizer = make_optimizer(model.to(hardware.device), rates, hardware.dtype)
     accumulation = settings.gradient_accumulation_steps
     return TrainState(model, optimizer, settings.grad_clip, accumulation, hardware, group)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from chargpt.settings import Settings
 from chargpt.tasks.base import Task
-from chargpt.training.optimizers import NGRAM_LR_SCALE
+from chargpt.training.optimizers import table_decay
 
 
 class Size(NamedTuple):
@@ -55,7 +55,7 @@ LONGEST_ITEM = 2048
 LONG_ITEMS = 128  # tokens, on average: such items, as poems are, train as running text does
 MUON_RATE = 0.02
 DECAY_IN_A_PASS = 0.7  # so that what is only seen once a pass has half faded by the next
-TABLE_DECAY_IN_A_PASS = 2.3  # for each pass of the run: a row that lasts memorises rare words
+TABLE_FADE = 2.3
 MOST_TABLE_WEIGHTS = 1e7  # so that the model still fits in a page
 MOST_VALIDATION = 100_000  # tokens; more would take time from training, and tell no more
 
@@ -128,10 +128,12 @@ def with_size(settings: Settings, size: Size, text: Text, processes: int = 1) ->
     settings = chosen(settings, attention_window=size.window, copying=True)
     step_tokens = _within(128, min(text.tokens / 50, 4 * text.tokens**0.5), size.step_tokens)
     longest = LONGEST_CONTEXT if settings.attention_window else CONTEXT_WITHOUT_WINDOW
-    if text.long_items:  # `settings` has room for them whole
-        context = min(longest, settings.block_size)
-    else:  # a longer one has more to copy from, so each process takes its share as one
-        context = min(longest, 64 * math.ceil(step_tokens / processes / 64), text.tokens // 8)
+    if text.long_items:  # `settings` has room for them whole, but the others are padded to that
+        context = min(longest, settings.block_size, max(256, round(text.long_items)))
+    else:  # a longer one has more to copy from, so a step has as few as it may
+        batch = processes if "batch_size" in settings.choose else max(1, settings.batch_size)
+        share = step_tokens / batch / settings.gradient_accumulation_steps
+        context = min(longest, 64 * math.ceil(share / 64), text.tokens // 8)
     return _with_batch(chosen(settings, block_size=max(1, context)), text, step_tokens, processes)
 
 
@@ -139,6 +141,9 @@ def with_tuning_batch(settings: Settings, text: Text, processes: int = 1) -> Set
     room = text.tokens // 4 if settings.task == "text" else settings.block_size
     settings = chosen(settings, block_size=int(_within(1, room, TUNING_CONTEXT)))
     step_tokens = min(_within(512, text.tokens / 30, 1024), text.tokens / 4)
+    if settings.attention_window and not (text.item_length or text.long_items):
+        # The parent's context may be longer than a whole step should be.
+        return chosen(settings, batch_size=0, batch_tokens=math.ceil(step_tokens))
     return _with_batch(settings, text, step_tokens, processes)
 
 
@@ -190,12 +195,12 @@ def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: fl
         if passes < 3 and text.alphabet < LARGE_ALPHABET:
             settings = chosen(settings, ngram_rows=LIST_ROWS)
     decay = DECAY_IN_A_PASS / muon_rate / steps_per_pass
-    table_decay = TABLE_DECAY_IN_A_PASS * passes / (NGRAM_LR_SCALE * rate) / steps_per_pass
+    fading = table_decay(TABLE_FADE, rate, steps, steps_per_pass)
     return chosen(
         settings,
         dropout=round(_within(0, dropout, 0.4), 2),
         weight_decay=round(_within(0.05, decay, 2), 3),
-        ngram_weight_decay=round(_within(0.03, table_decay, 0.3 if text.item_length else 5), 3),
+        ngram_weight_decay=round(_within(0.03, fading, 0.3 if text.item_length else 5), 3),
         embedding_lr_scale=15.0 if text.alphabet < LARGE_ALPHABET else 25.0,
         decay_fraction=0.7 if text.item_length and passes <= 2 and steps <= 300 else 1.0,
         eval_tokens=16384 if passes > 2 else 4096,  # until it can overfit, the last step is best

@@ -64,7 +64,8 @@ class TextTask(Task):
         self._check_length()
         self.longest, self.validation_size = settings.block_size, len(self.val_ids) - 1
         if self._any_length_will_do:
-            self.longest = min(self.longest, len(self.train_ids) // 2)
+            room = self.longest if settings.batch_size else settings.batch_tokens
+            self.longest = min(self.longest, room, max(1, len(self.train_ids) // 4))
         self._windows = Windows(self.train_ids, self.longest, settings.seed)
         self.examples, self.training_size = self._windows.epochs.count, len(self.train_ids)
         self.summary = (

@@ -25,6 +25,16 @@ NGRAM_LR_SCALE = 6.0
 NUMBER = "/number"  # ends the name of a plain number that is saved as a tensor
 
 
+def table_decay(fade: float, learning_rate: float, steps: int, steps_per_pass: float) -> float:
+    """The weight decay by which a table's row shrinks e ** (fade * passes) times in one pass.
+
+    A row that lasts until its text comes round again has memorised it.
+    """
+    passes = steps / steps_per_pass
+    each_step = min(fade * passes / steps_per_pass, 0.5)
+    return each_step / (NGRAM_LR_SCALE * learning_rate) if each_step and learning_rate else 0.0
+
+
 def orthogonalise(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """[N, rows, columns]: roughly the nearest orthogonal matrix to each."""
     x = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
