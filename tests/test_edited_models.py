@@ -75,7 +75,7 @@ EDITS = {
     "a new setting": Edit(
         (
             *("    vocab_size: int\n", "    vocab_size: int\n    cap: float = 0.0\n"),
-            *("return self.head(x)", "return self.config.cap * self.head(x).tanh()"),
+            *("return logits\n", "return self.config.cap * logits.tanh()\n"),
         ),
         "last",
         {"cap": 3},
@@ -208,7 +208,7 @@ def test_onnx_names_the_line_that_it_cannot_trace(checkout):
 
 @pytest.mark.external
 def test_a_trace_that_is_right_only_at_its_own_length_is_refused(checkout):
-    checkout.edit("model.py", "return self.head(x)", "return self.head(x) * (1 + (len(x) == 1))")
+    checkout.edit("model.py", "return logits\n", "return logits * (1 + (len(x) == 1))\n")
     _, exported = checkout.run(training("fast", n_layer=1), export("fast", "onnx"))
     exported.refused("model.py", "[1, 16]")
 

@@ -239,8 +239,8 @@ def test_the_loop_of_sample_py_writes_every_sample(checkout):
 
 
 def test_an_auxiliary_loss_is_lowered_and_not_logged(checkout):
-    z_loss = "add_loss(5 + 0.1 * self.head(x).logsumexp(-1).square().mean())"
-    checkout.edit("model.py", "return self.head(x)", f"{z_loss}; return self.head(x)")
+    z_loss = "add_loss(5 + 0.1 * logits.logsumexp(-1).square().mean())"
+    checkout.edit("model.py", "return logits\n", f"{z_loss}; return logits\n")
     values = {"gradient_accumulation_steps": 2, "log_interval": 1}
     _, long = checkout.run(training("run", **values), training("long", **LONG, max_iters=1))
     assert (long.status, long.err) == (0, "")  # outside attention, it is no bar to fusing

@@ -122,8 +122,8 @@ def test_an_edit_is_judged_against_the_last_commit_whose_runs_are_kept(checkout,
     )
     checkout.edit(
         "model.py",
-        "return self.head(x)",
-        "x = self.head(x)\n        return x.clamp(max=self.config.cap) if self.config.cap else x",
+        "return logits\n",
+        "return logits.clamp(max=self.config.cap) if self.config.cap else logits\n",
     )
     checkout.edit("model.py", "vocab_size, bias=False", "vocab_size, bias=config.cap > 0")
     (worse,) = checkout.run([*command, "--cap=0.01"])
@@ -143,11 +143,11 @@ def test_an_edit_is_judged_against_the_last_commit_whose_runs_are_kept(checkout,
 def test_a_baseline_has_its_own_defaults_presets_and_package(checkout):
     checkout.commit()
     checkout.edit("model.py", "qk_norm: bool = setting(True", "qk_norm: bool = setting(False")
-    checkout.edit("configs/quick.toml", "beta1 = 0.8", "beta1 = 0.5")
+    checkout.edit("configs/quick.toml", "beta1 = 0.85", "beta1 = 0.5")
     checkout.edit(*FAST_SHIFT, "= 0.0")
     (result,) = checkout.run(["compare", "--out-dir=out", "--seeds=1", *flags()])
     assert [(arm["settings"]["qk_norm"], arm["settings"]["beta1"]) for arm in arms()] == [
-        (True, 0.8), (False, 0.5),
+        (True, 0.85), (False, 0.5),
     ]  # fmt: skip
     assert "noise" in last_line(result)
     shifts = [

@@ -94,10 +94,11 @@ def program(*words, cwd=None):
 
 def run_command(words, cli, checkout):
     match words:
-        case ["python", "-m", "chargpt", "compare"]:  # which needs an edit, and a commit
+        case ["python", "-m", "chargpt", "compare", *flags] if "--vary" not in flags:
+            # It needs an edit, and a commit.
             checkout.commit()
             checkout.edit("model.py", "ROTARY_BASE = 1000", "ROTARY_BASE = 100")
-            (result,) = checkout.run(smaller(["compare"]))
+            (result,) = checkout.run(smaller(["compare", *flags]))
         case ["python", "-m", "chargpt", "--code", *_]:
             return program(sys.executable, *words[1:])
         case ["python", "-m", "chargpt", "compare", *flags]:

@@ -250,7 +250,12 @@ def test_tensorboard_gets_the_losses():
 def test_two_processes_train_like_one_and_resume_on_one(cli, task):
     Path("pairs.tsv").write_text("".join(f"{n}\t{hex(n**3)}\n" for n in range(90)))
     values = {"task": task, "data": "text.txt" if task == "text" else "pairs.tsv", "dropout": 0}
-    values |= {"eval_interval": 250, "eval_passes": 0}
+    values |= {
+        "eval_interval": 250,
+        "eval_passes": 0,
+        "ngram_rows": 0,
+        "word_rows": 0,
+    }  # no dropout
     common = ["--config=quick", *flags(gradient_accumulation_steps=2, batch_size=5, **values)]
     torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
     process = python(*torchrun.split(), ROOT / "train.py", *common, "--out-dir=two", text=True)
