@@ -21,7 +21,7 @@ from chargpt.model import GPT
 from chargpt.monitor.plots import figure
 from chargpt.training.hardware import choose_hardware
 
-TARGET_STEPS = 170  # in which speedrun reaches the 1.4697 of nanoGPT's GPU recipe
+TARGET_STEPS = 200  # in which speedrun reaches the 1.4697 of nanoGPT's GPU recipe
 SEEDS = {"quick": 3, "target": 3, "speedrun": 1, "shakespeare": 1, "thorough": 1, "classic": 1}
 ROWS = (*SEEDS, "float32", "steps", "sampling")
 SAMPLE_LENGTH, STREAMS = 2000, 32

@@ -14,7 +14,7 @@ from chargpt.page.run_data import outline_run
 
 pytestmark = pytest.mark.browser
 
-SMALL = ["--config=quick", "--data=text.txt", "--dtype=float32", "--sample-tokens=20"]
+SMALL = ["--config=lesson", "--data=text.txt", "--dtype=float32", "--sample-tokens=20"]
 RUNS = {  # each one's flags, and its verdict
     "no mask": (["--causal=false", "--max-iters=8"], "cheated"),
     "too long": (["--max-iters=120", "--batch-size=12"], "overfitted"),
