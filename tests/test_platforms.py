@@ -230,9 +230,8 @@ def test_the_trial_finds_a_leaking_mask_a_wrong_gradient_and_a_crash(monkeypatch
     for fault in (leaking, wrong_backward):
 
         def kernel(*tensors, fault=fault, **options):
-            return (
-                fault(*tensors) if torch.is_autocast_enabled("cpu") else sound(*tensors, **options)
-            )
+            faulty = torch.is_autocast_enabled("cpu") and options.get("is_causal")
+            return fault(*tensors) if faulty else sound(*tensors, **options)
 
         monkeypatch.setattr(F, "scaled_dot_product_attention", kernel)
         assert "results" in trial_fault(CPU, torch.bfloat16)
