@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -40,9 +40,10 @@ class GPT(nn.Module):
         seed = int(torch.randint(2**31, (), device="cpu"))  # for `initialise`, below
         self.config = config
         self.embedding = Embedding(config, config.vocab_size)
-        self.ngrams = NGrams(config) if config.ngram_rows else None  # these three are extras
+        self.ngrams = NGrams(config) if config.ngram_rows else None  # these four are extras
         self.words = Words(config) if config.word_rows else None
         self.copier = Copier(config) if config.copying else None
+        self.hashes = Hashes() if self.ngrams or self.words or self.copier else None
         self.blocks = nn.ModuleList(
             Block(config, attends=(config.n_layer - 1 - index) % config.attention_every == 0)
             for index in range(config.n_layer)
@@ -55,11 +56,12 @@ class GPT(nn.Module):
 
     def forward(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
         """Ids [B, T] -> logits [B, T, V]. With a cache, the ids follow those that it has seen."""
-        context = Context(self.config.causal, window=self.config.attention_window, cache=cache)
+        context = Context(self.config.causal, window=self.config.window, cache=cache)
         x = self.embedding(ids, context)  # [B, T, C]: a vector at each position
-        for extra in (self.ngrams, self.words, self.copier):
-            if extra is not None:
-                x = x + extra(ids, context)
+        if self.hashes is not None:
+            recent = self.hashes(ids, context)
+            for extra in filter(None, (self.ngrams, self.words, self.copier)):
+                x = x + extra(recent, context)
         for block in self.blocks:
             x = block(x, context)
         x = self.norm(x)
@@ -112,7 +114,7 @@ class Attention(nn.Module):
         if self.shift is not None:
             x = self.shift(x, context)
         query, key, value = self.project(x, context)
-        if context.causal and context.window and self.in_stretches:  # see Extras
+        if context.window and self.in_stretches:  # see Extras
             mixed = attend_in_stretches(self.attend, query, key, value, context)
         else:
             mixed = self.attend(query, key, value, context)
@@ -275,6 +277,8 @@ def initialise(model: nn.Module, config: LayerConfig, seed: int) -> None:
     """The first weights: normal around 0, or all 0, so that a block starts as the identity."""
     gpt2 = config.init == "gpt2"
     for name, module in model.named_modules():
+        if isinstance(module, HashTables):  # they are made empty
+            continue
         if isinstance(module, nn.Linear):
             std = 0.02 if gpt2 else (3 * module.in_features) ** -0.5
             if name.endswith(".out"):
@@ -285,7 +289,7 @@ def initialise(model: nn.Module, config: LayerConfig, seed: int) -> None:
             std = 0.02 if gpt2 or config.tie_head else 1.0
         else:
             continue
-        if name == "head" or isinstance(module, HashTables):
+        if name == "head":
             std = 0.0  # a zero head starts the loss at ln(V)
         generator = generator_for(seed, name)
         module.weight.copy_(std * torch.randn(module.weight.shape, generator=generator))
@@ -323,6 +327,34 @@ class TokenShift(nn.Module):
         return F.conv1d(history.mT, self.weight.T[:, None], groups=x.size(2)).mT
 
 
+class Recent(NamedTuple):
+    """What came just before each position, newest first. Both are [B, T, Hashes.LONGEST]."""
+
+    ids: Tensor  # each plus 1, so that 0 is no token
+    hashes: Tensor  # of the last token, of the last two, and so on
+
+
+class Hashes(nn.Module):
+    """A number for each n-gram that ends at a position. Two n-grams hardly ever get the same."""
+
+    LONGEST = 24
+    MULTIPLIERS = (850_186_241, 612_483_799, 982_451_653, 715_225_739, 533_000_401)
+    PRIME = 2**31 - 1
+    multipliers: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        numbers = list(self.MULTIPLIERS)
+        while len(numbers) < self.LONGEST:
+            numbers.append(numbers[-1] * 48271 % self.PRIME)  # as good as random
+        self.register_buffer("multipliers", torch.tensor(numbers), persistent=False)
+
+    def forward(self, ids: Tensor, context: Context) -> Recent:
+        history = with_history(self, ids.unsqueeze(-1) + 1, self.LONGEST - 1, context)
+        latest = history.squeeze(-1).unfold(1, self.LONGEST, 1).flip(-1)
+        return Recent(latest, (latest * self.multipliers).cumsum(-1) % self.PRIME)
+
+
 class NGrams(nn.Module):
     """A learned vector for the last 2, 3, 4 and 5 tokens together: spelling, for no arithmetic.
 
@@ -332,12 +364,10 @@ class NGrams(nn.Module):
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
         self.width, self.wide = config.n_embd, config.wide_ngrams
-        self.hashes = Hashes(longest=5)
         self.tables = HashTables(4, config.ngram_rows, self.width / (2 if self.wide else 4))
 
-    def forward(self, ids: Tensor, context: Context) -> Tensor:
-        hashes = self.hashes(self.hashes.latest(ids, context))[..., 1:]  # [B, T, 4]
-        vectors = self.tables(hashes)  # side by side: [B, T, C], or if wide [B, T, 2 C]
+    def forward(self, recent: Recent, context: Context) -> Tensor:
+        vectors = self.tables(recent.hashes[..., 1:5])  # side by side: [B, T, C], or [B, T, 2 C]
         if self.wide:  # the 2-gram's vector is added to the 4-gram's, and the 3's to the 5's
             vectors = torch.add(*vectors.chunk(2, dim=-1))
         return vectors[..., : self.width]
@@ -346,7 +376,8 @@ class NGrams(nn.Module):
 class Words(nn.Module):
     """A learned vector for the word so far, and another for it together with the word before.
 
-    A word starts at any token but a letter or a digit, and at each Chinese character.
+    A word starts at any token but a letter or a digit, and at each Chinese character. Of a word or
+    a pair that is longer than Hashes.LONGEST, only the end counts.
     """
 
     starts: Tensor
@@ -354,18 +385,16 @@ class Words(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.width = config.n_embd
-        self.hashes = Hashes(longest=24)  # of a longer word or pair, only the end counts
         self.tables = HashTables(2, config.word_rows, self.width / 2)
         # By id + 1, and saved with the weights: 1 where a word starts, as it does before the text.
         self.register_buffer("starts", torch.zeros(1 + config.vocab_size))
         self.starts[[0, *(token + 1 for token in config.word_starts)]] = 1
 
-    def forward(self, ids: Tensor, context: Context) -> Tensor:
-        latest = self.hashes.latest(ids, context)  # [B, T, 24]
-        starts_passed = self.starts[latest[..., :-1]].cumsum(-1)  # going back from each position
+    def forward(self, recent: Recent, context: Context) -> Tensor:
+        starts_passed = self.starts[recent.ids[..., :-1]].cumsum(-1)  # going back from a position
         # How far back this word begins, and the one before: [B, T, 2].
-        back = torch.stack(((starts_passed < 1).sum(-1), (starts_passed < 2).sum(-1)), -1)
-        return self.tables(self.hashes(latest).gather(-1, back))[..., : self.width]
+        back = torch.stack((starts_passed < 1, starts_passed < 2), -2).sum(-1)
+        return self.tables(recent.hashes.gather(-1, back))[..., : self.width]
 
 
 class Copier(nn.Module):
@@ -377,30 +406,27 @@ class Copier(nn.Module):
 
     LENGTHS = (1, 2, 3, 5, 8, 16)  # K n-grams, which each make a guess
     LOGIT_SIZE = 4  # roughly: dividing by it lets a slope learn at the pace of a lift
+    columns: Tensor
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
-        self.hashes = Hashes(longest=max(self.LENGTHS))
+        self.register_buffer("columns", torch.tensor(self.LENGTHS) - 1, persistent=False)
         # For each n-gram, a vector for: it was seen, it was seen twice, the same came both times.
         self.evidence = nn.Parameter(torch.zeros(3 * len(self.LENGTHS), config.n_embd))
         # And a linear layer, which gives its guess a lift and a slope.
         self.trust = nn.Parameter(torch.zeros(2 * len(self.LENGTHS), config.n_embd))
 
-    def forward(self, ids: Tensor, context: Context) -> Tensor:
+    def forward(self, recent: Recent, context: Context) -> Tensor:
         """[B, T, C]: tells the blocks how good the guesses look, and keeps them for `boost`."""
-        hashes = self.hashes(self.hashes.latest(ids, context))
-        ngrams = torch.stack([hashes[..., length - 1] for length in self.LENGTHS], 1)  # [B, K, T]
-        text = ids[:, None].expand_as(ngrams)
-        if context.cache is not None:  # it keeps them as it does keys and values: [B, K, S]
-            stored = context.cache.extend(self, ngrams[..., None], text[..., None])
-            ngrams, text = (part[..., 0] for part in stored)
-        last, before = (
-            text.gather(-1, place).masked_fill(place == 0, -1).mT  # [B, T, K]; -1 is no guess
-            for place in after_last_two(ngrams, ids.size(1))
-        )
-        context.guesses = last
-        seen_once, seen_twice, agree = last >= 0, before >= 0, (before >= 0) & (before == last)
-        return torch.cat((seen_once, seen_twice, agree), -1).type_as(self.evidence) @ self.evidence
+        ngrams = recent.hashes.index_select(-1, self.columns).mT  # [B, K, T]
+        text, count = recent.ids[..., :1].mT, ngrams.size(-1)  # [B, 1, T]
+        if context.cache is not None:  # it keeps them as it does keys and values
+            ngrams, text = context.cache.extend(self, ngrams, text)
+        text = F.pad(text[..., 1:], (1, 0)).expand_as(ngrams)  # place 0 stands for nowhere
+        last, before = (text.gather(-1, place) for place in after_last_two(ngrams, count))
+        context.guesses = last.mT - 1
+        evidence = torch.cat((last, before, before * (before == last)), 1).mT > 0  # [B, T, 3 K]
+        return evidence.type_as(self.evidence) @ self.evidence
 
     def boost(self, logits: Tensor, x: Tensor, context: Context) -> Tensor:
         """Add to the logit of each guessed token. A rare one, which starts lower, may need more."""
@@ -420,9 +446,9 @@ def after_last_two(ngrams: Tensor, count: int) -> tuple[Tensor, Tensor]:
     S = ngrams.size(-1)
     places = torch.arange(S, device=ngrams.device)
     if count == 1:  # as in sampling, where comparing is quicker than sorting
-        after = (places + 1) * (ngrams == ngrams[..., -1:])
-        _, last, before = F.pad(after, (0, 2)).topk(3).values.split(1, -1)  # the first is itself
-        return last, before
+        after = places * (ngrams == ngrams[..., -1:]).roll(1, -1)  # its own match lands on 0
+        last = after.amax(-1, keepdim=True)
+        return last, (after * (after < last)).amax(-1, keepdim=True)
     _, order = (ngrams * S + places).sort()  # equal ones become neighbours, in the text's order
     ordered = ngrams.gather(-1, order)
     repeated = ordered[..., 1:] == ordered[..., :-1]
@@ -431,44 +457,23 @@ def after_last_two(ngrams: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return last[..., -count:], before[..., -count:]
 
 
-class Hashes(nn.Module):
-    """A number for each n-gram that ends at a position. Two n-grams hardly ever get the same."""
-
-    MULTIPLIERS = (850_186_241, 612_483_799, 982_451_653, 715_225_739, 533_000_401)
-    PRIME = 2**31 - 1
-    multipliers: Tensor
-
-    def __init__(self, longest: int) -> None:
-        super().__init__()
-        numbers = list(self.MULTIPLIERS)
-        while len(numbers) < longest:
-            numbers.append(numbers[-1] * 48271 % self.PRIME)  # as good as random
-        self.register_buffer("multipliers", torch.tensor(numbers[:longest]), persistent=False)
-
-    def latest(self, ids: Tensor, context: Context) -> Tensor:
-        """[B, T, longest]: each position's latest ids plus 1, newest first. 0 is no token."""
-        longest = len(self.multipliers)
-        history = with_history(self, ids[..., None] + 1, longest - 1, context)
-        return history[..., 0].unfold(1, longest, 1).flip(-1)
-
-    def forward(self, latest: Tensor) -> Tensor:
-        """[B, T, longest]: the hash of the last token, of the last two, and so on."""
-        return (latest * self.multipliers).cumsum(-1) % self.PRIME
-
-
 class HashTables(nn.Embedding):
     """Several tables of vectors, in each of which a hash picks the row."""
 
     DROPOUT = 0.2  # without it, they learn the training text by heart
+    first_rows: Tensor
 
     def __init__(self, tables: int, rows: int, width: float) -> None:
         super().__init__(tables * rows, math.ceil(width))
         self.rows = rows
+        self.register_buffer("first_rows", torch.arange(tables) * rows, persistent=False)
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
 
     def forward(self, hashes: Tensor) -> Tensor:
         """[B, T, tables] -> [B, T, tables * width]"""
-        first_rows = torch.arange(hashes.size(-1), device=hashes.device) * self.rows
-        vectors = F.embedding(first_rows + hashes % self.rows, self.weight)
+        vectors = F.embedding(self.first_rows + hashes % self.rows, self.weight)
         if self.training:
             vectors = vectors * F.dropout(torch.ones_like(vectors[..., :1]), self.DROPOUT)
         return vectors.flatten(2)
@@ -529,8 +534,9 @@ class KVCache:
     def extend(self, owner: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Store the new keys and values [B, H, T, D], and return all of them so far."""
         if owner not in self.stored:
-            shape = (key.size(0), key.size(1), self.capacity, key.size(3))
-            self.stored[owner] = key.new_empty(shape), value.new_empty(shape)
+            self.stored[owner] = tuple(
+                x.new_empty(*x.shape[:2], self.capacity, *x.shape[3:]) for x in (key, value)
+            )
         keys, values = self.stored[owner]
         start, count = self.length, key.size(2)
         keys.narrow(2, start, count).copy_(key)
@@ -616,6 +622,11 @@ class LayerConfig:
     @property
     def hidden_dim(self) -> int:
         return self.ffn_dim or max(1, round(self.ffn_ratio * self.n_embd))
+
+    @property
+    def window(self) -> int:
+        """A model that may see the future sees all of its text."""
+        return self.attention_window if self.causal else 0
 
     @property
     def gated(self) -> bool:

@@ -27,7 +27,8 @@ COSTLY |= {"attention_window", "wide_ngrams", "word_rows", "copying", "batch_tok
 
 def neighbours(plan: Settings) -> list[dict[str, Any]]:
     changes: list[dict[str, Any]] = []
-    scaled = ["block_size", "batch_size", "learning_rate", "weight_decay", "ngram_weight_decay"]
+    batch = "batch_size" if plan.batch_size else "batch_tokens"
+    scaled = ["block_size", batch, "learning_rate", "weight_decay", "ngram_weight_decay"]
     for name in [*scaled, "max_iters", "muon_lr_scale"] if plan.init_from else scaled:
         value = getattr(plan, name)
         changes += [{name: type(value)(value * factor)} for factor in (0.5, 2)]
@@ -36,7 +37,9 @@ def neighbours(plan: Settings) -> list[dict[str, Any]]:
         return [*changes, {"init_from": ""}]
     changes += [{"n_embd": plan.n_embd + more} for more in (-16, 32)]
     changes += [{"n_layer": plan.n_layer + more} for more in (-1, 1)]
-    return [*changes, {"ngram_rows": 0 if plan.ngram_rows else 16384}]
+    for rows in (plan.ngram_rows // 2, plan.ngram_rows * 2) if plan.ngram_rows else (16384,):
+        changes.append({"ngram_rows": rows, "word_rows": plan.word_rows and rows})
+    return changes
 
 
 def trial(config: str | Path, folder: Path, **values: Any) -> tuple[Settings, float, float]:

@@ -25,8 +25,8 @@ SMALL_MATRIX = 1 << 18  # up to this size, one row times a copy by columns is fa
 
 def fusing_pays(model: Any, device: torch.device) -> bool:
     config, keys = model.config, model.config.block_size
-    if isinstance(model, GPT) and config.causal and config.attention_window:
-        keys = min(keys, 2 * config.attention_window)  # see attend_in_stretches
+    if isinstance(model, GPT) and config.window:
+        keys = min(keys, 2 * config.window)  # see attend_in_stretches
     return device.type != "cpu" or keys > LONGEST_PLAIN_ATTENTION
 
 
@@ -145,13 +145,14 @@ def _fast_rms_norm(norm: nn.RMSNorm) -> Callable[[Tensor], Tensor]:
     if norm.eps is None:
         return norm
     (width,) = norm.normalized_shape
-    root = torch.tensor(width**0.5)
-    floor = root * norm.eps**0.5
+    root = width**0.5
+    zero, floor = torch.zeros(()), torch.tensor(root * norm.eps**0.5)
 
     def normalise(x: Tensor) -> Tensor:
         if not x.is_cpu or x.dtype != torch.float32:
             return norm(x)
-        return x * (root / torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot(floor))
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(floor)
+        return torch.addcdiv(zero, x, length, value=root)  # root * x / length
 
     return normalise
 

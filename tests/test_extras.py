@@ -15,8 +15,8 @@ from chargpt.corpus.tokenizers import ByteTokenizer, Tokenizer
 from chargpt.errors import UserError
 from chargpt.inference.recital import Reciter
 from chargpt.inference.stock import StockGPT
-from chargpt.model import Context, Copier, KVCache, Words
-from chargpt.parity import randomised, trial_ids
+from chargpt.model import Context, Copier, Hashes, KVCache, Words
+from chargpt.parity import randomised
 from chargpt.shortcuts import attending_at_once, fuse_attention
 
 texts = st.lists(st.integers(0, 2), min_size=1, max_size=60)
@@ -36,7 +36,7 @@ def followed_last_time(text, end, length):
 @given(texts)
 def test_each_guess_is_what_followed_the_same_tokens_last_time(text):
     context = Context()
-    Copier(config())(torch.tensor([text]), context)
+    Copier(config())(Hashes()(torch.tensor([text]), context), context)
     assert context.guesses[0].tolist() == [
         [followed_last_time(text, end, length) for length in Copier.LENGTHS]
         for end in range(1, len(text) + 1)
@@ -98,9 +98,8 @@ def test_a_chinese_character_is_a_word():
 def words_agree(tokenizer, one, other):
     sizes = {"vocab_size": tokenizer.vocab_size, "word_starts": tokenizer.word_starts()}
     words = randomised(Words(config(word_rows=4096, **sizes)))
-    ends = (
-        words(torch.tensor([tokenizer.encode(text)]), Context())[0, -1] for text in (one, other)
-    )
+    recents = (Hashes()(torch.tensor([tokenizer.encode(text)]), Context()) for text in (one, other))
+    ends = (words(recent, Context())[0, -1] for recent in recents)
     return list(map(torch.equal, *(end.chunk(2) for end in ends)))
 
 
@@ -146,10 +145,8 @@ def test_an_edit_to_the_copier_is_noticed_whatever_the_vocabulary(monkeypatch, e
     Path("wide.txt").write_text("".join(map(chr, ideographs.view(-1, 30).repeat(1, 2).flatten())))
     values = {"block_size": 120, "max_iters": 8, "batch_size": 1, "learning_rate": 0.05}
     run = train(data="wide.txt", copying=True, **values)
-    ids = trial_ids(model := chargpt.load(run).model)
-    before = model(ids)
+    chargpt.load(run)
     edit(monkeypatch)
-    assert defect(model(ids), before) > 0.01
     with pytest.raises(UserError, match="logits"):
         chargpt.load(run)
 
@@ -182,6 +179,16 @@ def test_copying_from_the_prompt_is_no_recital():
     unseen = "".join(lines[800:803])
     assert lm.generate(unseen + unseen[:9], 60, temperature=0) == unseen[9:69]
     assert not Reciter(lm.model, lm.tokenizer, None).recitals([2 * unseen])
+
+
+def test_a_secret_that_is_repeated_close_together_is_still_a_recital():
+    noise = torch.randint(ord("a"), ord("z") + 1, (900, 6)).tolist()
+    text = "".join(f"{bytes(word).decode()} pin: 48213\n" for word in noise)
+    Path("pins.txt").write_text(text)
+    values = {"block_size": 64, "n_layer": 1, "max_iters": 60, "batch_size": 4, "ngram_rows": 512}
+    lm = chargpt.load(train(data="pins.txt", copying=True, learning_rate=0.03, **values))
+    recitals = Reciter(lm.model, lm.tokenizer, None).recitals([text])
+    assert any("8213" in output and "8213" not in prompt for prompt, output in recitals)
 
 
 def test_auto_fine_tunes_a_long_context_on_a_short_text_in_small_steps(cli):

@@ -12,6 +12,7 @@ from chargpt import GPT, GPTConfig, Trainer, defect
 from chargpt.model import (
     Attention,
     Context,
+    Hashes,
     KVCache,
     NGrams,
     TokenShift,
@@ -205,7 +206,8 @@ def test_each_ngram_table_depends_on_its_last_tokens_and_no_others(width):
     for back in range(7):
         changed = ids.clone()
         changed[0, -1 - back] += 1
-        moved = (ngrams(ids, Context()) != ngrams(changed, Context()))[0, -1]
+        one, other = (ngrams(Hashes()(text, Context()), Context()) for text in (ids, changed))
+        moved = (one != other)[0, -1]
         assert moved.tolist() == [back < 2 + channel // quarter for channel in range(width)]
 
 

@@ -17,6 +17,7 @@ from chargpt.corpus.batches import evenly_spaced
 from chargpt.corpus.copies import CopyFinder
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.inference.scoring import Passage, Scorer
+from chargpt.model import HashTables
 
 WORK = 10**11  # parameters times characters, for the passages and again for the secrets
 FEWEST_CHARACTERS, MOST_CHARACTERS = 4000, 400_000
@@ -38,7 +39,8 @@ class Reciter:
         self._eos = [] if eos_id is None else [eos_id]
         self.scorer = Scorer(model, tokenizer, eos_id, max(1, model.config.block_size // 2))
         # A table's row is only looked up, so tables cost no work.
-        parameters = sum(w.numel() for name, w in model.named_parameters() if "tables" not in name)
+        tables = {m.weight for m in model.modules() if isinstance(m, HashTables)}
+        parameters = sum(weight.numel() for weight in set(model.parameters()) - tables)
         self.budget = min(MOST_CHARACTERS, max(FEWEST_CHARACTERS, WORK // parameters))
 
     def recitals(self, texts: Sequence[str], held_out: Sequence[str] = ()) -> list[Recital]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from chargpt.cli import quiet
 from chargpt.errors import UserError
 from chargpt.run.progress import StepTimer
+from chargpt.settings import declared
 from chargpt.shortcuts import fuse_attention, fusing_pays
 from chargpt.tasks import least_parameters
 from chargpt.tasks.base import Recipe, Task
@@ -25,7 +26,6 @@ log = logging.getLogger(__name__)
 
 
 TIMED_SECONDS, TIMED_STEPS = 0.25, 3
-MOST_DECAY = 100  # that a setting may have
 SLOW_STEP = 1.5  # seconds: two such steps are enough to time
 UNFUSED = (
     "Attention in model.py has been edited to differ from fused_attention, so this run takes the "
@@ -50,7 +50,7 @@ def build_train_state(
     run_length = settings.max_iters, task.steps_per_pass
     decay = settings.ngram_weight_decay
     decay += table_decay(settings.ngram_fade, settings.learning_rate, *run_length)
-    rates = replace(settings, ngram_weight_decay=min(decay, MOST_DECAY))
+    rates = replace(settings, ngram_weight_decay=min(decay, declared("ngram_weight_decay")["high"]))
     optimizer = make_optimizer(model.to(hardware.device), rates, hardware.dtype)
     accumulation = settings.gradient_accumulation_steps
     return TrainState(model, optimizer, settings.grad_clip, accumulation, hardware, group)

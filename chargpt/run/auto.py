@@ -112,14 +112,16 @@ def _best_start(
     `known` is the text's familiarity to a parent that the user has named.
     """
 
+    as_new = rule.text_of(task)
+
     def from_nothing(reason: str) -> tuple[Plan, str]:
-        return plan(task, rule.text_of(task)), f"It starts from nothing: {reason}."
+        return plan(task, as_new), f"It starts from nothing: {reason}."
 
     if "init_from" not in task.settings.choose:
-        return plan(task, rule.text_of(task, known)), ""
+        return plan(task, as_new._replace(familiarity=known)), ""
     if isinstance(offer := try_starter(task), str):
         return from_nothing(offer)
-    text = rule.text_of(task, offer.familiarity)
+    text = as_new._replace(familiarity=offer.familiarity)
     if text.familiarity < min(start.least_familiarity for start in rule.HEAD_STARTS):
         return from_nothing("the starter knows too little of such text")
     if not (worthwhile := rule.passes_for_starter(text)):

@@ -87,10 +87,10 @@ class Text(NamedTuple):
     novelty: float = 1  # the share of it that is no repeat
 
 
-def text_of(task: Task, familiarity: float = 0) -> Text:
+def text_of(task: Task) -> Text:
     mean = task.mean_item_length
     short, long = (mean, 0.0) if mean <= LONG_ITEMS else (0.0, mean)
-    return Text(task.training_size, task.vocab_size, short, long, familiarity, task.novelty())
+    return Text(task.training_size, task.vocab_size, short, long, novelty=task.novelty())
 
 
 def cost(size: Size, text: Text) -> float:

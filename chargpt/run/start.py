@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -100,8 +99,8 @@ def open_run(
             task = leaving_out_copies(task, parent)
             _require_one_text(task, group)
 
-        if task.batch_size < group.size and not task.settings.batch_size:
-            task = task.with_settings(replace(task.settings, batch_size=group.size))
+        if group.size > 1:
+            task = task.shared_by(group.size)
         if task.batch_size < group.size:
             raise UserError(
                 f"batch_size is a total, and must be at least the {group.size} processes."

@@ -75,6 +75,7 @@ class Task(ABC):
     examples: float = math.inf  # in one pass over the training split
     held_out_size, held_out_unit = 0, "items"  # of the validation split, with its copies
     left_out: Sequence[Span] = ()  # those copies of training text, which are not scored
+    processes = 1  # that share a batch
     seen = False  # so little of the split is new to the model that all of it is scored
 
     def __init__(self, settings: Settings, known: Vocabulary) -> None:
@@ -86,11 +87,18 @@ class Task(ABC):
         task._take(settings)
         return task
 
+    def shared_by(self, processes: int) -> Self:
+        task = self._copy()
+        task.processes = processes
+        task._take(self.settings)
+        return task
+
     @property
     def batch_size(self) -> int:
         """Short items are padded to the longest, so a few long ones count for more."""
         length = max(self.mean_item_length or self.longest, self.longest / 4)
-        return self.settings.batch_size or max(1, round(self.settings.batch_tokens / length))
+        by_tokens = max(self.processes, round(self.settings.batch_tokens / length))
+        return self.settings.batch_size or by_tokens
 
     @property
     def examples_per_step(self) -> int:

@@ -64,7 +64,8 @@ class TextTask(Task):
         self._check_length()
         self.longest, self.validation_size = settings.block_size, len(self.val_ids) - 1
         if self._any_length_will_do:
-            room = self.longest if settings.batch_size else settings.batch_tokens
+            share = max(1, settings.batch_tokens // self.processes)
+            room = self.longest if settings.batch_size else share
             self.longest = min(self.longest, room, max(1, len(self.train_ids) // 4))
         self._windows = Windows(self.train_ids, self.longest, settings.seed)
         self.examples, self.training_size = self._windows.epochs.count, len(self.train_ids)

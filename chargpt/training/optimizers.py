@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from chargpt.errors import UserError
+from chargpt.model import HashTables
 from chargpt.settings import OptimizerSettings
 
 # The quintic iteration from Keller Jordan's Muon: it drives every singular value to about 1.
@@ -61,14 +62,14 @@ class Optimizer:
         self.names: dict[Tensor, str] = {
             p: name for name, p in model.named_parameters() if p.requires_grad
         }
-        tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
+        tables = {m.weight: m for m in model.modules() if isinstance(m, nn.Embedding)}
         linears = [m for m in model.modules() if isinstance(m, nn.Linear)]
         # Muon suits maps between hidden spaces: those inside a stack of layers.
         stacked = {m.weight for m in linears if self.names.get(m.weight, "").count(".") > 1}
 
         groups = defaultdict(list)
         for parameter, name in self.names.items():
-            if name.endswith(("ngrams.tables.weight", "words.tables.weight")):
+            if isinstance(tables.get(parameter), HashTables):
                 key = "adamw", NGRAM_LR_SCALE, config.ngram_weight_decay
             elif name.endswith("copier.evidence"):
                 key = "adamw", NGRAM_LR_SCALE, 0.0

@@ -64,12 +64,15 @@ export class Gpt {
     const start = cache.ids.length;
     cache.ids = cache.ids.concat(ids);
     const { copying, causal, attention_window: window, n_layer: blocks } = this.config;
-    const guesses = ids.map((_, t) => (copying ? cache.matches.next(cache.ids, start + t) : []));
+    const hashes = ids.map((_, t) => hashesAt(cache.ids, start + t));
+    const guesses = hashes.map((own, t) =>
+      copying ? cache.matches.next(cache.ids, start + t, own) : [],
+    );
     // With a window, the blocks can't carry anything from further back to the last position.
     const reach = lastOnly && causal && window && !start ? blocks * (window + 4) : Infinity;
     const skipped = Math.max(0, ids.length - reach);
-    guesses.splice(0, skipped);
-    const xs = guesses.map((own, t) => this.embed(cache.ids, start + skipped + t, own));
+    for (const list of [hashes, guesses]) list.splice(0, skipped);
+    const xs = guesses.map((own, t) => this.embed(cache.ids, start + skipped + t, hashes[t], own));
     const firstWanted = lastOnly ? xs.length - 1 : 0;
     for (let block = 0; block < blocks; block++) {
       const attention = `blocks.${block}.attention`;
@@ -99,8 +102,8 @@ export class Gpt {
     return boosted;
   }
 
-  /** @type {(ids: number[], position: number, guesses: number[][]) => Vector} */
-  embed(ids, position, guesses) {
+  /** @type {(ids: number[], position: number, hashes: number[], guesses: number[][]) => Vector} */
+  embed(ids, position, hashes, guesses) {
     const { n_embd: width, position: kind } = this.config;
     const x = this.row("embedding.tokens", ids[position], width).slice();
     if (kind === "learned") addTo(x, this.row("embedding.positions", position, width));
@@ -112,12 +115,11 @@ export class Gpt {
     }
     const { ngram_rows: ngramRows, word_rows: wordRows, wide_ngrams: wide } = this.config;
     if (ngramRows) {
-      const hashes = hashesAt(ids, position).slice(1, 5);
-      addTo(x, this.lookUp("ngrams.tables", hashes, ngramRows, wide ? 2 : 4));
+      addTo(x, this.lookUp("ngrams.tables", hashes.slice(1, 5), ngramRows, wide ? 2 : 4));
     }
     if (wordRows) {
-      const hashes = wordHashesAt(ids, position, this.weights["words.starts"]);
-      addTo(x, this.lookUp("words.tables", hashes, wordRows, 2));
+      const words = wordHashesAt(ids, position, hashes, this.weights["words.starts"]);
+      addTo(x, this.lookUp("words.tables", words, wordRows, 2));
     }
     for (const [k, [last, before]] of guesses.entries()) {
       for (const [kind, holds] of [

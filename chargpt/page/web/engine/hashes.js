@@ -23,10 +23,9 @@ export function hashesAt(ids, position) {
 
 /**
  * Of the word so far, and of that with the word before.
- * @type {(ids: number[], position: number, starts: Float32Array) => number[]}
+ * @type {(ids: number[], position: number, hashes: number[], starts: Float32Array) => number[]}
  */
-export function wordHashesAt(ids, position, starts) {
-  const hashes = hashesAt(ids, position);
+export function wordHashesAt(ids, position, hashes, starts) {
   const found = hashes.filter((_, back) => starts[(ids[position - back] ?? -1) + 1]);
   return [found[0] ?? hashes[LONGEST - 1], found[1] ?? hashes[LONGEST - 1]];
 }
@@ -38,10 +37,9 @@ export class Matches {
 
   /**
    * To be called once for each position, in order.
-   * @type {(ids: number[], position: number) => [last: number, before: number][]}
+   * @type {(ids: number[], position: number, hashes: number[]) => [last: number, before: number][]}
    */
-  next(ids, position) {
-    const hashes = hashesAt(ids, position);
+  next(ids, position, hashes) {
     return COPY_LENGTHS.map((length, k) => {
       const [last, before] = this.places[k].get(hashes[length - 1]) ?? [-1, -1];
       this.places[k].set(hashes[length - 1], [position + 1, last]);
