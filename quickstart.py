@@ -1,6 +1,7 @@
-"""Set chargpt up in .venv, and then train and sample, or run the tests.
+"""Set chargpt up in .venv, and then train and sample, open the lab, or run the tests.
 
   python3 quickstart.py [--config quick ...]    train and sample; or, with flags of train.py, train
+  python3 quickstart.py lab [--port N]          train and compare in a browser
   python3 quickstart.py test [pytest's flags]
   python3 quickstart.py install [dev]           only set up
 
@@ -162,6 +163,9 @@ def main(argv: list[str]) -> None:
         os.environ["PYTHONUTF8"] = "1"  # the tests write their inputs without naming an encoding
         on_several_cores = ["--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
         run("-m", "pytest", "-q", *on_several_cores, *argv[1:], folder=ROOT)
+    elif argv[:1] == ["lab"]:
+        install("requirements.txt")
+        run(ROOT / "chargpt", *argv)
     else:
         install("requirements.txt")
         run(ROOT / "train.py", *argv)

@@ -16,6 +16,7 @@ from chargpt.ownership import THREE_FILES
 
 COMMANDS = {
     "train": ("train", "train a model"),
+    "lab": ("lab", "train, tweak and compare in a browser"),
     "sample": ("sample", "write or translate text with one"),
     "eval": ("evaluate", "score its validation split, or any file"),
     "data": ("data", "show what training would read"),

@@ -48,6 +48,12 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.toml"))
 
 
+def preset_purpose(name: str) -> str:
+    """The sentence that its file opens with, if it has one."""
+    first = (PRESETS / f"{name}.toml").read_text("utf-8", "replace").partition("\n")[0]
+    return first[1:].split(". ")[0].strip().rstrip(".") + "." if first.startswith("#") else ""
+
+
 def read_config(config: str | os.PathLike[str]) -> dict[str, Any]:
     """The unchecked values in a preset or a TOML file."""
     config = os.fspath(config)

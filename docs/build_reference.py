@@ -89,11 +89,9 @@ def settings() -> Iterator[str]:
 
 
 def presets() -> str:
-    from chargpt.options import PRESETS as FOLDER
+    from chargpt.options import preset_names, preset_purpose
 
-    firsts = {path.stem: path.read_text("utf-8").split("\n")[0] for path in FOLDER.glob("*.toml")}
-    first_sentences = ((name, line[2:].split(". ")[0]) for name, line in sorted(firsts.items()))
-    rows = ((f"`{name}`", f"{text.rstrip('.')}.") for name, text in first_sentences)
+    rows = ((f"`{name}`", preset_purpose(name)) for name in preset_names())
     return table(("Preset", "Purpose"), rows)
 
 

@@ -13,7 +13,7 @@ from chargpt.__main__ import dispatch
 # A module may import from its own row and from those below it. The longest name that fits counts.
 LAYERS = [
     ["__main__", "quickstart"],
-    ["commands", "fitting", "trainer"],
+    ["commands", "lab", "fitting", "trainer"],
     ["experiments", "migrations.comparisons"],
     ["train"],
     ["run"],

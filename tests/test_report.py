@@ -16,6 +16,7 @@ from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import numpy as np
+import psutil
 import pytest
 from conftest import TEXT, AtStep, page_of, posix_only, records
 from test_records import flags, train
@@ -28,8 +29,9 @@ from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import Interrupted, UserError
 from chargpt.monitor.display import Display
 from chargpt.page import live
+from chargpt.page.access import new_channel, save_channel, saved_channel
 from chargpt.page.document import page_data
-from chargpt.page.server import PageServer, new_channel, save_channel, saved_channel
+from chargpt.page.server import PageServer
 from chargpt.tasks.base import ngram_losses
 
 NAMES = [f"{first}{last}" for first in ("an", "em", "li", "zo") for last in ("a", "ra", "y")]
@@ -163,7 +165,8 @@ def opened(monkeypatch):
 def test_the_server_gives_its_page_for_its_key_and_nothing_else():
     with closing(PageServer(lambda: page_data("</script> mine"))) as server:
         root, key = server.address.split("/?")
-        assert server.server_address[0] == "127.0.0.1"
+        listening = [each.laddr for each in psutil.Process().net_connections() if not each.raddr]
+        assert {ip for ip, port in listening if port == server.channel.port} == {"127.0.0.1"}
         status, page = get(server.address)
         assert status == 200 and "\\u003c/script> mine" in page
         assert get(server.address, "localhost:1234")[0] == 200

@@ -1,15 +1,16 @@
-"""Judge your edit against the last commit, or with --vary compare settings, on the same seeds."""
+"""Judge your edit against the last commit, or compare runs or settings, on the same seeds."""
 
 import argparse
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 
 from chargpt import limits
 from chargpt.cli import Parser, say
 from chargpt.corpus.locations import describe
 from chargpt.errors import UserError
-from chargpt.experiments.arms import make_arms, parse_grid
+from chargpt.experiments.arms import arms_of_runs, make_arms, parse_grid
 from chargpt.experiments.comparison import compare, comparison_folder, sole_baseline
 from chargpt.experiments.edits import code_arms
 from chargpt.experiments.ranking import MEASURE_NAMES
@@ -23,8 +24,9 @@ SEEDS, EDIT_SEEDS, EDIT_PRESET = 3, 5, "quick"
 
 
 def make_parser() -> Parser:
-    parser = Parser(__doc__)
+    parser = Parser(__doc__, usage="%(prog)s [RUN RUN ...] [options]")
     add = parser.add_argument
+    add("runs", nargs="*", type=Path, metavar="RUN", help="Runs whose settings to train again.")
     add(
         "--vary",
         action="extend",
@@ -43,7 +45,7 @@ def make_parser() -> Parser:
         "--seeds",
         type=int,
         metavar="N",
-        help=f"How many runs each version gets. (default: {EDIT_SEEDS}; with --vary, {SEEDS})",
+        help=f"How many runs each version gets. (default: {SEEDS}; for an edit, {EDIT_SEEDS})",
     )
     add(
         "--target-loss",
@@ -60,8 +62,13 @@ def make_parser() -> Parser:
 def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, Record]:
     arguments, unknown = make_parser().parse_known_args(argv)
     flags = flag_values(arguments, unknown)
+    if arguments.runs and (arguments.vary or arguments.config or arguments.baseline):
+        raise UserError(
+            f"Unexpected argument '{arguments.runs[0]}'. Runs bring their own settings, so they "
+            "can't be named with --vary, --config or --baseline."
+        )
     if arguments.seeds is None:
-        arguments.seeds = SEEDS if arguments.vary else EDIT_SEEDS
+        arguments.seeds = SEEDS if arguments.vary or arguments.runs else EDIT_SEEDS
     if not (arguments.vary or arguments.config or "init_from" in flags):
         arguments.config = EDIT_PRESET
     if arguments.seeds < 1 or not math.isfinite(arguments.target_loss or 0):
@@ -72,10 +79,14 @@ def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, Record]:
 def main(argv: Sequence[str]) -> None:
     arguments, flags = parse_arguments(argv)
     config, grid, out_dir = arguments.config, parse_grid(arguments.vary), flags.pop("out_dir", None)
-    of_code = arguments.baseline is not None or not grid
-    runs = arguments.seeds * math.prod(map(len, grid.values())) * (2 if of_code else 1)
+    of_code = arguments.baseline is not None or not (grid or arguments.runs)
+    count = len(arguments.runs) or math.prod(map(len, grid.values())) * (2 if of_code else 1)
+    runs = arguments.seeds * count
     limits.require_at_most(limits.COMPARED_RUNS, runs, "That is {} runs", "Try fewer --seeds.")
-    arms = make_arms(config, flags, grid, arguments.equal_width)
+    if arguments.runs:
+        arms = arms_of_runs(arguments.runs, flags)
+    else:
+        arms = make_arms(config, flags, grid, arguments.equal_width)
     with ExitStack() as stack:
         if of_code:
             baseline = find_baseline(arguments.baseline)

@@ -1,6 +1,7 @@
 """List your runs, the newest first."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -8,11 +9,22 @@ from pathlib import Path
 from chargpt.cli import Parser, command_line, resume_command, say
 from chargpt.errors import UserError
 from chargpt.files import RUNS
+from chargpt.monitor.differences import labels, traits_of
 from chargpt.monitor.verdict import Verdict, verdict_on
 from chargpt.storage.metrics import Record
 from chargpt.storage.status import describe, find_runs
 
-HEADINGS = ("folder", "date", "data", "parameters", "steps", "best loss", "verdict", "status")
+HEADINGS = (
+    "folder",
+    "date",
+    "data",
+    "what differs",
+    "parameters",
+    "steps",
+    "best loss",
+    "verdict",
+    "status",
+)
 
 
 def _row(run: Record) -> list[str]:
@@ -21,6 +33,7 @@ def _row(run: Record) -> list[str]:
         run["folder"],
         run["date"][:16].replace("T", " "),
         names[0] + (f" and {len(names) - 1} more" if names[1:] else ""),
+        run["differs"],
         "-" if run["parameters"] is None else f"{run['parameters']:,}",
         f"{run['steps']:,}",
         "-" if run["best_val_loss"] is None else f"{run['best_val_loss']:.4f}",
@@ -28,6 +41,17 @@ def _row(run: Record) -> list[str]:
         run["status"]
         + (f"; other {', '.join(run['changed_since'])}" if run["changed_since"] else ""),
     ]
+
+
+def _note_differences(runs: list[Record]) -> None:
+    """Among the runs on each text."""
+    by_text = defaultdict(list)
+    for run in reversed(runs):
+        by_text[str(run["data"])].append(run)
+    for alike in by_text.values():
+        traits = [traits_of(Path(run["folder"])) for run in alike]
+        for run, label in zip(alike, labels(traits), strict=True):
+            run["differs"] = label
 
 
 def make_parser() -> Parser:
@@ -52,6 +76,7 @@ def main(argv: Sequence[str]) -> None:
     for run in runs:
         run["verdict"] = verdict_on(Path(run["folder"]))._asdict()
     runs.sort(key=lambda run: datetime.fromisoformat(run["date"]), reverse=True)
+    _note_differences(runs)
     if arguments.json:
         print(json.dumps(runs, indent=2))
     elif not runs:

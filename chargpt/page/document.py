@@ -31,13 +31,22 @@ def to_json(data: Record) -> str:
 
 
 def render(data: Record) -> str:
+    still, worker = _without_scripts(data), script("engine/worker.js")
+    return _document(data, ["page.css"], script=script("main.js"), still=still, worker=worker)
+
+
+def render_lab(data: Record) -> str:
+    """From a LabData, as web/lab/contract.js declares it."""
+    styles, still = ["page.css", "lab/lab.css"], "<p>The lab needs JavaScript.</p>"
+    return _document(data, styles, script=script("lab/main.js"), still=still, worker="")
+
+
+def _document(data: Record, styles: list[str], **parts: str) -> str:
     return Template((WEB / "page.html").read_text("utf-8")).substitute(
+        parts,
         title=html.escape(data["title"]),
-        still=_without_scripts(data),
-        style=(WEB / "page.css").read_text("utf-8"),
+        style="".join((WEB / name).read_text("utf-8") for name in styles),
         data=to_json(data),
-        worker=script("engine/worker.js"),
-        script=script("main.js"),
     )
 
 

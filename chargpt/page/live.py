@@ -1,39 +1,27 @@
 """`--watch`: a page that follows a run, or the runs of a comparison."""
 
 import os
-import stat
-import sys
-import threading
-import webbrowser
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from chargpt.cli import command_line, quiet, say
+from chargpt.cli import command_line, quiet
 from chargpt.corpus.batches import Batch
 from chargpt.errors import ChargptError, UserError
 from chargpt.files import write_atomically
+from chargpt.monitor.differences import logged_corpus
 from chargpt.monitor.display import Display, TimeLeft
 from chargpt.ownership import REPORT, holds_run, may_replace
+from chargpt.page.access import announced, new_channel, save_channel, saved_channel
 from chargpt.page.document import page_data, render
 from chargpt.page.report import of_arm, report_data
-from chargpt.page.run_data import logged_corpus, numbered_alike, outline_run, with_command
-from chargpt.page.server import (
-    PageServer,
-    is_private,
-    new_channel,
-    save_channel,
-    saved_channel,
-    write_privately,
-)
+from chargpt.page.run_data import numbered_alike, outline_run, with_command
+from chargpt.page.server import PageServer
 from chargpt.storage.metrics import Record
 from chargpt.storage.status import status_after
 
 FAREWELL_SECONDS = 5  # the longest that a finished run waits for a browser
-REDIRECT = (
-    '<!doctype html>\n<meta http-equiv="refresh" content="0;url={0}">\n<a href="{0}">{0}</a>\n'
-)
 
 
 class LivePage:
@@ -52,7 +40,7 @@ class LivePage:
         self.last_data: Record | None = None  # the report, once there is one
         self._runs: dict[tuple[int, int], Record] = {}  # as last read, by arm and seed
         self._channel = new_channel()
-        self._redirect: Path | None = None
+        self._exit = ExitStack()
         self._time_left = TimeLeft()
 
     @property
@@ -63,17 +51,15 @@ class LivePage:
 
     def __enter__(self) -> Self:
         self._server = PageServer(self.snapshot, saved_channel(self.folder))
-        self._channel, address = self._server.channel, self._server.address
+        self._exit.callback(self._server.close)
+        self._channel = self._server.channel
         save_channel(self.folder, self._channel)
-        self._redirect = _write_redirect(address, self.folder.parent)
-        if _others_can_read_the_output():
-            address = f"the address in {self._redirect}" if self._redirect else "needs a terminal"
-        say(f"Watch   {address}")
-        self._awaited = bool(self._redirect and _open_browser(self._redirect.as_uri()))
+        announcement = announced("Watch", self._server.address, self.folder.parent)
+        self._awaited = self._exit.enter_context(announcement)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        try:
+        with self._exit:
             save_channel(self.folder, self._channel)  # the folder may have moved
             data = self.last_data or self.snapshot(running=False) | {"live": None}
             data = data | {"served": self._served(data)}
@@ -81,11 +67,6 @@ class LivePage:
                 data["runs"] = [with_command(run, self.folder, "--watch") for run in data["runs"]]
             data |= {"status": status_after(kind)} if kind else {}
             self._server.end(data, self._awaited and not kind, FAREWELL_SECONDS)
-        finally:
-            self._server.close()
-            if self._redirect:
-                with suppress(OSError):
-                    self._redirect.unlink()
 
     def advance(self, share: float, run: str = "", seconds_left: float | None = None) -> None:
         """Without `seconds_left`, a comparison's is judged by its pace."""
@@ -198,30 +179,3 @@ def _title_of(folder: Path) -> str:
     """With --overwrite, a run trains in a folder inside the one that the user named."""
     folder = folder.resolve()
     return f"{folder.parent.name}/{folder.name}" if holds_run(folder.parent) else folder.name
-
-
-def _write_redirect(address: str, near: Path) -> Path | None:
-    """A browser is given this file, since any account can read a command line."""
-    # A browser from Snap, as Ubuntu's is, can read neither /tmp nor ~/.cache.
-    for folder in (near, None) if sys.platform == "linux" else (None,):
-        with suppress(OSError):
-            return write_privately(folder, REDIRECT.format(address), ".html")
-    return None
-
-
-def _others_can_read_the_output() -> bool:
-    """As after `> train.log`, or under a job scheduler."""
-    with suppress(OSError, ValueError):
-        descriptor = sys.stdout.fileno()
-        return stat.S_ISREG(os.fstat(descriptor).st_mode) and not is_private(descriptor)
-    return False
-
-
-def _open_browser(address: str) -> bool:
-    """Without a screen, Python would pick a text browser, which takes over the terminal."""
-    screen = any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
-    with suppress(webbrowser.Error):
-        if screen or sys.platform in ("win32", "darwin"):
-            threading.Thread(target=webbrowser.get().open, args=(address,), daemon=True).start()
-            return True
-    return False

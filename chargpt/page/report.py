@@ -9,6 +9,7 @@ from chargpt.cli import quiet
 from chargpt.errors import ChargptError, UserError
 from chargpt.files import write_atomically
 from chargpt.loaded import LanguageModel, load
+from chargpt.monitor.differences import traits_of, unique_labels
 from chargpt.ownership import METRICS, REPORT, is_report_of
 from chargpt.page.document import page_data, render
 from chargpt.page.playground import describe_model, sampling_notices
@@ -41,7 +42,10 @@ def report_data(folders: Sequence[Path], moved: Record | None = None) -> Record:
     runs = [describe_run(folder, moved) for folder in folders]
     if len({run["name"] for run in runs}) < len(runs):
         for run, folder in zip(runs, folders, strict=True):
-            run["name"] = run["arm"] = str(folder)
+            run["name"] = str(folder)
+    if runs[1:]:
+        arms = unique_labels(list(map(traits_of, folders)), [run["name"] for run in runs])
+        runs = [run | {"arm": arm} for run, arm in zip(runs, arms, strict=True)]
     _group(runs, folders, colours=range(len(runs)))
     title, status = (
         (f"{len(runs)} runs", None) if runs[1:] else (runs[0]["name"], runs[0]["status"])

@@ -20,6 +20,7 @@ from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import ChargptError, UserError
 from chargpt.inference.inspection import attention_of
 from chargpt.loaded import LanguageModel, ListModel, LoadedModel, load
+from chargpt.monitor.differences import logged_corpus
 from chargpt.monitor.verdict import judge
 from chargpt.options import read_config
 from chargpt.ownership import CONFIG, METRICS
@@ -93,6 +94,7 @@ def _curves(records: list[Record]) -> dict[str, list[tuple[float, Any]]]:
     planned = (r["step"] for r in evaluations if "val_loss" in r and "train_loss" in r)
     first = next(planned, math.inf)  # the score at an interruption has no training loss
     curves["rough_val_loss"] = [p for p in series(only_rough(records), "val_loss") if p[0] < first]
+    curves["train_seconds"] = [(r["step"], r.get("train_seconds", r["elapsed"])) for r in records]
     curves["dead_units"] = [
         (step, 100 * sum(layers.values()) / len(layers))
         for step, layers in series(evaluations, "dead_units")
@@ -135,16 +137,6 @@ def corpora_of(folders: Sequence[Path], runs: Sequence[Record]) -> list[int]:
     return numbered_alike(
         [logged[at] if cut[at] else corpus_of(*pair) for at, pair in enumerate(pairs)]
     )
-
-
-def logged_corpus(folder: Path, settings: Record) -> Hashable:
-    """The validation text and how it is cut into tokens; None if the log does not say."""
-    if not (digest := held_out_of(read_records(folder / METRICS)).get("digest")):
-        return None
-    names = ["task", "tokenizer", "target_tokenizer"]
-    if "bpe" in map(settings.get, names):  # subwords are learnt, or inherited
-        names += ["vocab_size", "data", "init_from"]
-    return digest, *(str(settings.get(name)) for name in names)
 
 
 def corpus_of(folder: Path, settings: Record) -> Hashable:

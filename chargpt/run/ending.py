@@ -12,6 +12,7 @@ from chargpt.errors import DivergedError
 from chargpt.files import move_files, reporting_write_errors
 from chargpt.inference.inspection import sampling_flaw
 from chargpt.inference.scoring import Score, bits
+from chargpt.monitor.differences import changes, previous_run, traits_of
 from chargpt.monitor.display import Display
 from chargpt.monitor.plots import text_curve
 from chargpt.monitor.verdict import verdict_on
@@ -92,17 +93,32 @@ def _closing_message(folder: Path, task: Task, records: list[Record], sample: st
         )
     lines += [sample] if sample else []
     lines += ["", str(verdict_on(folder, ended=True)), ""]
+    if previous := previous_run(folder):
+        lines += [_against(previous, folder, score.loss), ""]
     lines.append(f"Saved in {folder} after {counted(last['step'], 'step')}")
     if task.vocabulary:
         needs_source = ["--interactive"] if "source" in task.vocabulary else []
         lines.append(f"Sample:  {command_line('sample', '--checkpoint', folder, *needs_source)}")
     lines.append(f"Report:  {command_line('report', folder)}")
+    if previous:
+        lines.append(f"Both:    {command_line('report', previous, folder)}")
     if task.settings.init_from == STARTER and task.settings.task == "text":
         lines.append(
             "For better English, --config finetune starts from GPT-2. It is slower, and needs the "
             "hf extra and a download."
         )
     return "\n".join(lines)
+
+
+def _against(previous: Path, folder: Path, loss: float) -> str:
+    theirs = read_records(previous / METRICS)[-1]["best_val_loss"]
+    gap = f"{abs(loss - theirs):.4f} {'lower' if loss < theirs else 'higher'}"
+    result = "the same" if gap.startswith("0.0000") else gap
+    changed = changes(traits_of(previous), traits_of(folder)) or "nothing changed"
+    return (
+        f"Before:  {previous}, the previous run on this text, reached {theirs:.4f}. "
+        f"With {changed}, this one is {result}."
+    )
 
 
 # --overwrite: the new run trains in a folder inside the old one's, and moves up if it is sound ----

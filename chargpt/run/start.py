@@ -93,8 +93,8 @@ def open_run(
             else:
                 task = load_task(settings, parent.vocabulary if parent else {})
                 state = RunState(task.fingerprint)
-                if not parent and (misfit := _misfit(task)):
-                    log.warning(misfit)
+                if not parent and (advice := misfit(task)):
+                    log.warning(advice)
             state.parent = lineage_of(parent) if parent else ""
             task = leaving_out_copies(task, parent)
             _require_one_text(task, group)
@@ -194,7 +194,7 @@ def _opening_message(folder: Path, task: Task, train_state: TrainState, schedule
     )
 
 
-def _misfit(task: Task) -> str | None:
+def misfit(task: Task) -> str | None:
     """Advice, if the config was tuned on a very different amount of text."""
     size, tuned = round(task.training_size * task.characters_per_token), task.settings.tuned_size
     if not (size and tuned) or tuned / FAR <= size <= tuned * FAR:

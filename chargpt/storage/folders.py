@@ -172,7 +172,7 @@ def claim_folder(
             return folder
 
     def claim_first() -> Path:
-        folder = Path(os.path.expanduser(out_dir)) if out_dir else _new_folder(name)
+        folder = Path(os.path.expanduser(out_dir)) if out_dir else new_folder(name)
         return claim(folder, made=not out_dir or is_overwriting(folder))
 
     with ExitStack() as stack:
@@ -254,7 +254,7 @@ def _of_a_run(path: Path) -> bool:
     return path.name in (*RUN_FILES, REPORT, DIVERGED, STARTS) or path.match("events.out.*")
 
 
-def _new_folder(name: str) -> Path:
+def new_folder(name: str) -> Path:
     try:
         RUNS.mkdir(exist_ok=True)
         for folder in numbered(name):

@@ -24,7 +24,7 @@
  */
 /** @typedef {{ kind: Kind, reason: string, advice: string }} Verdict As in run/verdict.py. */
 /** @typedef {[step: number, value: number]} Point */
-/** @typedef {"train_loss" | "val_loss" | "rough_val_loss" | "learning_rate" | "chars_per_second" | "dead_units"} Curve */
+/** @typedef {"train_loss" | "val_loss" | "rough_val_loss" | "learning_rate" | "chars_per_second" | "dead_units" | "train_seconds"} Curve */
 
 /**
  * @typedef {object} Run

@@ -1,10 +1,11 @@
-// Following a run from its own process. The page never stops listening: a connection can drop,
+// Following a run, or the lab, from its process. The page never stops listening: a connection can drop,
 // and a run that has ended can be resumed. page/server.py has the other side.
-
-/** @import { PageData } from "./contract.js" */
 
 const RETRY_MILLISECONDS = 1000;
 const SILENT_SECONDS = 8; // the server speaks at least every three
+
+/** @type {{ key: string | null }} The key of the process that is being followed, while it lasts. */
+export const link = { key: null };
 
 /** @type {(bytes: Uint8Array) => string} */
 const inHex = (bytes) => Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
@@ -30,7 +31,7 @@ async function currentKey(secret) {
 
 /**
  * @param {string} secret
- * @param {(data: PageData) => void} show
+ * @param {(data: any) => void} show
  * @param {(since: Date | null) => void} silent Told when the run was last heard, once it has gone or is silent; and null when it speaks.
  */
 export function follow(secret, show, silent) {
@@ -39,6 +40,7 @@ export function follow(secret, show, silent) {
   /** @param {string} key */
   const listen = (key) => {
     history.replaceState(null, "", `?key=${key}${location.hash}`); // so that a reload works
+    link.key = key;
     const events = new EventSource(`/events?key=${key}`);
     events.onmessage = ({ data }) => {
       heard = new Date();
@@ -48,6 +50,7 @@ export function follow(secret, show, silent) {
       show(JSON.parse(data));
     };
     events.onerror = () => {
+      link.key = null;
       events.close(); // browsers differ in whether they would try again
       setTimeout(reconnect, RETRY_MILLISECONDS);
     };

@@ -31,6 +31,8 @@ export class Key {
   /** @param {Run[]} runs */
   offer(runs) {
     const arms = runs.filter((run, at) => runs.findIndex((r) => r.colour === run.colour) === at);
+    for (const picked of this.arms)
+      if (!runs.some((run) => run.colour === picked)) this.arms.delete(picked);
     const seeds = [...new Set(runs.map((run) => `${run.settings.seed}`))];
     const options = arms.length < runs.length ? [null, ...seeds] : [null];
     refill(

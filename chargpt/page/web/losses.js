@@ -1,4 +1,4 @@
-// The loss by step, for the runs of one corpus: the whole course, and the end close up.
+// The loss by step or by time, for the runs of one corpus: the whole course, and the end close up.
 
 import { Chart, pointAt, valuesOf } from "./chart.js";
 import { colour, html, note, refill } from "./dom.js";
@@ -13,7 +13,7 @@ const MOST_TRAINING_CURVES = 4; // with more runs, they would hide the validatio
 /** @type {Kind[]} */
 const OUT_OF_THE_RACE = ["blew up", "cheated", "untested", "learnt nothing"];
 
-/** @typedef {{ lastStep: number, chosenStep: number, alone: boolean, picks: (run: Run) => boolean }} View */
+/** @typedef {{ end: number, byTime: boolean, chosenStep?: number, alone: boolean, picks: (run: Run) => boolean }} View */
 
 /**
  * Every validation loss of a run, rough or not.
@@ -28,7 +28,7 @@ export class Losses {
 
   /** @param {(distance: (step: number) => number) => void} choose */
   constructor(choose) {
-    this.whole = new Chart("Loss by step", choose);
+    this.whole = new Chart("Loss", choose);
     this.end = new Chart("Loss at the end", choose);
     this.closeUp = html("div", {}, html("h3", {}, "The end, close up"), this.end.element);
   }
@@ -49,13 +49,13 @@ export class Losses {
       values.length
         ? {
             lines: linesOf([...runs.filter((run) => !picked.includes(run)), ...picked]),
-            x: (room) => stepScale(view.lastStep, room),
+            x: (room) => stepScale(view.end, room),
             y: lossScale(values, 6),
-            xTitle: "step (early ones are stretched)",
+            xTitle: `${axisTitle(view)} (early ones are stretched)`,
             yTitle: "loss",
             levels,
             cursor: view.chosenStep,
-            best: view.alone && runs[0].best_step !== runs[0].steps ? runs[0].best_step : null,
+            best: view.alone ? earlierBest(runs[0]) : null,
           }
         : null,
     );
@@ -118,9 +118,9 @@ export class Losses {
       lines: runs.map(line),
       x: (room) => evenScale(from, last, room),
       y: lossScale(values, 6),
-      xTitle: "step",
+      xTitle: axisTitle(view),
       yTitle: "validation loss",
-      cursor: view.chosenStep <= last ? view.chosenStep : undefined,
+      cursor: (view.chosenStep ?? Infinity) <= last ? view.chosenStep : undefined,
     });
   }
 }
@@ -142,6 +142,18 @@ function leftOut({ held_out: split }) {
   return [
     `The validation loss leaves out ${grouped(split.left_out)} of ${grouped(split.of)} ${split.unit}, which are copies of training text.`,
   ];
+}
+
+/** @type {(view: View) => string} */
+const axisTitle = ({ byTime }) => (byTime ? "seconds of training" : "step");
+
+/**
+ * While a run trains, its latest evaluation is usually its best, which is no news.
+ * @type {(run: Run) => number | null}
+ */
+function earlierBest({ best_step: best, curves, steps, status }) {
+  const latest = status === "running" ? curves.val_loss.at(-1)?.[0] : steps;
+  return best === latest ? null : best;
 }
 
 const FINE_TUNED =
@@ -169,14 +181,14 @@ function meaning(name, loss, { unit }) {
 function lossLines(run, { alone, chosenStep, picks }, picked) {
   const { val_loss: evaluations, rough_val_loss: roughPoints, train_loss } = run.curves;
   const look = { colour: colour(run.colour), faded: !picks(run) };
-  const chosen = pointAt(measured(run), chosenStep);
+  const chosen = pointAt(measured(run), chosenStep ?? -1);
   const rough = chosen !== undefined && roughPoints.includes(chosen);
   /** @type {Line[]} */
   const lines = [];
   if (picked <= MOST_TRAINING_CURVES && picks(run))
     lines.push({
       ...look,
-      ...(alone && { colour: colour(1) }),
+      ...(alone && { colour: colour(run.colour + 1) }),
       kind: "training",
       points: train_loss,
     });

@@ -23,6 +23,10 @@ const APART =
 /** @type {(verdict: Verdict) => boolean} */
 export const isSound = ({ kind }) => [...GOOD, ...UNDECIDED].includes(kind);
 
+/** @type {(verdict: Verdict) => string} */
+export const toneOf = ({ kind }) =>
+  GOOD.includes(kind) ? "good" : [...UNDECIDED, "untested"].includes(kind) ? "undecided" : "bad";
+
 /** @type {(data: PageData) => Child[]} */
 export function heading({ title, status, live, served, notices, shared }) {
   const explanation = status && !shared && EXPLANATIONS[status];
@@ -92,10 +96,9 @@ const nextStep = ({ verdict, command }) =>
 /** @type {(run: Run, shared: boolean) => HTMLElement} */
 function verdictBox(run, shared) {
   const { kind, reason } = run.verdict;
-  const undecided = kind === "untested" || UNDECIDED.includes(kind);
   return html(
     "div",
-    { id: "verdict", class: GOOD.includes(kind) ? "good" : undecided ? "undecided" : "bad" },
+    { id: "verdict", class: toneOf(run.verdict) },
     html("strong", {}, kind),
     html("p", {}, reason),
     shared ? null : nextStep(run),

@@ -3,8 +3,9 @@
 import { Chart, pointAt, valuesOf } from "./chart.js";
 import { colour, html, labelled, note, refill, sampleBox, section } from "./dom.js";
 import { grouped, lossText, short } from "./format.js";
-import { dashesOf, Key } from "./key.js";
-import { Losses, measured } from "./losses.js";
+import { dashesOf } from "./key.js";
+import { measured } from "./losses.js";
+import { Overlay } from "./overlay.js";
 import { isSound } from "./overview.js";
 import { evenScale } from "./scales.js";
 
@@ -23,34 +24,27 @@ export class Timeline {
   runs = [];
   /** @type {number[]} The steps that have an evaluation. */
   steps = [];
-  /** @type {Map<number, Losses>} By corpus. */
-  losses = new Map();
   lastStep = 1;
   untouched = true;
-  // What is on show. It is replaced only if it changes, so that a reader can select and tap.
-  shownCharts = "";
-  shownSamples = "";
+  shownSamples = ""; // they are replaced only if they change, so that a reader can select them
 
   constructor() {
     this.slider = html("input", { type: "range", min: 0, max: 0, "aria-label": "Step" });
     this.slider.oninput = () => this.moved();
     this.stepLabel = html("output");
-    this.key = new Key(() => this.draw());
-    this.charts = html("div", { id: "loss" });
-    this.closeUps = html("div", { id: "close-up" });
-    this.legend = html("div", { class: "legend" });
+    this.overlay = new Overlay(() => this.draw(), this.choose);
     this.samples = html("div", { class: "samples" });
     const scrubber = html("label", { class: "scrubber" }, this.stepLabel, this.slider);
     this.element = section(
       "samples",
       "",
       "The loss is how surprised the model is by what comes next. Lower is better.",
-      this.key.element,
+      this.overlay.controls,
       html(
         "div",
         { class: "story" },
-        html("div", {}, this.legend, this.charts, scrubber),
-        this.closeUps,
+        html("div", {}, this.overlay.legend, this.overlay.charts, scrubber),
+        this.overlay.closeUps,
         this.samples,
       ),
     );
@@ -109,55 +103,19 @@ export class Timeline {
       : "The loss, step by step";
     this.element.classList.toggle("single", alone);
     this.element.classList.toggle("wordless", alone && !runs[0].samples?.length);
-    this.arrangeCharts();
+    this.overlay.update(runs, this.lastStep);
     this.draw();
   }
 
-  arrangeCharts() {
-    const { runs } = this;
-    const corpora = [...new Set(runs.map((run) => run.corpus))];
-    const rough = runs.some((run) => run.curves.rough_val_loss.length);
-    const arrangement = JSON.stringify([rough, runs.map((run) => [run.name, run.corpus])]);
-    if (arrangement === this.shownCharts) return;
-    this.shownCharts = arrangement;
-    this.losses = new Map(corpora.map((corpus) => [corpus, new Losses(this.choose)]));
-    const panels = [...this.losses].map(([corpus, { whole, meanings }]) => {
-      const own = runs.filter((run) => run.corpus === corpus);
-      const names = own.map((run) => labelled(run.name, run.colour));
-      const heading = corpora.length > 1 ? html("h3", { class: "legend" }, names) : null;
-      return [heading, whole.element, meanings];
-    });
-    refill(this.charts, ...panels);
-    refill(
-      this.closeUps,
-      [...this.losses.values()].map(({ closeUp }) => closeUp),
-    );
-    this.key.element.hidden = this.closeUps.hidden = runs.length < 2;
-    this.key.offer(runs);
-    const validation = runs[0]?.held_out?.seen ? "validation" : "validation: held out of training";
-    refill(
-      this.legend,
-      runs.length === 1
-        ? [labelled(validation, 0), labelled("training", 1)]
-        : html("span", {}, "With dots: validation. Thin: training. Press a name to pick it out."),
-      rough ? html("span", {}, "○ a rough early look, on less data") : null,
-    );
-  }
-
   draw() {
-    const { runs, lastStep } = this;
+    const { runs } = this;
     const chosenStep = this.steps[this.slider.valueAsNumber] ?? 0;
     const alone = runs.length === 1;
-    /** @type {(run: Run) => boolean} */
-    const picks = (run) => this.key.picks(run);
     this.stepLabel.textContent = `step ${grouped(chosenStep)}`;
     this.slider.setAttribute("aria-valuetext", this.stepLabel.textContent);
-    for (const [corpus, losses] of this.losses) {
-      const own = runs.filter((run) => run.corpus === corpus);
-      losses.draw(own, { lastStep, chosenStep, alone, picks });
-    }
+    this.overlay.draw(chosenStep);
 
-    const picked = runs.filter(picks);
+    const picked = runs.filter((run) => this.overlay.key.picks(run));
     const oneEach = picked.filter((run) => picked.find((r) => r.colour === run.colour) === run);
     const samples = oneEach.map((run) => sampleAt(run, chosenStep, !alone));
     const text = samples.map((sample) => sample.textContent).join();

@@ -1,0 +1,1 @@
+"""The lab: a page that starts ordinary commands, and shows the run folders that they write."""
