@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -10,11 +11,10 @@ from conftest import ROOT, python
 
 
 @contextmanager
-def lab(*flags, home=ROOT, words=None):
+def lab(*flags, script=ROOT / "chargpt"):
     """Gives its process and its address. Its runs outlive it: see `end_its_runs`."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    words = *(words or (home / "chargpt", "lab")), "--no-browser", *flags
-    with python(*words, text=True, env=environment) as process:
+    with python(script, "lab", "--no-browser", *flags, text=True, env=environment) as process:
         try:
             found = filter(None, (re.search(r"http://\S+", line) for line in process.stdout))
             address = next(found, None)
@@ -22,6 +22,11 @@ def lab(*flags, home=ROOT, words=None):
             yield process, address[0]
         finally:
             process.terminate()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def its_runs():

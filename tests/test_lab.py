@@ -12,7 +12,7 @@ from urllib.parse import quote, urlsplit
 
 import pytest
 from conftest import TEXT, TINY, flags, posix_only, records, same_weights, train
-from labs import end_its_runs, lab
+from labs import end_its_runs, free_port, lab
 
 from chargpt import limits
 from chargpt.lab import board as boards
@@ -241,8 +241,7 @@ def test_a_port_that_is_taken_and_a_second_lab_are_refused(cli):
 
 @pytest.mark.slow
 def test_the_lab_listens_on_the_port_that_it_is_given_and_closes_quietly():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     with lab(f"--port={port}") as (process, address):
         assert urlsplit(address).port == port and ask(address, "form", preset="quick")["fields"]
         process.terminate()

@@ -8,10 +8,12 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 import torch
 from conftest import ROOT
+from labs import free_port, lab
 
 import chargpt
 from chargpt.formats.textbook import gpt2_names
@@ -29,6 +31,7 @@ SMALLER = {  # flags to add to a benchmark
     "kills": "--kills 1",
     "large_corpus": "--megabytes 1",
     "readers": "--kilobytes 3",
+    "lab": "--config quick --steps 2 --rounds 1",
     "page": "--config tiny.toml --rounds 1",
     "treebank": "",
 }
@@ -94,6 +97,19 @@ def program(*words, cwd=None):
 
 def run_command(words, cli, checkout):
     match words:
+        case ["python", "-m", "chargpt", "lab", *flags] | [
+            "python3",
+            "quickstart.py",
+            "lab",
+            *flags,
+        ]:
+            script = ROOT / ("quickstart.py" if "quickstart.py" in words else "chargpt")
+            free = [re.sub(r"^\d+$", str(free_port()), flag) for flag in flags]
+            with lab(*free, script=script) as (_, address), urlopen(address) as page:
+                return page.read().decode()
+        case ["python", "-m", "chargpt", "compare", first, *_] if not first.startswith("-"):
+            assert cli(*smaller(["train", "--config=quick", "--dropout=0.1"])).status == 0
+            result = cli(*words[3:], "--seeds=1")
         case ["python", "-m", "chargpt", "compare", *flags] if "--vary" not in flags:
             # It needs an edit, and a commit.
             checkout.commit()

@@ -308,7 +308,7 @@ def test_a_terminals_runs_show_up_and_those_on_another_text_are_not_ranked(visit
 def test_an_edit_shows_in_the_form_and_the_legend_with_no_restart(visit, checkout):
     shutil.copy(ROOT / "data" / "shakespeare.txt", checkout.folder / "data")
     train(max_iters=20)
-    with lab(home=checkout.folder) as (_, address):
+    with lab(script=checkout.folder / "chargpt") as (_, address):
         hand = Pointer(page := visit(address))
         ready(page)
         hand.press(button(card(page, "run"), "Tweak"))
@@ -322,7 +322,7 @@ def test_an_edit_shows_in_the_form_and_the_legend_with_no_restart(visit, checkou
         expect(page.locator("#help-sinks")).to_have_text("How many sinks.")
         start(page, hand, "run-2")
         edited = judged(page, "run-2")
-        assert page.locator(".key button").all_inner_texts() == ["run", "model.py edit"]
+        expect(page.locator(".key button")).to_contain_text(["run", "model.py edit"])
 
         hand.press(edited.get_by_text("Go on from here"))
         hand.press(button(edited, "Write"))

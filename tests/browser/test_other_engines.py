@@ -6,7 +6,8 @@ import subprocess
 from contextlib import suppress
 
 import pytest
-from conftest import EXTRAS, random_checkpoint, train
+from conftest import EXTRAS, TEXT, random_checkpoint, train
+from labs import lab
 from pages import address_of, endless, exported, interrupt, report, watch
 from selenium import webdriver
 from selenium.common import TimeoutException
@@ -81,6 +82,19 @@ def test_the_report_gives_the_verdict_and_the_chart_chooses_a_step(cli, browser)
     browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", dot)
     webdriver.ActionChains(browser).click(dot).perform()
     wait_for(browser, ".sample", "step 2,")
+
+
+def test_the_lab_trains_on_a_pasted_text(browser):
+    with lab() as (_, address):
+        browser.get(address)
+        wait_for(browser, "#size", "parameters")
+        find(browser, "#form summary").click()
+        browser.execute_script("arguments[0].value = arguments[1]", find(browser, "textarea"), TEXT)
+        find(browser, "textarea + button").click()
+        wait_for(browser, "#reading", ".texts")
+        find(browser, "#setting-max_iters").clear()
+        find(browser, "#setting-max_iters").send_keys("3", webdriver.Keys.ENTER)
+        wait_for(browser, ".card .state", "Best loss")
 
 
 def test_the_live_page_follows_an_interrupt_and_a_resume(browser):
