@@ -3,13 +3,14 @@
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 from checkouts import training
-from conftest import TEXT, flags, page_of, records, train
+from conftest import ROOT, TEXT, flags, page_of, records, train
 
-from chargpt.monitor.differences import Traits, labels
+from chargpt.monitor.differences import Traits, labels, traits_of
 from chargpt.options import read_config
 
 QUICK = read_config("quick")
@@ -92,6 +93,21 @@ def test_compare_refuses_runs_that_it_cannot_tell_apart(cli):
     cli("compare", one).refused("two runs")
     cli("compare", one, "text.txt").refused("two runs")
     cli("compare", one, other, "--vary=dropout=0,0.1").refused("--vary")
+
+
+def test_a_copy_of_a_text_is_no_difference(cli):
+    Path("copy.txt").write_text(TEXT)
+    one, other = train(), train(data="copy.txt")
+    assert labels([traits_of(one), traits_of(other)]) == ["run", "run"]
+    cli("compare", one, other).refused("alike")
+
+
+def test_runs_that_noted_no_edits_are_told_apart_by_their_code_and_not_compared(cli):
+    shutil.unpack_archive(ROOT / "tests/fixtures/runs-907c162.zip", "old")
+    runs = Path("old/text"), Path("old/edited"), train()
+    plain, edited, _ = labels(list(map(traits_of, runs)))
+    assert re.search(r"version [^,]*", plain)[0] not in edited
+    cli("compare", *runs[:2]).refused("other code")
 
 
 def test_an_edit_shows_as_the_difference_and_is_not_compared_as_a_setting(checkout):

@@ -3,6 +3,7 @@
 import http.client
 import json
 import shlex
+import shutil
 import socket
 import time
 from contextlib import closing
@@ -11,11 +12,10 @@ from types import SimpleNamespace
 from urllib.parse import quote, urlsplit
 
 import pytest
-from conftest import TEXT, TINY, flags, posix_only, records, same_weights, train
+from conftest import ROOT, TEXT, TINY, flags, posix_only, records, same_weights, train
 from labs import end_its_runs, free_port, lab
 
 from chargpt import limits
-from chargpt.lab import board as boards
 from chargpt.lab import questions
 from chargpt.lab.board import Board
 from chargpt.lab.jobs import open_jobs
@@ -55,7 +55,6 @@ def upload(address, *files):
 def served(monkeypatch):
     """In this process, where no job starts until `work` is called."""
     monkeypatch.setattr("sys.argv", ["chargpt lab"])
-    boards._read.cache_clear()
     with open_jobs(Path("cache/lab-here")) as jobs:
         worker = SimpleNamespace(ask=lambda name, *given: getattr(questions, name)(*given))
         board = Board(jobs)
@@ -228,6 +227,28 @@ def test_a_damaged_run_does_not_hide_the_others(served, name, damage):
     (train() / name).write_bytes(damage)
     train(n_layer=1)
     assert served.cards()["run-2"]["ranked"] and send(served.address, "", method="GET")[0] == 200
+
+
+def test_a_comparison_leaves_the_queue_only_when_it_has_its_result(served):
+    train(), train(n_layer=1)
+    ask(served.address, "compare", card="run", other="run-2", seeds=1)
+    served.work()
+    (name,) = (name for name, card in served.cards().items() if card["compares"])
+    assert not served.jobs.listed() and "n_layer" in served.cards()[name]["result"][0]
+    ask(served.address, "compare", card="run-2", other="run", seeds=2)
+    ask(served.address, "stop", card=name)
+    assert (served.cards()[name]["job"], served.cards()[name]["result"]) == ("stopped", [])
+    ask(served.address, "resume", card=name)
+    served.work()
+    assert len(list(Path("checkpoints", name).glob("*-seed*"))) == 4 and len(served.cards()) == 3
+
+
+@pytest.mark.parametrize("release", ["bee0a10", "907c162"])
+def test_the_runs_and_comparisons_of_earlier_releases_have_their_cards(served, release):
+    shutil.unpack_archive(ROOT / f"tests/fixtures/runs-{release}.zip", "checkpoints")
+    cards = served.cards().values()
+    assert all(card["run"] or card["result"] for card in cards)
+    assert {card["compares"] for card in cards} == {True, False}
 
 
 def test_a_port_that_is_taken_and_a_second_lab_are_refused(cli):

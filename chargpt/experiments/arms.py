@@ -10,13 +10,18 @@ from typing import Any
 
 from chargpt.errors import UserError
 from chargpt.experiments.versions import working_copy
-from chargpt.monitor.differences import MOST_NAMED, differing_settings, traits_of
+from chargpt.monitor.differences import (
+    MOST_NAMED,
+    differing_settings,
+    has_todays_code,
+    traits_of,
+    with_texts_alike,
+)
 from chargpt.monitor.display import Display
 from chargpt.options import LISTS, PATHS, parse_value
-from chargpt.ownership import CONFIG, digest, holds_run
+from chargpt.ownership import CONFIG, holds_run
 from chargpt.run.continuation import resolve_settings
 from chargpt.settings import Settings
-from chargpt.storage.code import RUNNING, edited_files
 from chargpt.storage.metrics import Record
 from chargpt.tasks import TASKS, load_task
 from chargpt.train import OPTIMIZERS, run
@@ -115,14 +120,16 @@ def arms_of_runs(folders: Sequence[Path], flags: dict[str, Any]) -> list[Arm]:
     for folder in folders:
         if not has_todays_code(folder):
             raise UserError(
-                f"{folder} was trained with other code than today's. To judge an edit, name the "
-                "earlier run as --baseline, and the later one's config.toml as --config."
+                f"{folder} was trained with other code than today's, so train it again first. To "
+                "judge an edit, name the earlier run as --baseline, and a config.toml as --config."
             )
     # New seeds, since a gap that chance made on their own would be counted as evidence.
     seed = 1 + max(resolve_settings(config, {}).seed for config in configs)
     arms = [make_arms(config, {"seed": seed} | flags, {}, True)[0] for config in configs]
-    names = [n for n in differing_settings([arm.values for arm in arms]) if n != "eval_interval"]
-    if len({str([arm.values[name] for name in names]) for arm in arms}) < len(arms):
+    pairs = zip(folders, arms, strict=True)
+    runs = with_texts_alike([traits_of(run)._replace(settings=arm.values) for run, arm in pairs])
+    names = [n for n in differing_settings([run.settings for run in runs]) if n != "eval_interval"]
+    if len({str([run.settings[name] for name in names]) for run in runs}) < len(runs):
         raise UserError("Two of these runs train alike but for the seed, so any gap is noise.")
     if len(names) <= MOST_NAMED and not set(names) & {*PATHS, *LISTS}:
         return [replace(arm, varied={name: arm.values[name] for name in names}) for arm in arms]
@@ -133,12 +140,6 @@ def arms_of_runs(folders: Sequence[Path], flags: dict[str, Any]) -> list[Arm]:
         replace(arm, varied={"run": run} | {name: arm.values[name] for name in names})
         for arm, run in zip(arms, shown, strict=True)
     ]
-
-
-def has_todays_code(run: Path) -> bool:
-    """As far as training goes. If it kept none, it is taken to have had no edit."""
-    edits = {name: digest(RUNNING[name]) for name in edited_files() if name != "sample.py"}
-    return traits_of(run).edits == edits
 
 
 def matching_gated_width(settings: Settings) -> int:

@@ -6,10 +6,10 @@ import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 from chargpt import limits
 from chargpt.cli import command_line
@@ -19,10 +19,11 @@ from chargpt.experiments.summary import is_comparison
 from chargpt.files import RUNS
 from chargpt.lab.jobs import Job, Jobs
 from chargpt.lab.texts import listed_texts
+from chargpt.migrations.comparisons import as_of_today
 from chargpt.monitor.differences import RANKED, Traits, logged_corpus, traits_of, unique_labels
 from chargpt.options import PRESETS
 from chargpt.ownership import CONFIG, METRICS, PLAN, STARTS, SUMMARY, holds_run, read_starts
-from chargpt.page.run_data import corpus_of, numbered_alike, outline_run
+from chargpt.page.run_data import corpus_of, outline_run
 from chargpt.storage.code import HOME, digests, read_code
 from chargpt.storage.folders import is_locked
 from chargpt.storage.metrics import Record
@@ -32,10 +33,13 @@ MOST_CARDS = 50
 GAUGES = ("learning_rate", "chars_per_second", "dead_units")  # curves that only a report draws
 
 
-class Reading(NamedTuple):
+@dataclass(eq=False)  # so that one is known by its identity, in a cache's key
+class Reading:
+    folder: Path
     run: Record
     traits: Traits
-    corpus: Hashable
+    corpus: str
+    command: str
 
 
 def code_version() -> str:
@@ -61,11 +65,14 @@ class Board:
         # The oldest first, so that a run keeps its colour. Those that have yet to begin come last.
         begun = sorted(_folders(RUNS), key=lambda folder: _began(folder, _stamp(folder / STARTS)))
         folders = list(dict.fromkeys([*begun, *jobs]))
-        shown = [folder for folder in folders if folder in jobs or folder in folders[-MOST_CARDS:]]
+        shown = [folder for folder in folders[:-MOST_CARDS] if folder in jobs]
+        shown += folders[-MOST_CARDS:]
         with self._lock:
-            readings = {folder: found for folder in shown if (found := _current(folder))}
-        runs, texts = _set_together(readings, folders), listed_texts()
-        cards = [self._card(folder, runs.get(folder), jobs.get(folder), texts) for folder in shown]
+            readings = tuple(filter(None, map(_current, shown)))
+        texts = listed_texts()
+        labels = texts | {str(Path(source).absolute()): label for source, label in texts.items()}
+        runs = _set_together(readings, len(folders) - len(shown))
+        cards = [self._card(folder, runs.get(folder), jobs.get(folder), labels) for folder in shown]
         return {
             "title": "chargpt lab",
             "secret": self.secret,
@@ -77,30 +84,22 @@ class Board:
         }
 
     def _card(
-        self, folder: Path, run: Record | None, job: Job | None, texts: dict[str, str]
+        self, folder: Path, reading: Reading | None, job: Job | None, labels: dict[str, str]
     ) -> Record:
-        compares = job.words[0] == "compare" if job else is_comparison(folder)
-        card: Record = {
-            "name": _name(folder),
-            "run": run,
-            "compares": compares,
-            "text": "",
-            "result": [],
-        }
-        card |= {"job": job.state if job else None, "error": job.error if job else ""}
-        card["command"] = command_line(*job.words) if job else ""
-        if run:
-            card["command"] = command_line("train", "--config", folder / CONFIG)
-            card["text"] = _text_of(run["settings"], texts)
-        elif job and not compares:
-            card["text"] = " ".join(word for word in job.words if "=" in word and word[:2] == "--")
-        if compares and job and job.has_process:
-            card["result"] = self.jobs.said(job).splitlines()[-1:]
+        compares = job.words[0] == "compare" if job else not reading and is_comparison(folder)
+        card: Record = {"name": _name(folder), "compares": compares, "run": None, "ranked": False}
+        card |= {"job": job and job.state, "error": job.error if job else ""}
+        card |= {"text": "", "command": "", "result": []}
+        if reading:
+            run = reading.run
+            card |= {"run": run, "command": reading.command, "text": _text_of(run, labels)}
+            card["ranked"] = run["status"] == "finished" and run["verdict"]["kind"] in RANKED
+        elif job:
+            card["command"] = command_line(*job.words)
+            card["text"] = " ".join(labels.get(word, word) for word in job.words[1:])
+            card["result"] = self.jobs.said(job).splitlines()[-1:] if compares else []
         elif compares:
-            card["result"] = _result_of(folder)
-        card["ranked"] = bool(
-            run and run["status"] == "finished" and run["verdict"]["kind"] in RANKED
-        )
+            card["result"] = _result_of(folder, _stamp(folder / SUMMARY))
         return card
 
 
@@ -110,8 +109,8 @@ def _name(folder: Path) -> str:
 
 def _folders(place: Path, depth: int = DEPTH) -> Iterator[Path]:
     """The runs and the comparisons, without the runs inside those."""
-    for folder in place.glob("[!.]*/"):
-        if holds_run(folder) or is_comparison(folder):
+    for folder in place.glob("*/"):
+        if _is_shown(folder, _stamp(folder)):
             yield folder
         elif depth > 1:
             yield from _folders(folder, depth - 1)
@@ -124,6 +123,14 @@ def _stamp(path: Path) -> tuple[int, int]:
     return 0, 0
 
 
+# Only what has changed is read again, so that watching costs training little ----------------------
+
+
+@lru_cache(4096)
+def _is_shown(folder: Path, _stamp_of_folder: Hashable) -> bool:
+    return holds_run(folder) or is_comparison(folder)
+
+
 @lru_cache(4096)
 def _began(folder: Path, _stamp_of_starts: Hashable) -> tuple[float, str]:
     if starts := read_starts(folder):
@@ -133,46 +140,48 @@ def _began(folder: Path, _stamp_of_starts: Hashable) -> tuple[float, str]:
 
 def _current(folder: Path) -> Reading | None:
     stamps = tuple(_stamp(folder / name) for name in (METRICS, CONFIG, STARTS))
-    return _read(folder, is_locked(folder), stamps) if holds_run(folder) else None
+    at_rest = _read(folder, False, stamps)
+    goes_on = at_rest and at_rest.run["status"] == "unfinished" and is_locked(folder)
+    return _read(folder, True, stamps) if goes_on else at_rest
 
 
 @lru_cache(4 * MOST_CARDS)
 def _read(folder: Path, running: bool, _stamps: Hashable) -> Reading | None:
-    """Only a run that has changed is read again, so that watching costs training little."""
     with suppress(UserError, OSError):  # it has logged nothing yet, or is being moved
         run = outline_run(folder, running)
         run["curves"] |= {name: [] for name in GAUGES}
         run["samples"] = run["samples"][-1:]
         corpus = logged_corpus(folder, run["settings"]) or corpus_of(folder, run["settings"])
-        return Reading(run, traits_of(folder), str(corpus))
+        command = command_line("train", "--config", folder / CONFIG)
+        return Reading(folder, run, traits_of(folder), str(corpus), command)
     return None
 
 
-def _set_together(readings: dict[Path, Reading], folders: list[Path]) -> dict[Path, Record]:
+@lru_cache(1)
+def _set_together(readings: tuple[Reading, ...], first_colour: int) -> dict[Path, Reading]:
     """Each run with its colour, and its label among those that were scored on the same text."""
-    corpora = numbered_alike([reading.corpus for reading in readings.values()])
-    by_corpus, runs = defaultdict(list), {}
-    for folder, corpus in zip(readings, corpora, strict=True):
-        by_corpus[corpus].append(folder)
-    colours = {folder: at for at, folder in enumerate(filter(holds_run, folders))}
-    for corpus, alike in by_corpus.items():
-        names = list(map(_name, alike))
-        labels = unique_labels([readings[folder].traits for folder in alike], names)
-        for folder, name, label in zip(alike, names, labels, strict=True):
-            marks = {"name": name, "arm": label, "corpus": corpus, "colour": colours.get(folder, 0)}
-            runs[folder] = readings[folder].run | marks
-    return runs
+    colours = {reading: colour for colour, reading in enumerate(readings, first_colour)}
+    by_corpus, together = defaultdict(list), {}
+    for reading in readings:
+        by_corpus[reading.corpus].append(reading)
+    for corpus, alike in enumerate(by_corpus.values()):
+        names = [_name(reading.folder) for reading in alike]
+        labels = unique_labels([reading.traits for reading in alike], names)
+        for reading, name, label in zip(alike, names, labels, strict=True):
+            marks = {"name": name, "arm": label, "corpus": corpus, "colour": colours[reading]}
+            together[reading.folder] = replace(reading, run=reading.run | marks)
+    return together
 
 
-def _text_of(settings: Record, texts: dict[str, str]) -> str:
-    data = settings.get("data", [])
-    labels = {str(Path(source).absolute()): label for source, label in texts.items()} | texts
+def _text_of(run: Record, labels: dict[str, str]) -> str:
+    data = run["settings"].get("data", [])
     sources = map(str, data if isinstance(data, list) else [data])
     return describe([labels.get(source, Path(source).name) for source in sources])
 
 
-def _result_of(comparison: Path) -> list[str]:
+@lru_cache(MOST_CARDS)
+def _result_of(comparison: Path, _stamp_of_summary: Hashable) -> list[str]:
     with suppress(OSError, ValueError, LookupError, TypeError):
-        summary = json.loads((comparison / SUMMARY).read_bytes())
+        summary = as_of_today(json.loads((comparison / SUMMARY).read_bytes()))
         return list(map(str, [summary["winner"], *summary["unranked"], *summary["verdicts"]]))
     return []

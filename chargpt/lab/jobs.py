@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -23,7 +24,7 @@ from filelock import FileLock, Timeout
 
 from chargpt.errors import UserError
 from chargpt.files import PACKAGE, RUNS, write_atomically
-from chargpt.ownership import METRICS, holds_run
+from chargpt.ownership import METRICS, SUMMARY, holds_run
 from chargpt.storage.metrics import read_records
 
 APART: dict[str, Any]
@@ -42,6 +43,7 @@ class Job:
     state: Literal["waiting", "running", "stopping", "stopped", "failed"] = "waiting"
     pid: int = 0
     error: str = ""
+    began: float = 0.0
 
     @property
     def has_process(self) -> bool:
@@ -50,6 +52,12 @@ class Job:
     @property
     def out_dir_flag(self) -> str:
         return f"--out-dir={self.folder}"
+
+    def is_told_by_its_folder(self) -> bool:
+        """A run's is once it has a log. A comparison's summary may be that of fewer seeds."""
+        summary = Path(self.folder, SUMMARY)
+        is_new = self.began and summary.is_file() and summary.stat().st_mtime > self.began
+        return bool(is_new or read_records(Path(self.folder, METRICS)))
 
 
 @contextmanager
@@ -155,7 +163,7 @@ class Jobs:
         except (OSError, ValueError) as error:
             self._end(job, f"It could not be started: {error}")
         else:
-            job.state, job.pid = "running", self._child.pid
+            job.state, job.pid, job.began = "running", self._child.pid, time.time()
 
     def _is_alive(self, job: Job) -> bool:
         if self._child and self._child.pid == job.pid:
@@ -174,9 +182,8 @@ class Jobs:
         return ""
 
     def _end(self, job: Job, error: str) -> None:
-        """Once a run has a log, its folder says all there is to say, and how to go on."""
         job.state, job.error = "failed" if error else "stopped", error
-        if not error and read_records(Path(job.folder, METRICS)):
+        if not error and job.is_told_by_its_folder():
             self._drop(job)
 
     def _drop(self, job: Job) -> None:

@@ -15,11 +15,16 @@ from typing import Any
 from chargpt.cli import command_line, quiet, run_command
 from chargpt.commands import compare, train
 from chargpt.errors import UserError
-from chargpt.experiments.arms import arms_of_runs, has_todays_code
+from chargpt.experiments.arms import arms_of_runs
 from chargpt.experiments.versions import working_copy
 from chargpt.files import RUNS
 from chargpt.formats.imported import HUB
-from chargpt.monitor.differences import differing_settings
+from chargpt.monitor.differences import (
+    differing_settings,
+    has_todays_code,
+    traits_of,
+    with_texts_alike,
+)
 from chargpt.options import GROUPS, LISTS, flag_values, preset_names, preset_purpose, read_config
 from chargpt.ownership import CONFIG
 from chargpt.run.assembly import check_memory
@@ -59,7 +64,7 @@ def form(config: str) -> Record:
         "fields": offered,
         "in_sight": IN_SIGHT,
         "data": [data] if isinstance(data, str) else data,
-        "brings_data": values.get("task") in ("pairs", "points"),
+        "task": str(values.get("task", "text")),
     }
 
 
@@ -161,12 +166,14 @@ def _size(settings: Settings) -> Record:
 
 def comparison(one: Path, other: Path, seeds: int) -> tuple[Path, list[str]]:
     """The folder and the command that tell whether two runs differ by more than noise."""
+    one, other = sorted((one, other))
     if has_todays_code(one) == has_todays_code(other):
         words = [str(one), str(other), f"--seeds={seeds}"]
         arms_of_runs([one, other], {})  # which refuses here, and not in the queue
     else:
         edit, baseline = (one, other) if has_todays_code(one) else (other, one)
-        ours, theirs = (read_config(run / CONFIG) for run in (edit, baseline))
+        both = with_texts_alike([traits_of(edit), traits_of(baseline)])
+        ours, theirs = (run.settings for run in both)
         if names := [n for n in differing_settings([ours, theirs]) if n in theirs and n != "seed"]:
             raise UserError(
                 f"These runs differ both in their code and in {', '.join(names)}. Run the one "

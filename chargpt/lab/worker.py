@@ -10,13 +10,15 @@ import signal
 import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from typing import Any
 
 from tqdm import tqdm
 
 from chargpt.errors import ChargptError, RunError
+
+DIED = "The lab's helper process has ended. Memory may have run out. Try again."
 
 
 class Worker:
@@ -26,20 +28,27 @@ class Worker:
 
     def ask(self, question: str, *arguments: Any) -> Any:
         """The answer of that function of questions.py."""
-        with self._lock:
-            if (version := self._code_version()) != self._version:
-                self._pool.shutdown()
-                self._version, self._pool = version, _new_pool()
+        while True:
+            pool = self._current_pool()
             try:
-                return self._pool.submit(_answer, question, arguments).result()
-            except BrokenExecutor:
-                self._version = ""
-                raise RunError("The lab's helper process died. Memory may have run out.") from None
+                return pool.submit(_answer, question, arguments).result()
+            except RuntimeError:  # the pool is broken, or has been shut down
+                with self._lock:
+                    if pool is self._pool:  # and not for an edit, after which we ask again
+                        self._version = ""
+                        raise RunError(DIED) from None
 
     def close(self) -> None:
         for process in multiprocessing.active_children():
-            process.terminate()  # it may be in the middle of a long answer
-        self._pool.shutdown(cancel_futures=True)
+            process.terminate()  # it may be in a long answer, or in an edit's endless loop
+        self._pool.shutdown()
+
+    def _current_pool(self) -> ProcessPoolExecutor:
+        with self._lock:
+            if (version := self._code_version()) != self._version:
+                self.close()
+                self._version, self._pool = version, _new_pool()
+            return self._pool
 
 
 def _new_pool() -> ProcessPoolExecutor:

@@ -14,9 +14,9 @@ from chargpt.errors import UserError
 from chargpt.files import RUNS
 from chargpt.monitor.verdict import verdict_on
 from chargpt.options import PATHS, preset_names, read_config
-from chargpt.ownership import CONFIG, METRICS, read_starts
+from chargpt.ownership import CONFIG, CORPUS, METRICS, THREE_FILES, digest, read_starts
 from chargpt.settings import FIELDS
-from chargpt.storage.code import kept_code
+from chargpt.storage.code import RUNNING, digests, edited_files, kept_code
 from chargpt.storage.metrics import Record, held_out_of, read_records
 
 NO_DIFFERENCE = ("name", "out_dir", "pace", "choose", "tuned_size")  # to the model that comes out
@@ -29,20 +29,48 @@ class Traits(NamedTuple):
 
     settings: Record
     version: str  # of chargpt, if the run noted it
-    edits: dict[str, str]  # the digest of each file that was not as released
+    edits: dict[str, str]  # the digest of each file that was not as released, or was added
+    fingerprint: str = ""  # of its corpus
 
 
 def traits_of(folder: Path) -> Traits:
     settings: Record = {}
     with suppress(UserError):
         settings = read_config(folder.resolve() / CONFIG)
-    edited = {
-        name for record in read_records(folder / METRICS) for name in record.get("edited", ())
-    }
-    digests = kept.digests if (kept := kept_code(folder)) else {}
+    records = read_records(folder / METRICS)
+    files = kept.digests if (kept := kept_code(folder)) else {}
     versions = [start.get("versions", {}).get("chargpt", "") for start in read_starts(folder)]
-    edits = {name: digests.get(name, "") for name in sorted(edited - {"sample.py"})}
-    return Traits(settings, versions[-1] if versions else "", edits)
+    version = versions[-1] if versions else ""
+    if files and not held_out_of(records):  # before format 4, a log did not note edits
+        version += f" ({digest(json.dumps(files, sort_keys=True).encode())[:4]})"
+    edited = [name for record in records for name in record.get("edited", ())]
+    fingerprint = ""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        fingerprint = json.loads((folder / CORPUS).read_bytes())["chargpt_corpus"]
+    return Traits(settings, version, _edits(files, edited), fingerprint)
+
+
+def _edits(files: dict[str, str], edited: Sequence[str]) -> dict[str, str]:
+    """Those that training can reach."""
+    names = {*edited, *(files.keys() - THREE_FILES)} - {"sample.py"}
+    return {name: files.get(name, "") for name in sorted(names)}
+
+
+def has_todays_code(run: Path) -> bool:
+    """Whether it has the edits that a new run would have. If that is unknown, it has not."""
+    if not held_out_of(read_records(run / METRICS)):
+        return False
+    return traits_of(run).edits == _edits(digests(RUNNING), edited_files())
+
+
+def with_texts_alike(runs: Sequence[Traits]) -> list[Traits]:
+    """A copy of a text, under another path, is no difference."""
+    paths = {
+        run.fingerprint: {name: _value(run.settings, name) for name in ("data", "val_data")}
+        for run in reversed(runs)
+        if run.fingerprint
+    }
+    return [run._replace(settings=run.settings | paths.get(run.fingerprint, {})) for run in runs]
 
 
 def differing_settings(configs: Sequence[Record]) -> list[str]:
@@ -59,6 +87,7 @@ def labels(runs: Sequence[Traits]) -> list[str]:
 
     Give the oldest first, so that a new edit does not change the numbers of the others.
     """
+    runs = with_texts_alike(runs)
     presets = [str(run.settings.get("name", "run")) for run in runs]
     differing, usual = {}, {}
     for preset in set(presets):
@@ -89,11 +118,11 @@ def unique_labels(runs: Sequence[Traits], names: Sequence[str]) -> list[str]:
 
 def _code_in_words(run: Traits, runs: Sequence[Traits]) -> list[str]:
     words = []
-    for name, digest in run.edits.items():
-        digests = list(dict.fromkeys(other.edits.get(name) for other in runs))
-        edits = [each for each in digests if each is not None]
-        if len(digests) > 1:
-            words.append(f"{name} edit {edits.index(digest) + 1}" if edits[1:] else f"{name} edit")
+    for name, own in run.edits.items():
+        versions = list(dict.fromkeys(other.edits.get(name) for other in runs))
+        edits = [each for each in versions if each is not None]
+        if len(versions) > 1:
+            words.append(f"{name} edit {edits.index(own) + 1}" if edits[1:] else f"{name} edit")
     if run.version != runs[-1].version:
         words.append(f"version {run.version}" if run.version else "an early version")
     return words
@@ -161,6 +190,7 @@ def _has_a_result(run: Path) -> bool:
 
 def changes(old: Traits, new: Traits) -> str:
     """What a run did otherwise than an earlier one."""
+    old, new = with_texts_alike([old, new])
     words = [f"other {name}" for name in sorted(old.edits | new.edits) if _other(old, new, name)]
     if old.version != new.version:
         words.append("another version of chargpt")

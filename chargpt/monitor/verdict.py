@@ -127,7 +127,8 @@ def _recovered(records: list[Record], losses: list[float], settings: Record) -> 
 def _spike(records: list[Record], losses: list[float]) -> str | None:
     seen = [loss for key in ("val_loss", "train_loss") for _, loss in series(records, key)]
     if losses and max(seen) > EXPLODED * losses[0] and not _only_training_fell(records, losses):
-        return f"The loss shot up from {losses[0]:.3g} to {max(seen):,.0f}"
+        peak = f"{max(seen):,.0f}" if max(seen) < 1e9 else f"{max(seen):.0e}"
+        return f"The loss shot up from {losses[0]:.3g} to {peak}"
     return None
 
 

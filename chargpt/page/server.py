@@ -32,7 +32,7 @@ HEADERS = {
 }
 # Seconds between updates. The loss falls fastest at first, and each redrawing takes the run's CPU.
 FIRST_PAUSE, LATER_PAUSE, PAUSE_GROWTH = 0.5, 3.0, 0.1
-PAUSE_FACTOR = 100  # and at least this many times as long as one took, so training hardly slows
+PAUSE_FACTOR = 100  # a later pause is at least this many times as long as an update took
 NO_NEWS = "null"  # is sent too, so that the page can tell a quiet run from a lost one
 NO_KEY = "This page needs its key. Open the whole address that the command has printed."
 
@@ -127,8 +127,9 @@ class PageServer:
             woken_at, began = self._woken_at, time.thread_time()
             text = to_json(self.snapshot())
             yield NO_NEWS if text == sent else text
-            sent, usual = text, FIRST_PAUSE + PAUSE_GROWTH * (time.monotonic() - woken_at)
-            pause = max(min(usual, LATER_PAUSE), PAUSE_FACTOR * (time.thread_time() - began))
+            sent, cost = text, time.thread_time() - began
+            pause = min(LATER_PAUSE, FIRST_PAUSE + PAUSE_GROWTH * (time.monotonic() - woken_at))
+            pause *= max(1, PAUSE_FACTOR * cost / LATER_PAUSE)
             while not self._wait(woken_at, min(pause, LATER_PAUSE)) and pause > LATER_PAUSE:
                 pause -= LATER_PAUSE
                 yield NO_NEWS

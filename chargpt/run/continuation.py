@@ -275,7 +275,8 @@ def _changes(old: Settings, new: Settings, names: Sequence[str]) -> str:
 
 def _refuse_changes(old: Settings, new: Settings, names: Sequence[str], action: str) -> None:
     if changes := _changes(old, new, names):
-        raise UserError(f"Can't {action}: {changes}. Undo that, or start a new run.")
+        anew = "start a new run" if action == "resume" else "pass --init-from none for a new model"
+        raise UserError(f"Can't {action}: {changes}. Undo that, or {anew}.")
 
 
 def resumed_state(saved: Checkpoint, task: Task) -> RunState:

@@ -284,6 +284,26 @@ def test_files_are_dropped_or_picked_and_one_that_is_too_large_is_not_sent(visit
         expect(page.locator("#reading")).to_contain_text("shakespeare.txt")
 
 
+def test_start_waits_for_what_was_chosen_and_a_deleted_text_is_not_replaced(visit):
+    with lab() as (_, address):
+        ready(page := visit(address))
+        held = []
+        page.route(re.compile(r"/(text|form)\?"), lambda route: held.append(route))
+        page.locator("[type=file]").set_input_files("text.txt")
+        page.get_by_label("Preset", exact=True).select_option("lesson")
+        button(page, "Start").click()
+        page.wait_for_timeout(500)
+        for route in held:
+            route.continue_()
+        expect(card(page, "lesson")).to_contain_text("text.txt")
+        assert len(held) == 2 and page.get_by_role("article").count() == 1
+
+        page.unroute_all()
+        shutil.rmtree("checkpoints/.texts")
+        page.reload()
+        expect(page.locator(".start .problem")).to_contain_text("Drop it in again")
+
+
 def test_a_terminals_runs_show_up_and_those_on_another_text_are_not_ranked(visit):
     Path("other.txt").write_text("ab" * 999)
     train(data="other.txt", name="other", max_iters=30, learning_rate=0.03)
@@ -316,8 +336,12 @@ def test_an_edit_shows_in_the_form_and_the_legend_with_no_restart(visit, checkou
 
         checkout.edit("model.py", "ROTARY_BASE = 1000.0", "ROTARY_BASE = = 10.0")
         expect(page.locator(".start .problem")).to_contain_text("SyntaxError")
+        checkout.edit("model.py", "= = 10.0", "= 10.0\nwhile 'for ever': pass")
+        expect(page.locator("#form")).to_have_attribute("aria-busy", "true")
         added = '    sinks: int = setting(3, "How many sinks.")\n    causal: bool = setting('
-        checkout.edit("model.py", "= = 10.0", "= 10.0", "    causal: bool = setting(", added)
+        checkout.edit(
+            "model.py", "while 'for ever': pass", "", "    causal: bool = setting(", added
+        )
         expect(setting(page, "sinks")).to_have_value("3")
         expect(page.locator("#help-sinks")).to_have_text("How many sinks.")
         start(page, hand, "run-2")

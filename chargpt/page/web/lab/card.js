@@ -2,7 +2,7 @@
 
 import { colour, html, note, refill, sampleBox } from "../dom.js";
 import { link } from "../following.js";
-import { duration, grouped, lossText } from "../format.js";
+import { counted, duration, lossText } from "../format.js";
 import { measured } from "../losses.js";
 import { toneOf } from "../overview.js";
 import { action, ask, copyable, offer, problemBox, setText } from "./parts.js";
@@ -57,13 +57,15 @@ export class Card {
       if (link.key) window.open(`/report?${query}`, "_blank", "noopener");
     });
     this.comparing = this.comparer();
-    this.using = html("div", {}, this.writer(), this.sharer());
+    this.writing = this.writer();
+    this.sharing = this.sharer();
     this.more = html(
       "details",
       {},
       html("summary", {}, "Go on from here"),
       this.comparing,
-      this.using,
+      this.writing,
+      this.sharing,
       html("h4", {}, "The same in a terminal"),
       copyable(this.command, this.problem),
     );
@@ -143,6 +145,7 @@ export class Card {
   update(data, { shown, standing, partners }) {
     const { run, job, compares, result } = data;
     const busy = job === "waiting" || job === "running" || job === "stopping";
+    const ended = job === "failed" || job === "stopped";
     const training = run?.status === "running";
     this.element.style.setProperty("--own", run && shown ? colour(run.colour) : "var(--rule)");
     this.tick.checked = shown;
@@ -167,14 +170,14 @@ export class Card {
     setText(this.error, data.error);
     setText(this.command, data.command);
 
-    const cutShort = run
-      ? run.status === "interrupted" || run.status === "unfinished"
-      : job === "failed" || (job === "stopped" && !result.length);
+    const cutShort = run ? isCutShort(run) : ended;
     this.steer.hidden = !busy && !cutShort;
     setText(this.steer, busy ? "Stop" : run || compares ? "Resume" : "Start again");
-    this.forget.hidden = job !== "failed" && !(job === "stopped" && !result.length);
-    this.tweak.hidden = this.using.hidden = !run;
-    this.report.hidden = !run && (busy || !result.length);
+    this.forget.hidden = !ended;
+    this.tweak.hidden = !run;
+    this.writing.hidden = !run || run.settings.task === "points";
+    this.sharing.hidden = this.writing.hidden || run?.settings.task === "pairs";
+    this.report.hidden = !run && (job !== null || !result.length);
     this.more.hidden = !data.command;
     this.comparing.hidden = !partners.length;
     offer(
@@ -192,6 +195,9 @@ export class Card {
   }
 }
 
+/** @type {(run: Run | null) => boolean} */
+const isCutShort = (run) => run?.status === "interrupted" || run?.status === "unfinished";
+
 /** @type {(run: Run) => number} */
 function shareOf({ settings, steps, seconds }) {
   const budget = 60 * Number(settings.max_minutes);
@@ -201,12 +207,13 @@ function shareOf({ settings, steps, seconds }) {
 /** @type {(data: CardData) => string} */
 function stateOf({ run, job, compares, result }) {
   if (compares && (job === "running" || job === "stopped" || !job))
-    return job === "running" ? "Training both" : result.length ? "" : "Unfinished";
+    return job === "running" ? "Training both" : result.length && !job ? "" : "Unfinished";
   const training = run?.status === "running";
-  const starting = job === "running" && !training && run?.status !== "finished";
+  const starting = job === "running" && isCutShort(run);
   if (!run || job === "waiting" || job === "stopping" || starting)
     return job ? BEFORE_A_RUN[job] : "It has logged nothing";
-  const loss = training ? measured(run).at(-1)?.[1] : run.best;
-  const figures = `loss ${lossText(loss)}, step ${grouped(run.steps)}, ${duration(run.seconds)}`;
-  return training ? `Training${job ? "" : " in a terminal"}: ${figures}` : `Best ${figures}`;
+  const spent = `${counted(run.steps, "step")}, ${duration(run.seconds)}`;
+  if (!training) return `Best loss ${lossText(run.best)} in ${spent}`;
+  const loss = lossText(measured(run).at(-1)?.[1]);
+  return `Training${job ? "" : " in a terminal"}: loss ${loss} after ${spent}`;
 }

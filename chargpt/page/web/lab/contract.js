@@ -34,7 +34,7 @@
  * @property {FieldData[]} fields
  * @property {string[]} in_sight The fields that come first.
  * @property {string[]} data The config's own.
- * @property {boolean} brings_data Whether running text would not suit it.
+ * @property {string} task
  */
 
 /**

@@ -66,6 +66,7 @@ export class Form {
   code = ""; // the version that the fields are of
   asked = 0; // an answer counts only if nothing has been asked since
   timer = 0;
+  loaded = Promise.resolve(); // it fails if the form could not be had
   texts = new TextChooser(() => this.changed());
   base = html("select", { id: "preset" });
   purpose = note("");
@@ -83,6 +84,9 @@ export class Form {
       if (this.base.value) this.startFrom({ preset: this.base.value, card: "" });
     };
     const start = action("Start", this.problem, async () => {
+      // What is on its way must come first, or the run would be of what was chosen before.
+      if (!(await this.texts.arrived)) return;
+      await this.loaded;
       const answer = await this.check("start");
       if (!answer.problems.length) return started();
       const blamed = this.fields.find((field) => field.problem.textContent);
@@ -136,13 +140,13 @@ export class Form {
    * @param {{ preset: string, card: string }} base
    */
   async startFrom(base) {
-    await this.load({ ...base, text: this.draft.text, changes: {} }, ({ data, brings_data }) => {
-      const { text } = this.draft;
+    await this.load({ ...base, text: this.draft.text, changes: {} }, ({ data, task }) => {
+      const text = this.texts.select.value;
       const listed = this.texts.texts.find(
         ([source]) => data.length === 1 && data[0].endsWith(source),
       );
       if (base.card) return listed?.[0] ?? "";
-      if (brings_data) return text.startsWith("builtin:") ? "" : text;
+      if (task === "points" || (task === "pairs" && text.startsWith("builtin:"))) return "";
       return text || FIRST_DRAFT.text;
     });
   }
@@ -160,14 +164,14 @@ export class Form {
   async load(draft, textFor) {
     this.element.setAttribute("aria-busy", "true");
     try {
-      /** @type {FormFields} */
-      const form = await ask("form", draft);
-      const own = draft.card ? `That of ${draft.card}` : "The preset's own";
-      const text = textFor?.(form) ?? draft.text;
-      this.texts.list(this.texts.texts, own);
-      this.texts.select.value = text;
-      this.draft = { ...draft, text };
-      this.build(form);
+      this.loaded = ask("form", draft).then((/** @type {FormFields} */ form) => {
+        const own = draft.card ? `That of ${draft.card}` : "The preset's own";
+        const text = textFor?.(form) ?? (this.fields.length ? this.draft.text : draft.text);
+        this.texts.list(this.texts.texts, text, own);
+        this.draft = { ...draft, text };
+        this.build(form);
+      });
+      await this.loaded;
       await this.check("check");
     } catch (error) {
       setText(this.problem, messageOf(error));
@@ -228,7 +232,10 @@ export class Form {
     const asked = ++this.asked;
     this.size.classList.add("stale");
     /** @type {Check} */
-    const answer = await ask(path, this.draft);
+    const answer = await ask(path, this.draft).catch((error) => {
+      if (asked === this.asked) setText(this.size, "");
+      throw error;
+    });
     if (asked === this.asked) this.show(answer);
     return answer;
   }

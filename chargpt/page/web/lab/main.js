@@ -66,7 +66,7 @@ const forCards = {
  * @type {(card: CardData, corpus: number | undefined) => string}
  */
 function standingOf({ run, ranked }, corpus) {
-  if (run && run.corpus !== corpus) return "not ranked: another text";
+  if (run && run.corpus !== corpus) return "not ranked: other validation text";
   const rivals = board.cards.filter((card) => card.ranked && card.run?.corpus === corpus);
   const lowest = Math.min(...rivals.map((card) => card.run?.best ?? Infinity));
   return ranked && rivals.length > 1 && run?.best === lowest ? "lowest loss" : "";

@@ -11,6 +11,7 @@ export class TextChooser {
   texts = [];
   own = "The preset's own";
   mostBytes = 0;
+  arrived = Promise.resolve(true); // whether an upload that is under way comes through
   select = html("select", { id: "text" });
   problem = problemBox();
   reading = html("pre", { id: "reading", tabindex: 0, "aria-label": "What was read" });
@@ -61,15 +62,31 @@ export class TextChooser {
     };
   }
 
-  /** @type {(texts: Texts, own?: string) => void} */
-  list(texts, own = this.own) {
+  /**
+   * A text that is gone stays chosen, and is refused: no other may take its place unseen.
+   * @type {(texts: Texts, chosen?: string, own?: string) => void}
+   */
+  list(texts, chosen = this.select.value, own = this.own) {
     [this.texts, this.own] = [texts, own];
-    offer(this.select, [...texts, ["", own]]);
+    /** @type {Texts} */
+    const options = [...texts, ["", own]];
+    if (!options.some(([source]) => source === chosen)) options.push([chosen, "(deleted)"]);
+    offer(this.select, options);
+    this.select.value = chosen;
   }
 
   /** @param {File[]} files */
   async upload(files) {
     if (!files.length) return;
+    this.select.setAttribute("aria-busy", "true");
+    this.arrived = this.send(files);
+    await this.arrived;
+    this.arrived = Promise.resolve(true);
+    this.select.removeAttribute("aria-busy");
+  }
+
+  /** @type {(files: File[]) => Promise<boolean>} */
+  async send(files) {
     setText(this.problem, "");
     const bytes = files.reduce((sum, file) => sum + file.size, 0);
     const body = new FormData();
@@ -80,12 +97,13 @@ export class TextChooser {
           `That is ${grouped(bytes)} bytes, and the limit is ${grouped(this.mostBytes)}. For more, pass the files to train.py as --data.`,
         );
       const { source, texts } = await ask("text", body);
-      this.list(texts);
-      this.select.value = source;
+      this.list(texts, source);
       this.readingBox.open = true;
       this.changed();
+      return true;
     } catch (error) {
       setText(this.problem, messageOf(error));
+      return false;
     }
   }
 }
