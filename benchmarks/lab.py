@@ -8,12 +8,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+import psutil
 from playwright.sync_api import Page, expect, sync_playwright
 
 from benchmarks.timing import run_python
-from chargpt.files import PACKAGE, RUNS
+from chargpt.files import BUNDLE, PACKAGE, RUNS
 from chargpt.ownership import METRICS
 from chargpt.storage.folders import is_locked
 from chargpt.storage.metrics import read_records
@@ -21,14 +24,29 @@ from chargpt.storage.metrics import read_records
 PATIENCE = 120_000  # milliseconds
 
 
+class InTheLab(NamedTuple):
+    seconds: float  # of the run
+    first_point: float  # seconds from Start
+    busy: float  # CPU seconds of the lab and the browser
+
+
+def busy_seconds() -> float:
+    """Of all that this process has started, but for training. It is steadier than a wall time."""
+    total = 0.0
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if str(BUNDLE / "train.py") not in child.cmdline():
+                total += child.cpu_times().user + child.cpu_times().system
+    return total
+
+
 def alone(preset: str, steps: int, place: Path) -> float:
     flags = f"--config={preset}", f"--max-iters={steps}", "--data=builtin:shakespeare"
-    run_python(PACKAGE, "train", *flags, "--out-dir=alone", cwd=place)
+    run_python(BUNDLE / "train.py", *flags, "--out-dir=alone", cwd=place)
     return read_records(place / "alone" / METRICS)[-1]["elapsed"]
 
 
-def in_the_lab(preset: str, steps: int, place: Path, page: Page) -> tuple[float, float]:
-    """The run's seconds, and those from Start to the curve's first point."""
+def in_the_lab(preset: str, steps: int, place: Path, page: Page) -> InTheLab:
     command = [sys.executable, str(PACKAGE), "lab", "--no-browser"]
     with subprocess.Popen(command, cwd=place, stdout=subprocess.PIPE, text=True) as lab:
         try:
@@ -38,16 +56,19 @@ def in_the_lab(preset: str, steps: int, place: Path, page: Page) -> tuple[float,
             page.get_by_label("Preset", exact=True).select_option(preset)
             expect(ready).to_contain_text("parameters", timeout=PATIENCE)
             page.get_by_label("max_iters", exact=True).fill(str(steps))
+            time.sleep(2)  # for the form's check of that
+            before = busy_seconds()
             page.get_by_role("button", name="Start", exact=True).click()
             began = time.perf_counter()
             page.locator("#loss .dot").first.wait_for(timeout=PATIENCE)
             first_point = time.perf_counter() - began
             while is_locked(place / RUNS / preset):  # asking the browser would keep it busy
                 time.sleep(1)
+            busy = busy_seconds() - before
         finally:
             page.goto("about:blank")
             lab.terminate()
-    return read_records(place / RUNS / preset / METRICS)[-1]["elapsed"], first_point
+    return InTheLab(read_records(place / RUNS / preset / METRICS)[-1]["elapsed"], first_point, busy)
 
 
 def main() -> None:
@@ -56,18 +77,21 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    ratios, waits = [], []
+    ratios, runs = [], []
     with sync_playwright() as driver:
         page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         for _ in range(arguments.rounds):
             with tempfile.TemporaryDirectory() as name:
                 without = alone(arguments.config, arguments.steps, Path(name))
-                within, wait = in_the_lab(arguments.config, arguments.steps, Path(name), page)
-            ratios.append(within / without)
-            waits.append(wait)
-            print(f"{without:.1f} s alone, {within:.1f} s in the lab", flush=True)
-    print(f"the open lab costs {statistics.median(ratios) - 1:+.1%}")
-    print(f"the first point shows after {statistics.median(waits):.1f} s")
+                runs.append(in_the_lab(arguments.config, arguments.steps, Path(name), page))
+            ratios.append(runs[-1].seconds / without)
+            print(f"{without:.1f} s alone, {runs[-1].seconds:.1f} s in the lab", flush=True)
+    share = statistics.median(run.busy / run.seconds for run in runs)
+    wait = statistics.median(run.first_point for run in runs)
+    print(
+        f"the open lab costs {statistics.median(ratios) - 1:+.1%}, and takes {share:.1%} of a core"
+    )
+    print(f"the first point shows after {wait:.1f} s")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ import psutil
 from filelock import FileLock, Timeout
 
 from chargpt.errors import UserError
-from chargpt.files import PACKAGE, RUNS, write_atomically
+from chargpt.files import BUNDLE, INSTALLED, PACKAGE, RUNS, write_atomically
 from chargpt.ownership import METRICS, SUMMARY, holds_run
 from chargpt.storage.metrics import read_records
 
@@ -80,6 +80,7 @@ class Jobs:
     def __init__(self, home: Path) -> None:
         self._home, self._lock, self._changed = home, threading.RLock(), False
         self._child: subprocess.Popen[bytes] | None = None
+        self._first_log: Path | None = None  # of a run whose first point is awaited
         self._jobs: dict[str, Job] = {}
         with suppress(OSError, ValueError, TypeError):
             saved = (Job(**fields) for fields in json.loads((home / "jobs.json").read_bytes()))
@@ -140,6 +141,8 @@ class Jobs:
             if waiting and not any(job.has_process for job in self._jobs.values()):
                 self._start(waiting[0])
                 self._save()
+            if self._first_log and read_records(self._first_log):
+                self._first_log, self._changed = None, True
             changed, self._changed = self._changed, False
             return changed
 
@@ -151,7 +154,9 @@ class Jobs:
         return ""
 
     def _start(self, job: Job) -> None:
-        command = [sys.executable, str(PACKAGE), *job.words, job.out_dir_flag]
+        name, *flags = job.words
+        program = [BUNDLE / "train.py"] if name == "train" and not INSTALLED else [PACKAGE, name]
+        command = [sys.executable, *map(str, program), *flags, job.out_dir_flag]
         try:
             with open(self._log(job), "wb") as log:
                 streams: dict[str, Any] = {
@@ -164,6 +169,7 @@ class Jobs:
             self._end(job, f"It could not be started: {error}")
         else:
             job.state, job.pid, job.began = "running", self._child.pid, time.time()
+            self._first_log = Path(job.folder, METRICS)
 
     def _is_alive(self, job: Job) -> bool:
         if self._child and self._child.pid == job.pid:

@@ -31,7 +31,7 @@ HEADERS = {
     "X-Frame-Options": "DENY",
 }
 # Seconds between updates. The loss falls fastest at first, and each redrawing takes the run's CPU.
-FIRST_PAUSE, LATER_PAUSE, PAUSE_GROWTH = 0.5, 3.0, 0.1
+FIRST_PAUSE, LATER_PAUSE, PAUSE_GROWTH = 0.5, 4.0, 0.15
 PAUSE_FACTOR = 100  # a later pause is at least this many times as long as an update took
 NO_NEWS = "null"  # is sent too, so that the page can tell a quiet run from a lost one
 NO_KEY = "This page needs its key. Open the whole address that the command has printed."

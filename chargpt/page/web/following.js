@@ -2,7 +2,7 @@
 // and a run that has ended can be resumed. page/server.py has the other side.
 
 const RETRY_MILLISECONDS = 1000;
-const SILENT_SECONDS = 8; // the server speaks at least every three
+const SILENT_SECONDS = 8; // the server speaks at least every four
 
 /** @type {{ key: string | null }} The key of the process that is being followed, while it lasts. */
 export const link = { key: null };
