@@ -147,6 +147,13 @@ def test_an_upload_past_the_limit_is_refused_before_it_is_sent(served):
     assert status == 422 and f"{limits.UPLOADED_BYTES:,}" in text
 
 
+def test_too_many_files_are_refused_with_the_limit(served, monkeypatch):
+    monkeypatch.setattr(limits, "UPLOADED_FILES", 2)
+    with pytest.raises(AssertionError, match="limit is 2 files"):
+        upload(served.address, *((f"{name}.txt", name) for name in "abc"))
+    assert upload(served.address, ("a.txt", "a"), ("b.txt", "b"))
+
+
 def test_no_request_is_taken_without_the_key_or_from_another_site(served):
     body, kind = json.dumps(draft(served)), {"Content_Type": "application/json"}
     for path in ("start", "text", "stop", "write", "export", "compare", "form"):

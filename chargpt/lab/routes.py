@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from flask import Blueprint, Response, request
+from werkzeug.exceptions import RequestEntityTooLarge
 
 from chargpt import limits
 from chargpt.errors import ChargptError, UserError
@@ -89,10 +90,12 @@ def lab_routes(board: Board, jobs: Jobs, worker: Worker) -> Blueprint:
         limits.require_at_most(limits.UPLOADED_BYTES, size, what, USE_THE_TERMINAL)
         request.max_content_length = limits.UPLOADED_BYTES  # of one that does not give its size
         request.max_form_parts = limits.UPLOADED_FILES
-        return {
-            "source": save_text(request.files.getlist("file")),
-            "texts": [*listed_texts().items()],
-        }
+        try:
+            files = request.files.getlist("file")
+        except RequestEntityTooLarge:
+            most = f"{limits.UPLOADED_FILES:,} files and {limits.UPLOADED_BYTES:,} bytes"
+            raise UserError(f"The limit is {most} at once. {USE_THE_TERMINAL}") from None
+        return {"source": save_text(files), "texts": list(listed_texts().items())}
 
     @routes.errorhandler(ChargptError)
     def refuse(error: ChargptError) -> Response:
