@@ -19,9 +19,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-ROTARY_BASE = 1000.0
-RMS_EPSILON = 1e-10
-
 # Add a line, and its name is a valid --activation. A name that ends in "glu" is used as a gate.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -99,13 +96,15 @@ class Attention(nn.Module):
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
-        self.n_head, head_dim = config.n_head, config.n_embd // config.n_head
+        self.n_head, self.n_kv_head = config.n_head, config.n_kv_head or config.n_head
+        self.head_dim = config.n_embd // config.n_head
         bias = config.bias and config.attention_bias
         self.shift = TokenShift(config) if config.token_shift else None  # see Extras
-        self.qkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=bias)
+        kv_dim = self.n_kv_head * self.head_dim  # n_embd, unless heads share keys and values
+        self.qkv = nn.Linear(config.n_embd, config.n_embd + 2 * kv_dim, bias=bias)
         self.qk_norm = None
         if config.qk_norm:
-            self.qk_norm = nn.RMSNorm(head_dim, RMS_EPSILON, elementwise_affine=False)
+            self.qk_norm = nn.RMSNorm(self.head_dim, config.rms_epsilon, elementwise_affine=False)
         self.out = nn.Linear(config.n_embd, config.n_embd, bias=bias)
         self.dropout = nn.Dropout(config.dropout)
         self.in_stretches = True  # False, as for ONNX, gives the same result more slowly
@@ -124,7 +123,9 @@ class Attention(nn.Module):
     def project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
         """[B, T, C] -> queries [B, H, T, D], and keys and values [B, H, S, D]."""
         B, T, _ = x.shape
-        query, key, value = self.qkv(x).view(B, T, 3, self.n_head, -1).unbind(2)  # [B, T, H, D]
+        heads = self.qkv(x).view(B, T, -1, self.head_dim)
+        counts = self.n_head, self.n_kv_head, self.n_kv_head
+        query, key, value = heads.split(counts, dim=2)  # [B, T, H, D]
         if self.qk_norm is not None:
             query, key = self.qk_norm(query), self.qk_norm(key)
         if context.rotation:
@@ -134,6 +135,8 @@ class Attention(nn.Module):
         query, key, value = (part.transpose(1, 2).contiguous() for part in (query, key, value))
         if context.cache is not None:
             key, value = context.cache.extend(self, key, value)
+        if (group := self.n_head // self.n_kv_head) > 1:  # as in Llama, to keep the cache small
+            key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
         return query, key, value
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
@@ -235,7 +238,7 @@ class Context:
 
 def make_norm(config: LayerConfig, affine: bool = False) -> nn.Module:
     if config.norm == "rms":
-        return nn.RMSNorm(config.n_embd, eps=RMS_EPSILON, elementwise_affine=affine)
+        return nn.RMSNorm(config.n_embd, config.rms_epsilon, affine or config.rms_gain)
     return nn.LayerNorm(config.n_embd, bias=config.bias)
 
 
@@ -251,7 +254,7 @@ def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def rotations(config: LayerConfig, length: int, like: Tensor) -> tuple[Tensor, Tensor]:
     """Cosines and sines [length, 1, D] of each position's angles: one for each pair of channels."""
     half = config.n_embd // config.n_head // 2
-    inv_freq = ROTARY_BASE ** torch.linspace(0, 1 / half - 1, half, device=like.device)
+    inv_freq = config.rotary_base ** torch.linspace(0, 1 / half - 1, half, device=like.device)
     angle = torch.arange(length, device=like.device)[:, None, None] * inv_freq
     cos, sin = angle.cos().type_as(like), angle.sin().type_as(like)
     return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
@@ -595,13 +598,17 @@ class LayerConfig:
 
     n_layer: int = setting(4, "The number of blocks.", low=1, high=1024)
     n_head: int = setting(2, "The attention heads in a block. They must divide n_embd.", low=1)
+    n_kv_head: int = setting(0, "Heads of keys and values, which the heads share. 0 is n_head.")
     n_embd: int = setting(128, "The width: how many numbers stand for a position.", low=1)
     block_size: int = setting(256, "How many tokens it sees at once.", low=1, high=2**20)
     ffn_dim: int = setting(0, "The feed-forward's width. With 0, ffn_ratio sets it.")
     ffn_ratio: float = setting(4.0, "That width, as a multiple of n_embd.", low=0.1)
     activation: str = setting("relu2", "The feed-forward's activation.", choices=ACTIVATIONS)
     position: Literal["rotary", "learned", "sinusoidal"] = setting("rotary", "How order is shown.")
+    rotary_base: float = setting(1000.0, "The larger, the slower rotary positions turn.", low=1)
     norm: Literal["rms", "layer"] = setting("rms", "RMSNorm, or LayerNorm.")
+    rms_gain: bool = setting(False, "Give RMSNorm a learned gain for each channel.")
+    rms_epsilon: float = setting(1e-10, "It keeps RMSNorm from dividing by 0.", low=1e-30, high=1)
     bias: bool = setting(False, "Give biases to the blocks' linear layers and to LayerNorm.")
     attention_bias: bool = setting(True, "With false, attention has no biases, whatever bias says.")
     tie_head: bool = setting(False, "Use the token embedding as the output layer too.")

@@ -21,6 +21,7 @@ from chargpt.corpus.locations import SHAKESPEARE, locate
 from chargpt.corpus.reading import Reading
 
 Lines = list[str]
+CUE, LETTER = "1\n00:00:01,000 --> 00:00:02,000\n", "From a@example.org\nSubject: A play\n\n"
 
 
 def as_html(lines: Lines) -> str:
@@ -55,10 +56,10 @@ def write_pdf(path: Path, lines: Lines) -> None:
     from matplotlib.figure import Figure
 
     rcParams["pdf.use14corefonts"] = True
-    with PdfPages(path) as pages:
-        for start in range(0, len(lines), 60):
-            (page := Figure()).text(0, 0, "\n".join(lines[start : start + 60]), size=6)
-            pages.savefig(page)
+    with PdfPages(path) as file:
+        for text in pages(lines):
+            (page := Figure()).text(0, 0, text, size=6)
+            file.savefig(page)
 
 
 def write_parquet(path: Path, lines: Lines) -> None:
@@ -74,6 +75,23 @@ def write_xlsx(path: Path, lines: Lines) -> None:
     for row in [("id", "text"), *enumerate(lines)]:
         sheet.append(row)
     book.save(path)
+
+
+def write_odt(path: Path, lines: Lines) -> None:
+    import odfdo
+
+    (document := odfdo.Document("text")).body.extend(list(map(odfdo.Paragraph, lines)))
+    document.save(path)
+
+
+def write_zip(path: Path, lines: Lines) -> None:
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for number, page in enumerate(pages(lines)):
+            archive.writestr(f"{number}.txt", page)
+
+
+def pages(lines: Lines) -> Lines:
+    return ["\n".join(lines[start : start + 60]) for start in range(0, len(lines), 60)]
 
 
 def as_bytes(spell: Callable[[Lines], str], pack: Callable[[bytes], bytes] = bytes) -> Callable:
@@ -92,6 +110,12 @@ WRITERS: dict[str, Callable[[Path, Lines], object]] = {
     "epub": write_epub,
     "docx": write_docx,
     "pdf": write_pdf,
+    "odt": write_odt,
+    "rtf": as_bytes(lambda lines: "{\\rtf1 " + "\\par ".join(lines) + "}"),
+    "srt": as_bytes(lambda lines: "".join(f"{CUE}{line}\n\n" for line in lines)),
+    "mbox": as_bytes(lambda lines: "".join(f"{LETTER}{page}\n\n" for page in pages(lines))),
+    "ipynb": as_bytes(lambda lines: json.dumps({"cells": [{"source": p} for p in pages(lines)]})),
+    "zip": write_zip,
 }
 
 
@@ -108,8 +132,10 @@ def measure(warm_up: Path, path: Path) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kilobytes", type=int, default=500)
-    size, text = 1000 * parser.parse_args().kilobytes, locate(SHAKESPEARE).read_text("utf-8")
-    for suffix, write in WRITERS.items():
+    parser.add_argument("--kinds", nargs="+", choices=WRITERS, default=list(WRITERS))
+    given, text = parser.parse_args(), locate(SHAKESPEARE).read_text("utf-8")
+    for suffix in given.kinds:
+        size, write = 1000 * given.kilobytes, WRITERS[suffix]
         with tempfile.TemporaryDirectory() as folder:
             paths = [Path(folder, f"{n}.{suffix}") for n in (1000, size, 10 * size)]
             for path in paths:

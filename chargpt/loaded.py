@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -10,7 +11,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from chargpt import limits
@@ -18,16 +18,17 @@ from chargpt.corpus.batches import Batch, in_groups
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.items import MULTILINE_EOS, eos_id_of, eos_token_of
 from chargpt.corpus.readers.source import Pair
-from chargpt.corpus.reading import normalise, ruled_out_by, split_at
-from chargpt.corpus.stand_ins import with_stand_ins
-from chargpt.corpus.tokenizers import Tokenizer, name_tokens
+from chargpt.corpus.reading import normalise, ruled_out_by, split_at, trimmed
+from chargpt.corpus.tokenizers import END_OF_TEXT, Tokenizer, name_tokens
 from chargpt.errors import UserError
+from chargpt.formats.hub import HUB, import_pretrained
 from chargpt.inference.beam import translate_ids
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, start_ids, stream_text
 from chargpt.inference.inspection import attention_of, sees_the_future
-from chargpt.inference.scoring import Passage, Score, Scorer, Tally, mean_loss
+from chargpt.inference.scoring import Passage, Score, Scorer, Tally, blind_guess, mean_loss
 from chargpt.inference.search import Criteria, Draw, search
+from chargpt.inference.stand_ins import with_stand_ins
 from chargpt.migrations.checkpoints import corrections_since
 from chargpt.monitor.display import with_progress
 from chargpt.ownership import CORPUS
@@ -36,6 +37,7 @@ from chargpt.storage.checkpoint import Checkpoint, load_checkpoint
 from chargpt.storage.folders import find_checkpoint
 from chargpt.storage.private import WITHHELD
 from chargpt.tasks import load_task
+from chargpt.tasks.answers import asked, exact_match, with_answers
 from chargpt.tasks.base import Task
 from chargpt.tasks.leaks import as_it_was_scored
 from chargpt.tasks.lines import item_hashes
@@ -153,7 +155,7 @@ class LanguageModel(LoadedModel):
     """A GPT of running text.
 
     Options for sampling are the flags of sample.py: `temperature`, `top_k`, `top_p`, `min_p`,
-    `no_repeat`, `stop`, `seed`, `cache`, `echo`, `match` and, for a list, `only_new`.
+    `no_repeat`, `ban`, `stop`, `seed`, `cache`, `echo`, `match` and, for a list, `only_new`.
     """
 
     scoring_options = ("stride",)
@@ -191,6 +193,7 @@ class LanguageModel(LoadedModel):
         max_new_tokens: int | None = None,
         *,
         stop: str | Sequence[str] = (),
+        ban: str | Sequence[str] = (),
         seed: int | None = None,
         cache: bool = True,
         echo: bool = False,
@@ -203,11 +206,10 @@ class LanguageModel(LoadedModel):
         With `only_new` or `match` they come whole, in one step, and there may be fewer.
         """
         prompt, rules = with_stand_ins(prompt, self.tokenizer), Sampling(**sampling)
-        stops = [stop] if isinstance(stop, str) else stop
-        stops = [with_stand_ins(text, self.tokenizer) for text in stops]
+        stops, bans = self._spelled(stop), self._spelled(ban)
         length = self.usual_length if max_new_tokens is None else max_new_tokens
         draw = partial(stream_text, self.model, self.tokenizer, prompt, length, rules)
-        draw = partial(draw, stop=stops, cache=cache, eos_id=self.eos_id)
+        draw = partial(draw, stop=stops, ban=bans, cache=cache, eos_id=self.eos_id)
         if only_new and self.eos_id is None:
             raise UserError("--only-new is for a list, and this is a model of running text.")
         if only_new and stops:
@@ -223,6 +225,37 @@ class LanguageModel(LoadedModel):
             warn = partial(_warn_of_cut_items, length) if unasked else None
             steps = draw(num_samples=num_samples, seed=seed, when_cut_off=warn)
         return chain([[prompt] * num_samples], steps) if echo else steps
+
+    @torch.no_grad()
+    def next_probs(self, prompt: str = "") -> dict[str, float]:
+        """Each token's probability of coming next, the likeliest first."""
+        self._refuse_to_score_a_cheat()
+        ids = self.tokenizer.encode(with_stand_ins(prompt, self.tokenizer))
+        ids = (ids or start_ids(self.tokenizer)) if self.eos_id is None else [self.eos_id, *ids]
+        device = next(self.model.parameters()).device
+        logits = self.model(torch.tensor([ids[-self.settings.block_size :]], device=device))
+        probs, order = logits[0, -1].cpu().double().softmax(-1).sort(descending=True, stable=True)
+        return dict(zip(map(self._spelling, order.tolist()), probs.tolist(), strict=True))
+
+    def log_probs(
+        self, texts: Sequence[str] | None = None, stride: int | None = None
+    ) -> Iterator[tuple[str, float]]:
+        """Each token that a score counts, with the natural logarithm of its probability.
+
+        `texts` are one running text or a list's items; by default, the validation split.
+        """
+        scorer, size = self._scorer(stride), self.tokenizer.vocab_size
+        passages = (
+            self.training_task().held_out_passages() if texts is None else self._passages(texts)
+        )
+        for passage, logs in zip(passages, scorer.log_probs(passages), strict=True):
+            ids, lacking = passage.ids[:].tolist(), defaultdict(list)
+            for token, place in zip(passage.unknown, passage.unknown_at, strict=True):
+                lacking[place].append((token, -blind_guess(token, size)))
+            for place in range(len(ids) + 1):
+                yield from lacking.get(place, ())
+                if passage.given < place < len(ids):
+                    yield self._spelling(ids[place]), float(logs[place])
 
     def attention(self, text: str) -> torch.Tensor:
         """[layers that attend, heads, T, T]: how much each token (row) looks at each (column).
@@ -245,7 +278,7 @@ class LanguageModel(LoadedModel):
             raise UserError("Only a model of a list knows which items it has seen.")
         if not self.knows_its_items:
             raise UserError(f"{self.path} has no {CORPUS} beside it to tell new items from old.")
-        hashes = item_hashes(normalise(item).strip() for item in items)
+        hashes = item_hashes(trimmed(normalise(item)) for item in items)
         return (~torch.isin(hashes, self.checkpoint.data["item_hashes"])).tolist()
 
     def score(self, text: str, stride: int | None = None) -> Score:
@@ -257,8 +290,7 @@ class LanguageModel(LoadedModel):
 
     def score_validation(self, stride: int | None = None) -> Score:
         scorer, task = self._scorer(stride), self.training_task()
-        score = scorer.together(list(map(Passage, task.held_out_ids())))
-        return replace(score, validation=task.held_out)
+        return replace(self._together(scorer, task.held_out_passages()), validation=task.held_out)
 
     def score_files(
         self,
@@ -268,9 +300,15 @@ class LanguageModel(LoadedModel):
         **reading: Any,
     ) -> Score:
         """`reading` is any of `column`, `template`, `header`, `separator`, `whole_files`, `raw`."""
+        return self._score_texts(self.texts_in(paths, encoding, **reading), stride)
+
+    def texts_in(self, paths: Sequence[str], encoding: str = "auto", **reading: Any) -> list[str]:
+        """What `score_files` scores: the files' one running text, or for a list their items."""
+        if self.eos_id is not None:
+            return self.items_in(paths, encoding, **reading)
         dataset, cure = self._dataset(paths, encoding, reading), "Score a part of it."
         chunks = limits.bounded(dataset.chunks(), limits.SCORED_BYTES, dataset.name, cure)
-        return self.score("".join(chunks), stride)
+        return ["".join(chunks)]
 
     def score_each(self, texts: Iterable[str], stride: int | None = None) -> Iterator[Score]:
         """Each as a line or an item of its own, in order. An unknown character makes a loss inf."""
@@ -278,7 +316,9 @@ class LanguageModel(LoadedModel):
             raise UserError("score_each takes a list of texts. For one, call score.")
         scorer = self._scorer(stride)
         before = start_ids(self.tokenizer) if self.eos_id is None else [self.eos_id]
-        groups = in_groups((self._passage(text.strip(), before) for text in texts), SCORED_TOGETHER)
+        groups = in_groups(
+            (self._passage(trimmed(text), before) for text in texts), SCORED_TOGETHER
+        )
         return chain.from_iterable(map(scorer.each, groups))
 
     def items_in(self, paths: Sequence[str], encoding: str = "auto", **reading: Any) -> list[str]:
@@ -304,18 +344,36 @@ class LanguageModel(LoadedModel):
         self._refuse_to_score_a_cheat()
         return Scorer(self.model, self.tokenizer, self.eos_id, stride)
 
+    def _spelled(self, given: str | Sequence[str]) -> list[str]:
+        texts = [given] if isinstance(given, str) else given
+        return [with_stand_ins(text, self.tokenizer) for text in texts]
+
+    def _spelling(self, index: int) -> str:
+        return self.tokenizer.spelling(index).replace(MULTILINE_EOS, END_OF_TEXT)
+
+    def _together(self, scorer: Scorer, passages: Sequence[Passage]) -> Score:
+        answers = exact_match(scorer, passages) if self.settings.answer_after else {}
+        return replace(scorer.together(passages), extra=answers)
+
+    def _passages(self, texts: Iterable[str]) -> list[Passage]:
+        if mark := self.settings.answer_after:
+            texts = with_answers(list(texts), mark)
+        before = [] if self.eos_id is None else [self.eos_id]
+        passages = [self._passage(text, before) for text in texts]
+        if all(len(passage.ids) < 2 for passage in passages):
+            unknown = [token for passage in passages for token in passage.unknown]
+            lacking = f" It has no {name_tokens(unknown)}." if unknown else ""
+            raise UserError(f"Scoring needs 2 characters that the model knows.{lacking}")
+        return passages
+
     def _passage(self, text: str, before: list[int]) -> Passage:
-        ids = self.tokenizer.encode(text, skip_unknown=True)
-        end = [self.eos_id] if ids and self.eos_id is not None else []
-        return Passage(np.array(before + ids + end), self.tokenizer.unknown(text))
+        question = ""
+        if mark := self.settings.answer_after:
+            question = asked(text, mark, self.tokenizer)
+        return Passage.of(self.tokenizer, before, question, text[len(question) :], self.eos_id)
 
     def _score_texts(self, texts: Iterable[str], stride: int | None) -> Score:
-        scorer, before = self._scorer(stride), [] if self.eos_id is None else [self.eos_id]
-        score = scorer.together([self._passage(text, before) for text in texts])
-        if score.tokens == sum(score.unknown.values()):
-            lacking = f" It has no {name_tokens(score.unknown)}." if score.unknown else ""
-            raise UserError(f"Scoring needs 2 characters that the model knows.{lacking}")
-        return score
+        return self._together(self._scorer(stride), self._passages(texts))
 
 
 class ListModel(LanguageModel):
@@ -331,21 +389,18 @@ class ListModel(LanguageModel):
         self.usual_length = max(USUAL_LENGTH, context, min(2 * self.longest_item, LONGEST_ITEM))
 
     def as_typed(self, prompt: str) -> str:
-        """A line break at its end would end an item of one line."""
-        return super().as_typed(prompt.lstrip("\n") if self.multiline else prompt.strip("\n"))
+        """A line break at its end would end an item of one line. A question gets its mark."""
+        prompt = prompt.lstrip("\n") if self.multiline else prompt.strip("\n")
+        if mark := self.settings.answer_after:
+            if not prompt.strip():
+                raise UserError("This model answers questions. Give it one as the --prompt.")
+            if mark not in prompt:
+                prompt = prompt.rstrip().removesuffix(mark.rstrip()).rstrip() + mark
+        return super().as_typed(prompt)
 
     def score(self, text: str, stride: int | None = None) -> Score:
         separator = self.settings.separator or (MULTILINE_EOS if self.multiline else "\n")
         return self._score_texts(split_at(normalise(text), separator), stride)
-
-    def score_files(
-        self,
-        paths: Sequence[str],
-        encoding: str = "auto",
-        stride: int | None = None,
-        **reading: Any,
-    ) -> Score:
-        return self._score_texts(self.items_in(paths, encoding, **reading), stride)
 
 
 def _warn_of_cut_items(length: int, rows: set[int]) -> None:
@@ -436,10 +491,11 @@ def load(
 ) -> LanguageModel | Translator | PointsModel:
     """Open a checkpoint file, a run folder's best checkpoint, or by default the newest run's.
 
-    Weights that today's model.py runs differently from their own are refused, unless
-    `current_code` asks for that.
+    `hf:NAME` is a pretrained model. Weights that today's model.py runs differently from their own
+    are refused, unless `current_code` asks for that.
     """
-    path, where = find_checkpoint(checkpoint), choose_device(str(device), dtype)
-    stored = load_checkpoint(path)
+    where, given = choose_device(str(device), dtype), os.fspath(checkpoint or "")
+    path = Path(given) if given.startswith(HUB) else find_checkpoint(checkpoint)
+    stored = import_pretrained(given) if given.startswith(HUB) else load_checkpoint(path)
     model = restore_model(stored, where, check=not current_code)
     return KINDS[stored.settings.task](path, stored, model.to(dtype).to(where))

@@ -178,9 +178,13 @@ def template(argument: str) -> str:
     return normalise(verbatim_text(argument)).replace("\\n", "\n").replace("\\t", "\t")
 
 
+TYPED = {"separator": separator, "template": template, "answer_after": template}
+TEXT_FLAGS = [f"--{name.replace('_', '-')}" for name in TYPED]  # whose values may begin with --
+
+
 def add_setting_flags(parser: argparse.ArgumentParser) -> None:
     if isinstance(parser, Parser):
-        parser.verbatim = (*parser.verbatim, "--separator", "--template")  # which may begin with --
+        parser.verbatim = (*parser.verbatim, *TEXT_FLAGS)
     parser.add_argument(
         "--config",
         metavar="NAME|FILE",
@@ -196,7 +200,7 @@ def add_setting_flags(parser: argparse.ArgumentParser) -> None:
                 shape = {"nargs": "?", "const": "true", "metavar": "true|false"}
             elif field.name in LISTS:
                 shape = {"nargs": "+", "action": "extend", "metavar": LISTS[field.name]}
-            elif typed := {"separator": separator, "template": template}.get(field.name):
+            elif typed := TYPED.get(field.name):
                 shape = {"type": typed, "metavar": "TEXT"}
             default = " ".join(field.default) if isinstance(field.default, tuple) else field.default
             section.add_argument(

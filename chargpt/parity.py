@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from chargpt.architectures.encoder_decoder import EncoderDecoder
 from chargpt.architectures.pointwise import TokenTransformer
-from chargpt.model import KVCache
+from chargpt.model import KVCache, LayerConfig
 
 # Tolerances are shares of the largest logit.
 ROUNDING = 1e-3  # machines round float32 differently, by far less
 FINE_ROUNDING = 5e-5  # between two float32 kernels on one CPU
 COARSE_ROUNDING = {torch.float16: 0.05, torch.bfloat16: 0.1, torch.float32: 0.02}  # as TF32
-
+QUICK_WORK, SHORTEST_TRIAL = 5e9, 48  # multiplications; and tokens, however large the model
 
 Module = TypeVar("Module", bound=nn.Module)
 Result = TypeVar("Result")
@@ -113,15 +113,20 @@ def trial_ids(model: Any, most: int | None = None) -> Tensor:
     return random_ids(model.config.vocab_size, length).to(next(model.parameters()).device)
 
 
-def trial_inputs(model: nn.Module) -> tuple[Tensor, ...]:
+def quick_length(config: LayerConfig) -> int:
+    """The whole context, or in a large model a part: for checks that let no shortcut through."""
+    work = config.n_layer * config.n_embd * (4 * config.n_embd + 2 * config.hidden_dim)
+    return min(config.block_size, max(SHORTEST_TRIAL, int(QUICK_WORK / work)))
+
+
+def trial_inputs(model: Any, quick: bool = False) -> tuple[Tensor, ...]:
     """Arguments that fill the model's context, and hold nothing of its data."""
     if isinstance(model, TokenTransformer):
         shape = 1, model.config.block_size, model.projection.in_features
         return (torch.randn(shape, generator=torch.Generator().manual_seed(0)),)
-    ids = trial_ids(model)
     if isinstance(model, EncoderDecoder):
-        return ids % model.config.source_vocab_size, ids
-    return (ids,)
+        return (ids := trial_ids(model)) % model.config.source_vocab_size, ids
+    return (trial_ids(model, quick_length(model.config) if quick else None),)
 
 
 def through_cache(forward: Callable[[Tensor, KVCache], Tensor], ids: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from chargpt.inference.stock import RELEASED_CONSTANTS, StockGPT
-from chargpt.parity import evaluating, mismatch, random_ids, seeded, trial_inputs
+from chargpt.inference.stock import StockGPT
+from chargpt.parity import evaluating, mismatch, quick_length, random_ids, seeded, trial_inputs
 from chargpt.shortcuts import fuse_attention, fusing_pays
 from chargpt.storage.checkpoint import Checkpoint, of_other_code
 from chargpt.tasks import TASKS, least_parameters
@@ -67,14 +67,14 @@ def check_sizes(checkpoint: Checkpoint, origin: Path) -> None:
 
 def reference_logits(model: nn.Module) -> dict[str, Tensor]:
     """For a checkpoint of this model to hold."""
-    inputs = [tensor.cpu() for tensor in trial_inputs(model)]
+    inputs = [tensor.cpu() for tensor in trial_inputs(model, quick=True)]
     return _as_reference(model.state_dict(), inputs, _logits(model, inputs))
 
 
 def with_stock_reference(checkpoint: Checkpoint) -> Checkpoint:
     """For a GPT that came without reference logits: those of the model as it was released."""
-    ids = random_ids(vocab_size(checkpoint.vocabulary), checkpoint.settings.block_size)
-    logits = StockGPT(checkpoint.settings, checkpoint.model, RELEASED_CONSTANTS).logits(ids)
+    ids = random_ids(vocab_size(checkpoint.vocabulary), quick_length(checkpoint.settings))
+    logits = StockGPT(checkpoint.settings, checkpoint.model).logits(ids)
     return replace(checkpoint, reference=_as_reference(checkpoint.model, [ids], logits))
 
 

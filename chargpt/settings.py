@@ -26,6 +26,10 @@ CHOOSABLE = (
 )
 FROM_THE_TEXT = ("vocab_size", "word_starts")  # fields of GPTConfig that nobody sets
 SEE_HELP = " `python train.py --help` lists them."
+BY_PASSES = (
+    " A run's length is --max-iters steps, or --max-minutes. `chargpt data`, with the same flags, "
+    "says how many steps make one pass over your text: multiply that by the passes that you want."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +45,7 @@ class DataSettings:
     separator: str = setting("", r"Cut the files into items at this text. \n\n is a blank line.")
     template: str = setting("", "Build an item from each row's columns, as in '{mood}: {text}'.")
     whole_files: bool = setting(False, "Make each file one item, such as a poem.")
+    answer_after: str = setting("", "Learn only what follows this text in an item, such as =.")
     raw: bool = setting(False, "Learn files as they stand, with any markup or licence.")
     legacy_reading: bool = setting(False, "Internal: it marks a run in checkpoint format 1.")
     legacy_folders: bool = setting(False, "Internal: it marks a run in checkpoint format 2.")
@@ -101,6 +106,7 @@ class TrainingSettings(OptimizerSettings):
     )
     batch_tokens: int = setting(2048, "A batch's size, as a number of tokens.", low=1)
     gradient_accumulation_steps: int = setting(1, "How many such batches make one step.", low=1)
+    tuned_blocks: int = setting(0, "Train only this many of a GPT's last blocks. 0 is everything.")
     short_context_fraction: float = setting(
         0.0, "The share of the run, at its start, that uses shorter and cheaper windows.", high=1
     )
@@ -131,7 +137,7 @@ class RunSettings:
     out_dir: str = setting("", "The run's folder, in place of a new one under checkpoints/.")
     init_from: str = setting(
         "",
-        "Start from a run, a checkpoint, builtin:starter, hf:NAME for a GPT-2, or none.",
+        "Start from a run, a checkpoint, builtin:starter, hf:NAME on the hub, or none.",
     )
     choose: tuple[str, ...] = setting(
         (), "The settings that auto chooses, unless you give them.", choices=CHOOSABLE
@@ -209,6 +215,7 @@ class Settings(RunSettings, TrainingSettings, ModelSettings, DataSettings):
             lexicon=self.target_tokenizer == "whitespace",
             template=self.template,
             whole_files=self.whole_files,
+            answers=bool(self.answer_after),
         )
 
     def model_config(self, kind: type[Config], **sizes: Any) -> Config:
@@ -254,13 +261,16 @@ def _check(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     problems = []
     for name, value in values.items():
         if name not in FIELDS:
-            problems.append(f"There is no setting {name!r}.{suggestion(name, FIELDS) or SEE_HELP}")
+            hint = (
+                BY_PASSES if re.search("epoch|^(max_)?passes", name) else suggestion(name, FIELDS)
+            )
+            problems.append(f"There is no setting {name!r}.{hint or SEE_HELP}")
             continue
         try:
             checked[name] = _check_value(name, value)
         except ValueError as error:
             problems.append(f"{name} must be {error}, not {value!r}.")
-    cut = checked.get("separator") or checked.get("whole_files")
+    cut = any(map(checked.get, ("separator", "whole_files", "answer_after")))
     if cut and checked.get("task", "text") == "text":
         checked["task"] = "lines"  # cutting text into items is what makes it a list
     elif checked.get("template") and "task" not in values:
@@ -331,6 +341,10 @@ def _conflicts(values: dict[str, Any]) -> Iterator[str]:
             yield f"n_head ({heads}) must divide n_embd ({width})."
         elif get("position") == "rotary" and width // heads % 2:
             yield f"Rotary positions need an even n_embd / n_head, not {width} / {heads}."
+    if (shared := get("n_kv_head")) and get("n_head", shared) % shared:
+        yield f"n_kv_head ({shared}) must divide n_head ({get('n_head')})."
+    if shared and get("task") == "pairs":
+        yield "n_kv_head is not for task pairs."
     if (task := get("task")) in ("pairs", "points") and get("tokenizer") in ("byte", "bpe"):
         yield f"tokenizer {get('tokenizer')} is only for task text or lines."
     if 0 < get("vocab_size", 0) <= 256:
@@ -347,6 +361,9 @@ def _conflicts(values: dict[str, Any]) -> Iterator[str]:
         yield "whole_files can't be used with separator, or for pairs or points."
     if get("template") and (get("column") or get("raw") or task in ("pairs", "points")):
         yield "template can't be used with column or raw, or for pairs or points."
+    for name in ("tuned_blocks", "answer_after"):
+        if get(name) and task in ("pairs", "points"):
+            yield f"{name} is for a GPT, and not for task {task}."
     if get("choose") and task in ("pairs", "points"):
         yield f"auto is for running text and lists. Task {task} has presets of its own: see --help."
     if task == "points" and get("causal") is False:

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from chargpt.corpus.copies import stored_hashes
 from chargpt.corpus.stream import CodedText
 from chargpt.restoring import reference_logits, restore_model
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from chargpt.storage.folders import find_checkpoint
+from chargpt.tasks.copies import stored_hashes
 
 
 def packed(trained: Checkpoint, text: str) -> Checkpoint:

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from test_records import train
 
 import chargpt
-from chargpt.corpus.stand_ins import stand_ins, with_stand_ins
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import UserError
-from chargpt.inference.filters import RepeatBan
+from chargpt.inference.bans import RepeatBan
+from chargpt.inference.stand_ins import stand_ins, with_stand_ins
 
 NAMES = ["".join(parts) for parts in product("bdlmr", "aeio", "lnst", "aeo")][::2]
 

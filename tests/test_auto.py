@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import chargpt
 from chargpt import limits
 from chargpt.corpus.batches import divided, spread_documents, spread_passages
-from chargpt.corpus.items import is_list
+from chargpt.corpus.lists import is_list
 from chargpt.errors import Interrupted
 from chargpt.options import config_settings, preset_names
 from chargpt.run import auto_rule as rule

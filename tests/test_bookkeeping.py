@@ -12,7 +12,7 @@ from conftest import BRISK, records, train
 
 import chargpt
 from chargpt.corpus.batches import Epochs
-from chargpt.corpus.copies import CopyFinder
+from chargpt.inference.copying import CopyFinder
 
 
 @pytest.mark.parametrize(("wanted", "given"), [(9, 9), (10, 1), (500, 1)])

@@ -112,7 +112,7 @@ def test_runs_that_noted_no_edits_are_told_apart_by_their_code_and_not_compared(
 
 def test_an_edit_shows_as_the_difference_and_is_not_compared_as_a_setting(checkout):
     checkout.run(training("checkpoints/plain"))
-    checkout.edit("model.py", "ROTARY_BASE = 1000", "ROTARY_BASE = 100")
+    checkout.edit("model.py", "config.rotary_base **", "100.0 **")
     both = "checkpoints/plain", "checkpoints/edited"
     trained, listed, compared = checkout.run(
         training(both[1]), ["runs", "--json"], ["compare", *both]

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_records import flags, lines, pdf, read, saved, table, uninstall_readers
 
-from chargpt.corpus.items import is_list
+from chargpt.corpus.lists import is_list
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.tasks import load_task
 
@@ -120,7 +120,7 @@ def test_a_json_file_is_parsed_once(cli, monkeypatch):
     parsed, loads = [], json.loads
     counting = lambda text, **how: parsed.append("sang" in str(text)) or loads(text, **how)  # noqa: E731
     monkeypatch.setattr(json, "loads", counting)
-    saved("a.json", json.dumps([line[:-1] for line in LINES]))
+    saved("a.json", json.dumps([f"{n} sang" for n in range(9)]))
     assert "9 items" in cli("data", "a.json", "--config=auto").out and sum(parsed) == 1
     assert (
         "9 items"

@@ -300,14 +300,14 @@ def test_a_gpt2_is_imported_and_fine_tuned(cli, config):
 
 
 def test_what_is_no_whole_gpt2_is_refused(cli, monkeypatch):
-    cli("import", "hf:./absent/folder").refused("absent/folder", "distilbert/distilgpt2")
+    cli("import", "hf:./absent/folder").refused("absent/folder", "SmolLM2")
     tiny_gpt2(layer_norm_epsilon=0.1)
     cli("import", "hf:gpt2").refused("layer_norm_epsilon")
     model, _ = tiny_gpt2()
     cli("import", "hf:gpt2", "--out=gpt2/model.safetensors", "--overwrite").refused("input")
     model.save_pretrained("gpt2", state_dict={"transformer.wte.weight": model.lm_head.weight})
     cli("import", "hf:gpt2").refused("lacks")
-    for form, cause in (("llama", "llama model"), ("gpt2", "byte-level")):
+    for form, cause in (("llama", "byte-level"), ("gpt2", "byte-level")):
         shutil.rmtree("hf", ignore_errors=True)
         exported(cli, **FORMS[form])
         cli("import", "hf:hf").refused(cause)

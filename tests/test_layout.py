@@ -20,6 +20,7 @@ LAYERS = [
     ["page"],
     ["formats"],
     ["loaded"],
+    ["formats.hub", "formats.textbook"],
     ["restoring"],
     ["tasks"],
     ["inference"],

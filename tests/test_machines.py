@@ -271,6 +271,8 @@ class NoWaiting(TorchFunctionMode):
 def test_nothing_in_a_step_waits_for_the_device(preset):
     data = {"pairs": "pairs.tsv", "points": []}.get(chargpt.load_settings(preset).task, "text.txt")
     Path("pairs.tsv").write_text("".join(f"{n}\t{n**2}\n" for n in range(20)))
+    if preset == "addition":
+        Path("text.txt").write_text("".join(f"{n}+1={n + 1}\n" for n in range(20)))
     sizes = {"n_layer": 1, "n_head": 2, "n_embd": 16, "block_size": 64, "batch_size": 2}
     task = load_task(chargpt.load_settings(preset, data=data, **sizes))
     state, (batch_of, loss_of) = (

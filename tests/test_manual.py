@@ -113,7 +113,7 @@ def run_command(words, cli, checkout):
         case ["python", "-m", "chargpt", "compare", *flags] if "--vary" not in flags:
             # It needs an edit, and a commit.
             checkout.commit()
-            checkout.edit("model.py", "ROTARY_BASE = 1000", "ROTARY_BASE = 100")
+            checkout.edit("model.py", "config.rotary_base **", "100.0 **")
             (result,) = checkout.run(smaller(["compare", *flags]))
         case ["python", "-m", "chargpt", "--code", *_]:
             return program(sys.executable, *words[1:])

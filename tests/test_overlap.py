@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from test_records import flags, saved, table, train
 
 import chargpt
-from chargpt.corpus.copies import find_copies, find_stored_copies, size_of, stored_hashes
 from chargpt.corpus.stream import CodedText
 from chargpt.storage.checkpoint import load_checkpoint, save_checkpoint
+from chargpt.tasks.copies import find_copies, find_stored_copies, size_of, stored_hashes
 
 PLAYS = (ROOT / "data/shakespeare.txt").read_text()[:1_000_000]
 NEW = PLAYS[500_000:500_800]

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 import chargpt
 from chargpt import limits
 from chargpt.corpus import textfile
-from chargpt.corpus.reading import normalise
+from chargpt.corpus.reading import normalise, trimmed
 from chargpt.tasks import load_task, task_class
 
 train, flags = partial(conftest.train, **BRISK), partial(conftest.flags, **BRISK)
@@ -102,7 +102,7 @@ CELLS = st.text(st.sampled_from('ab é红,;|"\n\t\\'), min_size=1, max_size=8).f
 @given(st.lists(CELLS, min_size=1, max_size=6), st.sampled_from(",;"), st.integers(1, 9))
 def test_any_cells_come_back_whatever_the_chunks(monkeypatch, cells, delimiter, chunk):
     monkeypatch.setattr(textfile, "CHUNK_BYTES", chunk)
-    expected = [normalise(cell).strip() for cell in cells]
+    expected = [trimmed(normalise(cell)) for cell in cells]
     rows = table([("id", "text"), *enumerate(cells)], delimiter=delimiter, quoting=csv.QUOTE_ALL)
     assert items(saved("a.csv", rows)) == expected
     objects = "".join(json.dumps({"text": cell}) + "\n" for cell in cells)

@@ -23,10 +23,10 @@ from test_records import flags, train
 
 import chargpt
 from chargpt import limits
-from chargpt.corpus.copies import CopyFinder, copied_positions
-from chargpt.corpus.stand_ins import with_stand_ins
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import Interrupted, UserError
+from chargpt.inference.copying import CopyFinder, copied_positions
+from chargpt.inference.stand_ins import with_stand_ins
 from chargpt.monitor.display import Display
 from chargpt.page import live
 from chargpt.page.access import new_channel, save_channel, saved_channel

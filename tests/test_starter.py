@@ -226,7 +226,7 @@ def test_named_without_a_config_it_is_tuned_by_auto_and_a_presets_rate_is_warned
 @pytest.mark.parametrize(
     "edit",
     [
-        ("ROTARY_BASE **", "2 * ROTARY_BASE **"),
+        ("config.rotary_base **", "2 * config.rotary_base **"),
         ("self.head = None", "self.head, self.x = None, nn.Linear(1, 1)"),
     ],
     ids=["outputs", "weights"],

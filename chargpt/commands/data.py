@@ -1,12 +1,13 @@
 """Show what training would read: the files, how each is taken, and the two splits."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from chargpt.cli import Parser, printable, quiet, say, write
+from chargpt.cli import Parser, counted, printable, quiet, say, write
 from chargpt.corpus.dataset import Dataset
 from chargpt.errors import UserError
 from chargpt.monitor.verdict import describe_copies
@@ -63,7 +64,8 @@ def _files(dataset: Dataset) -> str:
     for source in dataset.sources:
         lines.append(f"  {source.path}: {source.path.stat().st_size:,} bytes, {source.describe()}")
         lines += [f"      {note}" for note in dataset.notes(source)]
-    return "\n".join(lines + [f"  {path}: skipped; {reason}" for path, reason in dataset.skipped])
+    lines += [f"  {path}: skipped; {reason}" for path, reason in dataset.skipped]
+    return dataset.shown("\n".join(lines))
 
 
 def _splits(settings: Settings) -> str:
@@ -74,6 +76,8 @@ def _splits(settings: Settings) -> str:
     except UserError as error:
         return f"With these settings, training would stop: {error}"
     lines = [f"{task.summary}; vocabulary {task.vocab_size:,}"]
+    if "batch_size" not in settings.choose:
+        lines.append(f"One pass over it takes {counted(math.ceil(task.steps_per_pass), 'step')}.")
     for title, text in zip(("Training", "Validation"), task.excerpts(EXCERPT), strict=True):
         lines += [f"\n{title} begins", re.sub("(?m)^", "    | ", printable(text.rstrip("\n")))]
     return "\n".join([*lines, f"\n{describe_copies(task.held_out)}"]).rstrip()

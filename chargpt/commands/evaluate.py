@@ -33,10 +33,11 @@ def make_parser() -> Parser:
     add("--header", choices=("auto", "yes", "no"), help=AS_IN_TRAINING)
     add("--raw", **SWITCH, help=AS_IN_TRAINING)
     add("--each", action="store_true", help="Score each line or item of --data, in order.")
+    add("--per-token", action="store_true", help="Give each token with its log-probability.")
     add("--stride", type=int, metavar="N", help="Start windows N tokens apart, for more context.")
     parser.add_beam_size_argument()
     parser.add_device_argument()
-    add("--json", action="store_true", help="Print one JSON object; with --each, one a line.")
+    add("--json", action="store_true", help="Print JSON: an object, or one for each row.")
     return parser
 
 
@@ -47,8 +48,11 @@ def main(argv: Sequence[str]) -> None:
     model = load(arguments.checkpoint, arguments.device, current_code=arguments.current_code)
     if arguments.beam_size != 1 and "beam_size" not in model.scoring_options:
         raise UserError("--beam-size is for encoder-decoders. Leave it out.")
-    if (arguments.each or arguments.stride is not None) and "stride" not in model.scoring_options:
-        raise UserError("--each and --stride are for models of text or lists. Leave them out.")
+    in_rows = arguments.each or arguments.per_token
+    if (in_rows or arguments.stride is not None) and "stride" not in model.scoring_options:
+        raise UserError("--each, --per-token and --stride are for models of text or lists.")
+    if arguments.each and arguments.per_token:
+        raise UserError("Pass --each for a row for each item, or --per-token for each token.")
     method = {name: getattr(arguments, name) for name in model.scoring_options}
     reading = {name: value for name in READING if (value := getattr(arguments, name)) is not None}
     keep_freed_memory()
@@ -59,11 +63,14 @@ def main(argv: Sequence[str]) -> None:
             raise UserError(f"There is nothing to score in {', '.join(arguments.data)}.")
         scores = zip(items, model.score_each(items, arguments.stride), strict=True)
         return print_json_lines(scores) if arguments.json else print_table(scores)
-    if arguments.data:
-        score = model.score_files(arguments.data, arguments.encoding, **method, **reading)
-    elif reading:
+    if reading and not arguments.data:
         flag = next(iter(reading)).replace("_", "-")
         raise UserError(f"--{flag} says how to read --data. Pass that too.")
+    if arguments.per_token and isinstance(model, LanguageModel):
+        texts = arguments.data and model.texts_in(arguments.data, arguments.encoding, **reading)
+        return print_tokens(model.log_probs(texts, arguments.stride), arguments.json)
+    if arguments.data:
+        score = model.score_files(arguments.data, arguments.encoding, **method, **reading)
     else:
         score = model.score_validation(**method)
 
@@ -82,6 +89,14 @@ def main(argv: Sequence[str]) -> None:
         print(f"{lacking} each cost a blind guess: {name_tokens(score.unknown)}")
     if copies := describe_copies(score.validation):
         print(copies)
+
+
+def print_tokens(tokens: Iterable[tuple[str, float]], as_json: bool) -> None:
+    if not as_json:
+        print(f"{'logprob':>8}  token")
+    for token, logprob in tokens:
+        row = json.dumps({"token": token, "logprob": logprob})
+        print(row if as_json else f"{logprob:8.3f}  {printable(repr(token))}")
 
 
 def print_json_lines(scores: Iterable[tuple[str, Score]]) -> None:

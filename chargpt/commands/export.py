@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from chargpt.cli import Parser, say, verbatim_text
+from chargpt.corpus.locations import paths_of
 from chargpt.errors import EditedModelError, UserError
 from chargpt.files import as_private_as, refuse_to_replace
 from chargpt.formats.clearance import LIMITS, require_clearance
@@ -60,7 +61,7 @@ def main(argv: Sequence[str]) -> None:
 
     path = find_checkpoint(arguments.checkpoint)
     checkpoint = load_checkpoint(path)
-    corpus = map(Path, (*checkpoint.settings.data, *checkpoint.settings.val_data))
+    corpus = paths_of((*checkpoint.settings.data, *checkpoint.settings.val_data))
     inputs = [path, path.with_name(BEST), path.with_name(LAST), *corpus]
     refuse_to_replace_input(arguments.out, inputs, "--out")
     if not issubclass(kind := KINDS[checkpoint.settings.task], LanguageModel):

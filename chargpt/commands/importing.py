@@ -1,4 +1,4 @@
-"""Make a checkpoint from a pretrained GPT-2, a nanoGPT checkpoint or a miniLLM model file."""
+"""Make a checkpoint from a pretrained model, a nanoGPT checkpoint or a miniLLM model file."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,7 +6,8 @@ from pathlib import Path
 from chargpt.cli import Parser, command_line, say
 from chargpt.errors import DivergedError, UserError
 from chargpt.files import as_private_as, refuse_to_replace
-from chargpt.formats.imported import HUB, import_gpt2, import_nanogpt
+from chargpt.formats.hub import HUB, import_pretrained
+from chargpt.formats.imported import import_nanogpt
 from chargpt.formats.mllm import import_mllm, vocabulary_path
 from chargpt.ownership import refuse_to_replace_input
 from chargpt.restoring import check_sizes, restore_model, with_stock_reference
@@ -32,9 +33,9 @@ def main(argv: Sequence[str]) -> None:
         out = arguments.out or source.with_suffix(".safetensors")
         given = [source, arguments.meta or vocabulary_path(source)]
     elif arguments.meta:
-        raise UserError("A GPT-2 brings its own vocabulary. Leave out --meta.")
+        raise UserError("A pretrained model brings its own vocabulary. Leave out --meta.")
     else:
-        checkpoint, given = import_gpt2(arguments.file), list(source.glob("*"))
+        checkpoint, given = import_pretrained(arguments.file), list(source.glob("*"))
         out = arguments.out or Path(f"{source.resolve().name}.safetensors")
     check_sizes(checkpoint, source)
     refuse_to_replace_input(out, given, "--out")
@@ -50,7 +51,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _read_file(path: Path, meta: Path | None) -> Checkpoint:
     if path.is_dir():
-        raise UserError(f"{path} is a folder. If it holds a GPT-2, name it as {HUB}{path}.")
+        raise UserError(f"{path} is a folder. If transformers saved it, name it as {HUB}{path}.")
     try:
         with open(path, "rb") as file:
             pytorch = file.read(2) in (b"PK", b"\x80\x02")  # a zip archive, or the older pickle

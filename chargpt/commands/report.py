@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from chargpt.cli import Parser, say
-from chargpt.corpus.locations import locate
+from chargpt.corpus.locations import locate, paths_of
 from chargpt.errors import UserError
 from chargpt.experiments.summary import comparison_page, is_comparison
 from chargpt.files import as_private_as, refuse_to_replace
@@ -21,7 +21,7 @@ from chargpt.storage.status import find_runs
 def _corpus_files(folders: Sequence[Path]) -> Iterator[Path]:
     for folder in chain.from_iterable(map(find_runs, folders)):
         settings = config_settings(folder.resolve() / CONFIG)
-        yield from map(Path, (*settings.data, *settings.val_data))
+        yield from paths_of((*settings.data, *settings.val_data))
 
 
 def _default_path(folders: Sequence[Path]) -> Path:

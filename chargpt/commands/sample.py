@@ -3,12 +3,12 @@
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from chargpt.cli import Parser, quiet, say, verbatim_text, write
-from chargpt.corpus.locations import SHAKESPEARE, TINY_SHAKESPEARE
+from chargpt.corpus.locations import SHAKESPEARE, TINY_SHAKESPEARE, paths_of
 from chargpt.corpus.reading import normalise
 from chargpt.corpus.textfile import TextFile
 from chargpt.errors import UserError
@@ -24,12 +24,13 @@ from chargpt.training.machine import sharing_cores
 SEPARATOR = "\n---------------\n"
 LIST_ITEMS = 20
 # The flags that a LanguageModel takes.
-OPTIONS = ("stop", "seed", "cache", "only_new", "match", *vars(Sampling()))
+OPTIONS = ("stop", "ban", "seed", "cache", "only_new", "match", *vars(Sampling()))
 
 
 def write_text(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) -> None:
     """The first sample appears as it is drawn; the others, drawn in the same batch, follow it."""
-    steps = start_sampling(lm, prompt, arguments, usual_count=1)
+    with _keeping_what_was_found(prompt, arguments):
+        steps = start_sampling(lm, prompt, arguments, usual_count=1)
     write(shown := prompt if getattr(arguments, "echo", True) else "")
     drawn = []
     for pieces in steps:
@@ -42,14 +43,29 @@ def write_text(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) ->
     remark_on_copying(lm, texts)
 
 
-def write_items(lm: LanguageModel, prompt: str, arguments: argparse.Namespace) -> None:
-    if len(lm.tokenizer.encode(prompt)) >= lm.item_limit:
+def write_items(lm: ListModel, prompts: list[str], arguments: argparse.Namespace) -> None:
+    if any(len(lm.tokenizer.encode(prompt)) >= lm.item_limit for prompt in prompts):
         raise UserError(f"This model's items have under {lm.item_limit} {lm.tokenizer.unit}s.")
-    ends = joined(start_sampling(lm, prompt, arguments, LIST_ITEMS))
-    _write_samples(prompt, ends, arguments)
-    if lm.knows_its_items and not getattr(arguments, "stop", None):  # a start can't be looked up
-        new = sum(lm.is_new([prompt + end for end in ends]))
-        say(f"{new} of {len(ends)} are new: not in the training file.", sys.stderr)
+    answers, items = bool(lm.settings.answer_after), []
+    for prompt in prompts:
+        count = 1 if answers or prompts[1:] else LIST_ITEMS
+        with _keeping_what_was_found(prompt, arguments):
+            ends = joined(start_sampling(lm, prompt, arguments, count))
+        _write_samples(prompt, ends, arguments)
+        items += [prompt + end for end in ends]
+    whole = not getattr(arguments, "stop", None)  # a start can't be looked up
+    if lm.knows_its_items and whole and not answers:
+        new = sum(lm.is_new(items))
+        say(f"{new} of {len(items)} are new: not in the training file.", sys.stderr)
+
+
+@contextmanager
+def _keeping_what_was_found(prompt: str, arguments: argparse.Namespace) -> Iterator[None]:
+    try:
+        yield
+    except SearchInterrupted as interruption:
+        _write_samples(prompt, interruption.found, arguments)
+        raise
 
 
 def _write_samples(prompt: str, ends: list[str], arguments: argparse.Namespace) -> None:
@@ -69,7 +85,7 @@ def write_translations(translator: Translator, prompt: str, arguments: argparse.
     if not prompt.strip():
         raise UserError("This model translates: pass --prompt, --prompt-file or --interactive.")
     sources = prompt.removesuffix("\n").split("\n")
-    for flag in ("only_new", "match", "no_repeat"):
+    for flag in ("only_new", "match", "no_repeat", "ban"):
         if getattr(arguments, flag, None):
             raise UserError(f"--{flag.replace('_', '-')} is for a GPT, and this model translates.")
     cache, length = getattr(arguments, "cache", True), arguments.max_new_tokens
@@ -86,14 +102,11 @@ def respond(model: object, prompt: str, arguments: argparse.Namespace) -> None:
             raise UserError(
                 "--beam-size is for encoder-decoders. For greedy text: --temperature 0."
             )
+        case ListModel():  # where an item is one line, so is a prompt
+            lines = [] if model.multiline else list(filter(str.strip, prompt.split("\n")))
+            write_items(model, list(map(model.as_typed, lines or [prompt])), arguments)
         case LanguageModel():
-            write_out = write_items if isinstance(model, ListModel) else write_text
-            prompt = model.as_typed(prompt)
-            try:
-                write_out(model, prompt, arguments)
-            except SearchInterrupted as interruption:
-                _write_samples(prompt, interruption.found, arguments)
-                raise
+            write_text(model, model.as_typed(prompt), arguments)
         case _:
             raise UserError("This model works on points and writes no text. Try `chargpt eval`.")
 
@@ -113,7 +126,7 @@ def converse(model: object, arguments: argparse.Namespace) -> None:
 
 
 def make_parser() -> Parser:
-    parser = Parser(__doc__, verbatim=("--prompt", "--stop", "--match"))
+    parser = Parser(__doc__, verbatim=("--prompt", "--stop", "--ban", "--match"))
     add, add_prompt = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add_switch = partial(add, **SWITCH)
     parser.add_checkpoint_argument()
@@ -122,7 +135,7 @@ def make_parser() -> Parser:
     add_prompt(
         "--prompt-file",
         type=Path,
-        help="Read the prompt from a file; to translate, one on each line.",
+        help="Read the prompt from a file; for a list or to translate, one on each line.",
     )
     add_prompt("--interactive", action="store_true", help="Read prompts from the keyboard.")
     add(
@@ -175,6 +188,14 @@ def make_parser() -> Parser:
         help="End a sample where it would write this text.",
     )
     add(
+        "--ban",
+        type=verbatim_text,
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="Never write this text, in any letter case. Pass it as often as you like.",
+    )
+    add(
         "--seed", type=int, help="The same seed gives the same text. (default: a new one each time)"
     )
     add(
@@ -199,6 +220,7 @@ def main(argv: Sequence[str]) -> None:
     if flaw := sampling_flaw(model.model, arguments.cache):
         say(flaw, sys.stderr)
     arguments.stop = [typed(model, text) for text in arguments.stop]
+    arguments.ban = [typed(model, text) for text in arguments.ban]
     if arguments.interactive:
         converse(model, arguments)
     elif arguments.prompt_file:
@@ -242,6 +264,7 @@ def _size(source: str) -> int:
     if source == SHAKESPEARE:
         return 0
     # Sampling must never start a download.
-    path = cache_folder() / "tinyshakespeare.txt" if source == TINY_SHAKESPEARE else Path(source)
-    files = path.rglob("*") if path.is_dir() else [path]
+    downloaded = [cache_folder() / "tinyshakespeare.txt"]
+    paths = downloaded if source == TINY_SHAKESPEARE else paths_of([source])
+    files = (file for path in paths for file in (path.rglob("*") if path.is_dir() else [path]))
     return sum(file.stat().st_size for file in files)

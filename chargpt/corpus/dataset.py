@@ -1,53 +1,53 @@
 """The one path from the files and folders that a user names to the documents in them."""
 
 import logging
-import os
 import re
-import unicodedata
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from chargpt import limits
 from chargpt.corpus.batches import Item
-from chargpt.corpus.locations import describe, joined_chunks, locate
+from chargpt.corpus.locations import describe, joined_chunks
 from chargpt.corpus.readers import open_source, reader_of
-from chargpt.corpus.readers.columns import RecordsError
+from chargpt.corpus.readers.columns import RecordsError, is_column_name
 from chargpt.corpus.readers.records import RecordSource
 from chargpt.corpus.readers.source import Pair, Source
 from chargpt.corpus.reading import Reading
 from chargpt.corpus.textfile import NotTextError, inner_suffix
+from chargpt.corpus.walk import HIDDEN, IGNORED, LITTER, OURS, Walk, is_litter
 from chargpt.errors import UserError
-from chargpt.ownership import is_ours
 
 log = logging.getLogger(__name__)
 
 NOTICES = 12  # shown by a run; `chargpt data` shows them all
-HIDDEN, OURS, LITTER = "it is hidden", "chargpt wrote it", "a program left it there"
-LITTER_NAMES = (
-    r"(?i)~\$.*|.+~|desktop\.ini|thumbs\.db|__macosx|icon\r|.+\.(lnk|crdownload|part|tmp)"
-)
+IN_ONE_LINE = {HIDDEN: "what is hidden", LITTER: "what programs left there"}
+IN_ONE_LINE |= {IGNORED: "what a .gitignore names"}
 
 
 class Dataset:
     """Every file is in `sources`, or in `skipped` with the reason."""
+
+    _archives: Mapping[Path, Any] = {}
 
     def __init__(
         self, paths: Sequence[str], reading: Reading, held_out: Iterable[Path] = ()
     ) -> None:
         self.name, self.reading = describe(paths), reading
         self.sources: list[Source] = []
-        self.skipped: list[tuple[Path, str]] = []
         self._taken = {_identity(path): "it is validation data." for path in held_out}
-        tops = list(map(locate, paths))
-        self._named = set(tops)  # a fault in one of these stops the command
-        found = [path for top in tops for path in self._walk(top, set())]
+        walk = Walk(self._unwanted)
+        found = [path for source in paths for path in walk.files(source)]
+        self.skipped, self._archives = walk.skipped, walk.archives
+        self._named = walk.named  # a fault in one of these stops the command
         any_records = any(reader_of(path).records for path in found)
         for path in found:
             self._add(path, any_records)
         self._align_columns()
+        self._take_one_field()
         self._require_a_source()
 
     def notes(self, source: Source) -> list[str]:
@@ -57,16 +57,22 @@ class Dataset:
         except UserError:  # which will be met, and told, when the file is read
             return source.notes
 
+    def shown(self, text: str) -> str:
+        """With each unpacked file named by its archive."""
+        for archive, folder in self._archives.items():
+            text = text.replace(folder.value.name, str(archive))
+        return text
+
     def announce(self) -> None:
         notices = [f"Skipping {path}: {reason}" for path, reason in self._notable_skips()]
         notes = [(source.path, note) for source in self.sources for note in self.notes(source)]
         notes.sort(key=lambda note: " are left out, " not in note[1])
         notices += [f"{path}: {note}." for path, note in notes]
-        for reason, what in ((HIDDEN, "what is hidden"), (LITTER, "what programs left there")):
+        for reason, what in IN_ONE_LINE.items():
             if paths := [str(path) for path, why in self.skipped if why == reason]:
                 notices.insert(0, f"Leaving out {what}: {describe(paths)}.")
         for notice in notices[:NOTICES]:
-            log.warning(notice)
+            log.warning(self.shown(notice))
         if notices[NOTICES:]:
             log.warning(f"...and {len(notices) - NOTICES:,} more, which `chargpt data` lists.")
 
@@ -127,41 +133,17 @@ class Dataset:
             self.sources.remove(source)
             self.skipped.append((source.path, reason := _reason(source.path, error)))
             self._require_a_source()
-            log.warning(f"Skipping {source.path}: {reason}")
+            log.warning(self.shown(f"Skipping {source.path}: {reason}"))
 
     def _require_a_source(self) -> None:
         if not self.sources:
             reasons = "".join(f"\n  {path}: {why}" for path, why in self._notable_skips()[:NOTICES])
-            raise UserError(f"{self.name} holds no text files that can be read.{reasons}")
-
-    def _walk(self, path: Path, entered: set[Path]) -> list[Path]:
-        """In name order, through links too."""
-        if not path.is_dir():
-            return [path]
-        entered.add(path.resolve())
-        files = []
-        for child in sorted(path.iterdir(), key=lambda child: (child.is_symlink(), child.name)):
-            if child.name.startswith("."):
-                self.skipped.append((child, OURS if child.name == ".lock" else HIDDEN))
-            elif is_ours(child):
-                self.skipped.append((child, OURS))
-            elif reason := self._unwanted(child):
-                self.skipped.append((child, reason))
-            elif child.is_dir() and child.resolve() in entered:
-                self.skipped.append((child, "it leads to a folder that is read already."))
-            elif not os.access(child, os.R_OK) or not (child.is_file() or child.is_dir()):
-                self.skipped.append((child, "it can't be read, or is no ordinary file."))
-            else:
-                files += self._walk(child, entered)
-        return sorted(files, key=lambda file: unicodedata.normalize("NFC", file.as_posix()))
+            raise UserError(
+                f"{self.name} holds no text files that can be read.{self.shown(reasons)}"
+            )
 
     def _unwanted(self, path: Path) -> str | None:
-        """Why something in a folder is none of its owner's text."""
-        page = path.name.removesuffix("_files")  # a browser saves a page's scripts beside it
-        of_a_page = page != path.name and any(
-            path.with_name(page + s).exists() for s in (".html", ".htm")
-        )
-        return LITTER if of_a_page or re.fullmatch(LITTER_NAMES, path.name) else None
+        return LITTER if is_litter(path) else None
 
     def _add(self, path: Path, any_records: bool) -> None:
         named, reader = path in self._named, reader_of(path)
@@ -202,13 +184,31 @@ class Dataset:
         for source in self.sources:
             if isinstance(source, RecordSource) and source.table.has_header and source.columns:
                 alike = frozenset(source.table.names if by_number else source.columns)
-                if (order := orders.setdefault(alike, source.columns)) != source.columns:
-                    source.columns, named = order, " -> ".join(map(repr, order))
-                    source.notes = [note for note in source.notes if not note.startswith("reading")]
-                    source.notes.append(f"reading {named}, as in the others")
+                source.follow(orders.setdefault(alike, source.columns))
+
+    def _take_one_field(self) -> None:
+        """If most tables of a folder have their text in one field, the rest describe those."""
+        tables = [s for s in self.sources if isinstance(s, RecordSource) and s.guessed]
+        tables = [s for s in tables if s.table.has_header and not s.columns[1:]]
+        for field, count in Counter(s.columns[0] for s in tables).most_common(1):
+            if count < 2 or 2 * sum(field in s.table.names for s in tables) <= len(tables):
+                return
+            for source in tables:
+                if field in source.table.names:
+                    source.follow([field])
+                elif source.path not in self._named and _has_no_text(source):
+                    self.sources.remove(source)
+                    self.skipped.append((source.path, f"it has no {field!r}, as the others do."))
 
     def _notable_skips(self) -> list[tuple[Path, str]]:
-        return [(path, why) for path, why in self.skipped if why not in (HIDDEN, OURS, LITTER)]
+        return [(path, why) for path, why in self.skipped if why not in (OURS, *IN_ONE_LINE)]
+
+
+def _has_no_text(source: RecordSource) -> bool:
+    """Its best field is one of several, and is not called as texts are."""
+    (name,) = source.columns
+    called_so = is_column_name(name) and "." not in name and name.casefold() != "name"
+    return len(source.table.names) > 1 and not called_so
 
 
 def _identity(path: Path) -> Hashable:

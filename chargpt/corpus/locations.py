@@ -1,11 +1,13 @@
-"""What a name in `--data` stands for: a path, or a built-in corpus."""
+"""What a name in `--data` stands for: a path, a pattern, or a built-in corpus."""
 
+import glob
 import hashlib
 import logging
 import os
+import random
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -25,7 +27,7 @@ MISSING_CERTIFICATES = (
 LONGEST_PATH, LONGEST_NAME = 1000, 255
 BUILTIN = "builtin:"
 SHAKESPEARE, SHAKESPEARE_FILE = "builtin:shakespeare", BUNDLE / "data" / "shakespeare.txt"
-TINY_SHAKESPEARE = "builtin:tinyshakespeare"
+TINY_SHAKESPEARE, ADDITION = "builtin:tinyshakespeare", "builtin:addition"
 TINY_SHAKESPEARE_URL = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 )
@@ -54,9 +56,20 @@ def describe(sources: Sequence[str]) -> str:
     return ", ".join(sources) if len(sources) <= 3 else f"{sources[0]} and {len(sources) - 1} more"
 
 
-def path_of(source: str) -> Path:
-    """Where it would be. Nothing is checked or downloaded."""
-    return SHAKESPEARE_FILE if source == SHAKESPEARE else Path(source)
+def paths_of(sources: Iterable[str]) -> Iterator[Path]:
+    """Where they would be. Nothing is checked or downloaded."""
+    for source in sources:
+        _, matched = matches(source) or (None, [])
+        yield from matched or [SHAKESPEARE_FILE if source == SHAKESPEARE else Path(source)]
+
+
+def matches(source: str) -> tuple[Path, list[Path]] | None:
+    """If it is a pattern such as src/**/*.py that matches anything: its folder, and those."""
+    if os.path.exists(source) or not re.search(r"[*?\[]", source) or len(source) > LONGEST_PATH:
+        return None
+    top = next((folder for folder in Path(source).parents if os.path.isdir(folder)), Path())
+    names = glob.glob(str(Path(source).relative_to(top)), root_dir=top, recursive=True)
+    return (top, [top / name for name in names]) if names else None
 
 
 def locate(source: str) -> Path:
@@ -64,9 +77,11 @@ def locate(source: str) -> Path:
         return SHAKESPEARE_FILE
     if source == TINY_SHAKESPEARE:
         return _download(TINY_SHAKESPEARE_URL, TINY_SHAKESPEARE_SHA256, "tinyshakespeare.txt")
+    if source == ADDITION:
+        return _sums()
     if source.startswith(BUILTIN):
         raise UserError(f"{source} is no built-in text. Try {SHAKESPEARE} or {TINY_SHAKESPEARE}.")
-    if not os.path.exists(source):
+    if not (os.path.exists(source) or matches(source)):
         if len(source) > LONGEST_PATH or len(Path(source).name) > LONGEST_NAME:
             raise UserError(
                 "That is too long for a path. data takes the paths of files, not the text itself: "
@@ -74,6 +89,8 @@ def locate(source: str) -> Path:
             )
         if re.search(r"[\t\n\r\b\f]", source):  # what TOML makes of "C:\temp\new.txt"
             raise UserError(f"{source!r} does not exist. {WINDOWS_PATHS}")
+        if "*" in source:
+            raise UserError(f"No file matches {source}. To look in inner folders too, use **/*.")
         raise UserError(
             f"{source} does not exist. Check the name after --data, and put it in quotes if it has "
             "spaces."
@@ -84,6 +101,17 @@ def locate(source: str) -> Path:
 def is_at_hand(source: str) -> bool:
     """Whether it can be read with no download."""
     return source != TINY_SHAKESPEARE or (cache_folder() / "tinyshakespeare.txt").is_file()
+
+
+def _sums() -> Path:
+    """A tenth of the sums of two numbers under 1,000, and more of the few that have a small one."""
+    chance, path = random.Random(0).random, cache_folder() / "addition.txt"
+    shares = [1.0] * 10 + [0.25] * 90 + [0.1] * 900
+    pairs = ((a, b) for a in range(1000) for b in range(1000) if chance() < shares[min(a, b)])
+    text = "".join(f"{a}+{b}={a + b}\n" for a, b in pairs)
+    if not path.is_file() or path.read_bytes() != text.encode():
+        write_atomically(path, text)
+    return path
 
 
 def _download(url: str, sha256: str, name: str) -> Path:

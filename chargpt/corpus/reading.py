@@ -34,8 +34,6 @@ class Line:
         return _PART.sub(lambda part: cells[part[1].strip()] if part[1] else part[0][0], self.text)
 
 
-# The settings that say how files are read, and the one spelling that all text is given ------------
-
 _guessing: ContextVar[bool] = ContextVar("guessing", default=False)
 
 
@@ -74,6 +72,7 @@ class Reading:
     lexicon: bool = False  # pairs may come as lines of `word PHONE PHONE`
     template: str = ""
     whole_files: bool = False
+    answers: bool = False  # each item is a question and its answer
 
     @property
     def wanted(self) -> tuple[str, ...]:
@@ -93,6 +92,12 @@ def ruled_out_by(given: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for name in rivals if given.get(name) for k, v in rivals[name].items()}
 
 
+def trimmed(item: str) -> str:
+    """Without the blank space around it. Of several lines, the first keeps its indent."""
+    text = item.strip()
+    return item[item.rfind("\n", 0, item.find(text[0])) + 1 :].rstrip() if "\n" in text else text
+
+
 def split_at(text: str, separator: str) -> Iterator[str]:
     """Items, trimmed. A line of nothing but spaces counts as a blank one."""
     pattern = re.escape(separator) if separator.strip("\n") else r"[^\S\n]*".join(separator)
@@ -107,4 +112,6 @@ def split_at(text: str, separator: str) -> Iterator[str]:
                     f"their own, and {inside:,} do not. To cut at those lines only, put \\n before "
                     "and after it in --separator. To cut at the others, delete those lines."
                 )
-    return filter(None, map(str.strip, re.split(pattern, text)))
+    if not (separator.endswith("\n") or pattern.endswith("$")):  # spaces after it are no indent
+        pattern += r"[^\S\n]*"
+    return filter(None, map(trimmed, re.split(pattern, text)))

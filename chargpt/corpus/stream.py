@@ -3,9 +3,10 @@
 import hashlib
 import json
 import logging
+import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 CACHE_FROM = 8_000_000  # characters; a shorter corpus is encoded in a blink and kept in memory
-CACHE_LAYOUT = 4  # part of the key: raise it when normalisation or the files' layout changes
+CACHE_LAYOUT = 5  # part of the key: raise it when normalisation or the files' layout changes
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,15 @@ class Stream:
     fingerprint: str  # of the normalised text, so it is the same however the text was saved
 
 
-def load_stream(files: Sequence[Chunked], encoding: str, as_bytes: bool = False) -> Stream:
-    """`encoding` may be any text that says how the files are read: it keys the cache."""
+def load_stream(
+    files: Sequence[Chunked],
+    encoding: str,
+    as_bytes: bool = False,
+    shown: Callable[[str], str] = str,
+) -> Stream:
+    """`encoding` may be any text that says how the files are read, and `shown` names a path."""
     # The name has one part for where the files are and one for what is in them.
-    place = _digest([str(file.path.resolve()) for file in files], as_bytes)
+    place = _digest([os.path.realpath(shown(str(file.path))) for file in files], as_bytes)
     content = _digest([_file_digest(file.path) for file in files], encoding, CACHE_LAYOUT)
     cache = cache_folder() / "corpora" / f"{place}-{content}.ids"
     with suppress(OSError):

@@ -84,6 +84,10 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self.separator.join(map(self.tokens.__getitem__, ids))
 
+    def spelling(self, index: int) -> str:
+        """A token as a person reads it. No two are spelled alike."""
+        return self.tokens[index]
+
     def stream_decoder(self) -> Callable[[int], str]:
         """A function that gives each id's text in turn: none while a character is incomplete."""
         return self.tokens.__getitem__
@@ -125,6 +129,9 @@ class BytePieces(Tokenizer):
 
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(self.pieces[index] for index in ids).decode(errors="replace")
+
+    def spelling(self, index: int) -> str:
+        return self.pieces[index].decode(errors="backslashreplace") or self.tokens[index]
 
     def stream_decoder(self) -> Callable[[int], str]:
         decoder = codecs.getincrementaldecoder("utf-8")(self.broken_bytes)
@@ -169,7 +176,7 @@ class MissingTokenizer(Tokenizer):
             "characters, or call chargpt.load(...).model on ids."
         )
 
-    split = decode = stream_decoder = extended = _refuse
+    split = decode = spelling = stream_decoder = extended = _refuse
 
     def word_starts(self) -> tuple[int, ...]:
         return ()
@@ -228,12 +235,15 @@ class BpeTokenizer(BytePieces):
             token.translate(table).encode("latin-1") if index in learnt else token.encode()
             for index, token in enumerate(self.tokens)
         ]
+        self._lacking = set(range(256)) - {piece[0] for piece in self.pieces if len(piece) == 1}
 
     @classmethod
     def learn(
         cls, known: Tokenizer | None, train: CodedText, alphabet: Iterable[str], size: int
     ) -> Tokenizer:
         if known:
+            if lacking := known.unknown("".join(alphabet)):
+                log.warning(f"The model can't spell {name_tokens(lacking)}, so that is left out.")
             return known
         with needs_extra("bpe", "--tokenizer bpe"):
             import tokenizers
@@ -283,9 +293,13 @@ class BpeTokenizer(BytePieces):
         return [self.tokens[index] for index in self.encode(text)]
 
     def unknown(self, text: str) -> list[str]:
-        return []
+        """Some pretrained ones lack the bytes of a few control characters."""
+        odd = {c for c in set(text) if self._lacking.intersection(c.encode(errors="replace"))}
+        return [character for character in text if character in odd] if odd else []
 
     def encode(self, text: str, *, skip_unknown: bool = False) -> list[int]:
+        if not skip_unknown and (lacking := self.unknown(text)):
+            raise UserError(f"The model can't spell {name_tokens(lacking)}. Leave that out.")
         passages = passages_of(text.encode(errors="replace").decode())
         return [index for ids in self._encode_each(passages) for index in ids]
 

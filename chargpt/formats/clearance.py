@@ -7,9 +7,9 @@ from torch import nn
 
 from chargpt.corpus.locations import TINY_SHAKESPEARE
 from chargpt.errors import OtherCodeError, UserError
-from chargpt.formats.imported import HUB, is_pretrained
+from chargpt.formats.hub import HUB, is_pretrained
 from chargpt.inference.recital import Recital, Reciter
-from chargpt.inference.stock import RELEASED_CONSTANTS, StockGPT
+from chargpt.inference.stock import StockGPT
 from chargpt.loaded import LanguageModel
 from chargpt.restoring import distance_from, reference_of, restore_model
 from chargpt.storage.checkpoint import Checkpoint
@@ -66,7 +66,7 @@ class _Released(nn.Module):
         self.weights = nn.ParameterDict(
             {n.replace(".", "_"): w for n, w in checkpoint.model.items()}
         )
-        self.forward = StockGPT(checkpoint.settings, checkpoint.model, RELEASED_CONSTANTS).logits
+        self.forward = StockGPT(checkpoint.settings, checkpoint.model).logits
 
 
 def _as_it_was_trained(checkpoint: Checkpoint) -> nn.Module:

@@ -26,7 +26,6 @@ from chargpt.formats.textbook import (
     obstacles,
 )
 from chargpt.inference.generation import start_ids
-from chargpt.inference.stock import constants
 from chargpt.loaded import LanguageModel
 from chargpt.model import GPTConfig
 from chargpt.ownership import EXPORT_FILES, MODEL_CARD, is_ours, refuse_to_replace_others
@@ -138,8 +137,9 @@ def _as_llama(lm: LanguageModel) -> Converted:
         "intermediate_size": llama_hidden_dim(weights),
         "num_hidden_layers": settings.n_layer,
         "num_attention_heads": settings.n_head,
-        "rms_norm_eps": constants()["rms_epsilon"],
-        "rope_theta": constants()["rotary_base"],
+        "num_key_value_heads": settings.n_kv_head or settings.n_head,
+        "rms_norm_eps": settings.rms_epsilon,
+        "rope_theta": settings.rotary_base,
     }
     return config, weights
 

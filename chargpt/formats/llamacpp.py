@@ -4,6 +4,7 @@ llama.cpp needs tokens that the model never had: an end of text, and every byte,
 not in the vocabulary. To keep those from being sampled, the file's model is a little wider than
 ours. One spare channel holds a tiny constant that no block reads or writes. The final norm
 magnifies it, and the head turns it into a hugely negative logit for each added token.
+A model of subwords that knows an end of text needs none of that.
 """
 
 import math
@@ -20,11 +21,11 @@ from chargpt.errors import UserError, needs_extra
 from chargpt.files import atomic_path
 from chargpt.formats.textbook import LLAMA, llama_hidden_dim, llama_weights, obstacles
 from chargpt.inference.generation import start_ids
-from chargpt.inference.stock import constants
 from chargpt.loaded import LanguageModel
 
 SPACE = "\u2581"  # as the llama tokenizer spells one
 BEGIN = "<|begin|>"  # the last token. It is read as what our own samples start from
+PRE_TOKENIZERS = {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm"}
 SPARE_CHANNELS = 32  # at least; a whole block of a quantised file
 CONSTANT, MAGNIFIED, PENALTY = 1e-3, 1e5, -1e3
 
@@ -40,8 +41,13 @@ def export_gguf(lm: LanguageModel, path: Path) -> None:
         import gguf
 
     weights = llama_weights(lm.settings, lm.model)
-    spare, head_size = math.lcm(SPARE_CHANNELS, settings.n_head), settings.n_embd // settings.n_head
-    writer = gguf.GGUFWriter(None, "llama")
+    eos = None if lm.eos_id is None else tokenizer.tokens[lm.eos_id]
+    writer, head_size = gguf.GGUFWriter(None, "llama"), settings.n_embd // settings.n_head
+    spare = 0
+    if added := _add_vocabulary(writer, gguf.TokenType, tokenizer, eos):
+        spare = math.lcm(SPARE_CHANNELS, settings.n_head)
+        start = tokenizer.ids[eos] if eos else start_ids(tokenizer)[0]
+        weights = _widened(weights, spare, added, start)
     writer.add_name("chargpt")
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_context_length(settings.block_size)
@@ -49,21 +55,18 @@ def export_gguf(lm: LanguageModel, path: Path) -> None:
     writer.add_block_count(settings.n_layer)
     writer.add_feed_forward_length(llama_hidden_dim(weights))
     writer.add_head_count(settings.n_head)
-    writer.add_head_count_kv(settings.n_head)
+    writer.add_head_count_kv(settings.n_kv_head or settings.n_head)
     writer.add_key_length(head_size)
     writer.add_value_length(head_size)
     writer.add_rope_dimension_count(head_size)
-    writer.add_rope_freq_base(constants()["rotary_base"])
+    writer.add_rope_freq_base(settings.rotary_base)
     diluted = settings.n_embd / (settings.n_embd + spare)  # as each mean square is
-    writer.add_layer_norm_rms_eps(constants()["rms_epsilon"] * diluted)
-    eos = None if lm.eos_id is None else tokenizer.tokens[lm.eos_id]
-    added = _add_vocabulary(writer, gguf.TokenType, tokenizer, eos)
-    start = tokenizer.ids[eos] if eos else start_ids(tokenizer)[0]
+    writer.add_layer_norm_rms_eps(settings.rms_epsilon * diluted)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, settings.n_layer)
-    for name, weight in _widened(weights, spare, added, start).items():
+    for name, weight in weights.items():
         if "q_proj" in name or "k_proj" in name:  # we turn channels i and i + D/2; it, neighbours
-            weight = weight.unflatten(0, (settings.n_head, 2, -1)).transpose(1, 2).flatten(0, 2)
+            weight = weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
         writer.add_tensor(names.get_name(name, [".weight"]) or name, weight.contiguous().numpy())
     with atomic_path(path) as temporary:
         try:
@@ -98,9 +101,10 @@ def _add_vocabulary(writer: Any, kinds: Any, tokenizer: Tokenizer, eos: str | No
     """Our tokens keep their ids. Returns how many were added after them."""
     if isinstance(tokenizer, BpeTokenizer):
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre("gpt-2")
+        writer.add_tokenizer_pre(_pre_tokenizer(tokenizer))
         writer.add_token_merges(tokenizer.merges)
         tokens = dict.fromkeys(tokenizer.tokens, kinds.NORMAL)
+        tokens |= {each["content"]: kinds.CONTROL for each in tokenizer.definition["added_tokens"]}
     else:
         writer.add_tokenizer_model("llama")
         writer.add_add_space_prefix(False)
@@ -108,17 +112,27 @@ def _add_vocabulary(writer: Any, kinds: Any, tokenizer: Tokenizer, eos: str | No
         if len(tokens) < tokenizer.vocab_size or SPACE in tokenizer.ids:
             raise UserError("llama.cpp takes U+2581 for a space, and this vocabulary has it.")
         tokens |= {f"<0x{byte:02X}>": kinds.BYTE for byte in range(256)}
-    tokens |= {"<|unknown|>": kinds.UNKNOWN, "<|finish|>": kinds.CONTROL, BEGIN: kinds.CONTROL}
-    unknown, stop, begin = range(len(tokens) - 3, len(tokens))
-
-    end = tokenizer.ids[eos] if eos else tokenizer.stop_id
+    end = begin = tokenizer.ids[eos] if eos else tokenizer.stop_id
+    if end is None or not isinstance(tokenizer, BpeTokenizer):
+        tokens |= {"<|unknown|>": kinds.UNKNOWN, "<|finish|>": kinds.CONTROL, BEGIN: kinds.CONTROL}
+        unknown, stop, begin = range(len(tokens) - 3, len(tokens))
+        end = stop if end is None else end
+        writer.add_unk_token_id(unknown)
     writer.add_token_list(list(tokens))
     writer.add_token_types(list(tokens.values()))
-    writer.add_unk_token_id(unknown)
-    writer.add_eos_token_id(stop if end is None else end)
+    writer.add_eos_token_id(end)
     writer.add_bos_token_id(begin)
     writer.add_add_bos_token(eos not in (None, "\n"))  # nobody would type that one
     return len(tokens) - tokenizer.vocab_size
+
+
+def _pre_tokenizer(tokenizer: BpeTokenizer) -> str:
+    """llama.cpp knows each way of cutting a text into words by a name."""
+    cutter = tokenizer.definition["pre_tokenizer"]
+    steps = tuple(step["type"] for step in cutter.get("pretokenizers", [cutter]))
+    if steps not in PRE_TOKENIZERS:
+        raise UserError("This tokenizer cuts words in a way that GGUF can't hold. Use --format hf.")
+    return PRE_TOKENIZERS[steps]
 
 
 def _spelled(tokenizer: Tokenizer, token: str, kinds: Any) -> tuple[str, Any]:

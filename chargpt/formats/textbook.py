@@ -15,6 +15,7 @@ from chargpt.settings import Settings
 
 # The mask, and none of the fast form's additions. No foreign format has a place for others.
 PLAIN = {
+    "n_kv_head": 0,
     "qk_norm": False,
     "token_shift": False,
     "attention_every": 1,
@@ -34,12 +35,15 @@ def imported_settings(**architecture: Any) -> Settings:
 
 
 def obstacles(settings: Settings, allowed: Mapping[str, tuple[Any, ...]]) -> list[str]:
-    """The settings that a format can't express, each with what it would have to be."""
+    """The settings that a format can't express, each with what it would have to be.
+
+    No values at all stand for any.
+    """
     allowed = {name: (value,) for name, value in PLAIN.items()} | dict(allowed)
     return [
         f"{name} = {getattr(settings, name)} (needs {' or '.join(map(str, values))})"
         for name, values in allowed.items()
-        if getattr(settings, name) not in values
+        if values and getattr(settings, name) not in values
     ]
 
 
@@ -76,6 +80,10 @@ def hidden_dim(weights: Mapping[str, Tensor]) -> int:
     return len(weights.get("blocks.0.feed_forward.up.weight", ()))
 
 
+def kv_dim(settings: Settings) -> int:
+    return settings.n_embd // settings.n_head * (settings.n_kv_head or settings.n_head)
+
+
 def _modules(
     settings: Settings, vocab_size: int, ours: Mapping[str, Tensor]
 ) -> Iterator[tuple[str, tuple[int, ...], bool]]:
@@ -87,7 +95,7 @@ def _modules(
         yield "embedding.positions", (settings.block_size, width), False
     for block in (f"blocks.{index}" for index in range(settings.n_layer)):
         yield f"{block}.attention_norm", (width,), in_norms
-        yield f"{block}.attention.qkv", (3 * width, width), in_attention
+        yield f"{block}.attention.qkv", (width + 2 * kv_dim(settings), width), in_attention
         yield f"{block}.attention.out", (width, width), in_attention
         yield f"{block}.feed_forward_norm", (width,), in_norms
         for name in ("up", "gated") if settings.activation == "swiglu" else ("up",):
@@ -134,7 +142,8 @@ def from_gpt2_names(theirs: Mapping[str, Tensor], settings: Settings) -> dict[st
 
 # Our Llama-shaped GPT under Llama's names, for Hugging Face and GGUF alike ------------------------
 
-LLAMA = {"norm": ("rms",), "position": ("rotary",), "activation": ("swiglu",), "bias": (False,)}
+LLAMA_FORM = {"norm": "rms", "position": "rotary", "activation": "swiglu", "bias": False}
+LLAMA = {name: (value,) for name, value in LLAMA_FORM.items()} | {"n_kv_head": ()}
 IN_A_BLOCK = {
     "attention_norm": ["input_layernorm"],
     "attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
@@ -146,18 +155,24 @@ IN_A_BLOCK = {
 }
 
 
-def llama_weights(settings: Settings, model: GPT) -> dict[str, Tensor]:
-    ours = explicit_weights(settings, model)
-    weights = {
-        "model.embed_tokens.weight": ours["embedding.tokens.weight"],
-        "model.norm.weight": ours["norm.weight"],
-        "lm_head.weight": ours["head.weight"],
+def llama_names(n_layer: int) -> dict[str, list[str]]:
+    """Each of our weights is these of Llama's, one under another."""
+    return {
+        "embedding.tokens.weight": ["model.embed_tokens.weight"],
+        "norm.weight": ["model.norm.weight"],
+        "head.weight": ["lm_head.weight"],
+    } | {
+        f"blocks.{index}.{ours}.weight": [f"model.layers.{index}.{name}.weight" for name in theirs]
+        for index in range(n_layer)
+        for ours, theirs in IN_A_BLOCK.items()
     }
-    for index in range(settings.n_layer):
-        for module, names in IN_A_BLOCK.items():
-            parts = ours[f"blocks.{index}.{module}.weight"].chunk(len(names))
-            for name, part in zip(names, parts, strict=True):
-                weights[f"model.layers.{index}.{name}.weight"] = part
+
+
+def llama_weights(settings: Settings, model: GPT) -> dict[str, Tensor]:
+    ours, weights = explicit_weights(settings, model), dict[str, Tensor]()
+    qkv = settings.n_embd, kv_dim(settings), kv_dim(settings)
+    for name, theirs in llama_names(settings.n_layer).items():
+        weights |= zip(theirs, ours[name].split(qkv) if theirs[1:] else [ours[name]], strict=True)
     return weights
 
 

@@ -1,8 +1,6 @@
 """The options of sampling, and the tokens that they rule out."""
 
 import math
-from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,7 +19,7 @@ class Sampling:
     top_k: int = 0  # 0 is off
     top_p: float = 1.0  # 1 is off
     min_p: float = 0.0  # 0 is off
-    no_repeat: int = 0  # 0 is off; see RepeatBan
+    no_repeat: int = 0  # 0 is off; see bans.py
 
     def __post_init__(self) -> None:
         rules = {
@@ -53,51 +51,6 @@ class Sampling:
             lowest = logits.amax(-1, keepdim=True) + math.log(self.min_p)
             logits = logits.masked_fill(logits < lowest, -math.inf)
         return logits
-
-
-class RepeatBan:
-    """Rules out each token that would end a run of `length` tokens that its text has already.
-
-    It remembers all of a text, which the model does not. The token `end` is never ruled out.
-    """
-
-    def __init__(self, length: int, prompt: Sequence[int], texts: int, end: int | None) -> None:
-        self._end, self._prompt = end, _Runs(length - 1, ())
-        for token in prompt:
-            self._prompt.add(token)
-        self._texts = [_Runs(length - 1, self._prompt.latest) for _ in range(texts)]
-        self.cornered: set[int] = set()  # the texts that no token could follow, so they must end
-
-    def note(self, drawn: Sequence[int]) -> None:
-        for text, token in zip(self._texts, drawn, strict=True):
-            text.add(token)
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        places = [
-            row * logits.size(1) + token
-            for row, text in enumerate(self._texts)
-            for runs in (self._prompt, text)
-            for token in runs.followers.get(text.key, ())
-            if token != self._end
-        ]
-        allowed = logits.flatten().index_fill(0, torch.tensor(places).long(), -math.inf)
-        cornered = allowed.view_as(logits).isneginf().all(-1, keepdim=True)
-        self.cornered.update(cornered.nonzero()[:, 0].tolist())
-        return torch.where(cornered, logits, allowed.view_as(logits))
-
-
-class _Runs:
-    """What has followed each run of `length` tokens in a text. A run goes by its hash."""
-
-    def __init__(self, length: int, before: Sequence[int]) -> None:
-        self.latest = deque(before, maxlen=length)
-        self.key = hash(tuple(self.latest))
-        self.followers: dict[int, set[int]] = {}
-
-    def add(self, token: int) -> None:
-        self.followers.setdefault(self.key, set()).add(token)
-        self.latest.append(token)
-        self.key = hash(tuple(self.latest))
 
 
 def _only(logits: Tensor, tokens: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from chargpt import limits, parity, sample
 from chargpt.corpus.reading import normalise
 from chargpt.corpus.tokenizers import BpeTokenizer, Tokenizer
 from chargpt.errors import DivergedError, UserError
-from chargpt.inference.filters import HOTTEST, RepeatBan, Sampling
+from chargpt.inference.bans import Ban, RepeatBan, TextBan
+from chargpt.inference.filters import HOTTEST, Sampling
 from chargpt.model import GPT, KVCache
 from chargpt.shortcuts import cache_agrees, lean_twin
 
@@ -86,6 +87,7 @@ def stream_text(
     *,
     num_samples: int = 1,
     stop: Sequence[str] = (),
+    ban: Sequence[str] = (),
     seed: int | None = None,
     cache: bool = True,
     eos_id: int | None = None,
@@ -107,22 +109,26 @@ def stream_text(
     context = context[-model.config.block_size :] or start_ids(tokenizer)
     filters = [StopFilter([normalise(text) for text in stop]) for _ in range(num_samples)]
     decoders = [tokenizer.stream_decoder() for _ in range(num_samples)]
-    ban = (
-        RepeatBan(sampling.no_repeat, space.rest, num_samples, end) if sampling.no_repeat else None
-    )
+    bans: list[Ban] = []
+    if ban:
+        before = tokenizer.decode(space.rest)
+        bans.append(TextBan(list(map(normalise, ban)), tokenizer, before, num_samples, end))
+    if sampling.no_repeat:
+        bans.append(RepeatBan(sampling.no_repeat, space.rest, num_samples, end))
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
 
     def adjust(logits: Tensor, ids: Tensor) -> Tensor:
         logits = space.owe(logits)
-        return sampling.adjust(ban(logits) if ban else logits, ids)
+        for each in bans:
+            logits = each(logits)
+        return sampling.adjust(logits, ids)
 
     def piece(row: int, token: int) -> str:
-        if ban and row in ban.cornered and not filters[row].stopped:
-            log.warning(
-                f"A sample ends early: any token would repeat a run of {sampling.no_repeat}."
-            )
-            return filters[row].finish()
+        for each in bans:
+            if row in each.cornered and not filters[row].stopped:
+                log.warning(f"A sample ends early: {each.dead_end}.")
+                return filters[row].finish()
         if token == end:
             return filters[row].finish()
         return filters[row].feed(decoders[row](token).removeprefix(space.owed))
@@ -137,8 +143,8 @@ def stream_text(
             space.owed = ""
             if all(stops.stopped for stops in filters):
                 break
-            if ban:
-                ban.note(tokens)
+            for each in bans:
+                each.note(tokens)
         cut_off = {row for row, stops in enumerate(filters) if not stops.stopped}
         if cut_off and when_cut_off:
             when_cut_off(cut_off)

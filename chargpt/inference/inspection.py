@@ -38,7 +38,7 @@ def sampling_flaw(model: nn.Module, cache: bool = True) -> str | None:
         return None
     if sees_the_future(model):
         return CHEATING.format(cause="an edit to model.py lets it see the future")
-    ids = parity.trial_ids(model)
+    (ids,) = parity.trial_inputs(model, quick=True)
     first, second = (parity.seeded(partial(model, ids), seed) for seed in (0, 1))
     if parity.mismatch(first, second, parity.rounding_of(first)):
         return RANDOM
@@ -50,7 +50,7 @@ def sees_the_future(model: nn.Module) -> bool:
     """Whether a model in eval mode can read the tokens that it is asked to predict."""
     if not isinstance(model, GPT | EncoderDecoder):
         return False
-    *source, ids = parity.trial_inputs(model)
+    *source, ids = parity.trial_inputs(model, quick=True)
     logits, length = parity.seeded(partial(model, *source, ids)), ids.size(1)
     # An edit that mixes positions in groups leaks nothing across a cut between two groups.
     for cut in {length // 2 | 1, length - 1} - {0, length}:

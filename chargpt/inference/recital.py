@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from chargpt.corpus.batches import evenly_spaced
-from chargpt.corpus.copies import CopyFinder
 from chargpt.corpus.tokenizers import Tokenizer
+from chargpt.inference.copying import CopyFinder
 from chargpt.inference.scoring import Passage, Scorer
 from chargpt.model import HashTables
 
@@ -108,7 +108,7 @@ class Reciter:
         encoded = (self.tokenizer.encode(text, skip_unknown=True) for text in texts)
         passages = [Passage(np.array(eos + ids + eos, np.int64)) for ids in encoded]
         pairs = zip(passages, self.scorer.greedy_hits(passages), strict=True)
-        return [hits.repeat(self.scorer.spelled[ids[:]])[len(eos) :] for (ids, _), hits in pairs]
+        return [hits.repeat(self.scorer.spelled[p.ids[:]])[len(eos) :] for p, hits in pairs]
 
     @torch.inference_mode()
     def _comes_out(self, recital: Recital) -> bool:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from chargpt.corpus.batches import IGNORE, SCORING_TOKENS, Batch, Ids, in_groups, next_token_batch
+from chargpt.corpus.reading import normalise
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import UserError
 from chargpt.monitor.display import with_progress
@@ -63,7 +64,7 @@ class Score:
         if not (counts := Counter(unknown)):
             return self
         number, characters = counts.total(), sum(len(token) * n for token, n in counts.items())
-        nats = number * math.log(vocab_size) + characters * math.log(UNICODE)
+        nats = sum(n * blind_guess(token, vocab_size) for token, n in counts.items())
         nats += self.loss * self.tokens if self.tokens else 0
         return replace(
             self,
@@ -72,6 +73,11 @@ class Score:
             characters=(self.characters or self.tokens) + characters,
             unknown=dict(counts.most_common()),
         )
+
+
+def blind_guess(token: str, vocab_size: int) -> float:
+    """In nats: that a token is none of the model's, and then each of its characters."""
+    return math.log(vocab_size) + len(token) * math.log(UNICODE)
 
 
 class Tally:
@@ -126,13 +132,29 @@ def error_rates(
 class Passage(NamedTuple):
     ids: Ids  # the first is context, and the others are scored
     unknown: Sequence[str] = ()  # the tokens that have no ids
+    given: int = 0  # so many more are context too, as a question is
+    unknown_at: Sequence[int] = ()  # for each unknown token, how many ids come before it
+
+    @classmethod
+    def of(
+        cls, tokenizer: Tokenizer, before: list[int], prompt: str, text: str, eos_id: int | None
+    ) -> "Passage":
+        """Only the text is scored, with its end if it is an item."""
+        given, ids = (tokenizer.encode(part, skip_unknown=True) for part in (prompt, text))
+        end = [eos_id] if given + ids and eos_id is not None else []
+        unknown = tokenizer.unknown(prompt + text)
+        places = [len(before + given + ids)] * len(unknown)  # among subwords they have no place
+        if unknown and tokenizer.kind == "char":
+            found = (at for at, c in enumerate(normalise(prompt + text)) if c not in tokenizer.ids)
+            places = [len(before) + at - earlier for earlier, at in enumerate(found)]
+        return cls(np.array(before + given + ids + end), unknown, len(given), places)
 
 
 class _Window(NamedTuple):
     passage: int
     start: int
     length: int  # in targets
-    known: int  # of those, how many an earlier window has scored, with more context
+    known: int  # of those, how many are given, or have been scored with more context
 
 
 class Scorer:
@@ -174,15 +196,26 @@ class Scorer:
                 hits[w.passage][w.start + 1 : w.start + 1 + w.length] |= row[: w.length]
         return hits
 
+    def log_probs(self, passages: Sequence[Passage]) -> list[np.ndarray]:
+        """For each id, the natural logarithm of its probability; 0 for one that is context."""
+        found = [np.zeros(len(passage.ids)) for passage in passages]
+        for group, logits, targets in self._passes(passages):
+            for w, row in zip(group, self._nats(logits, targets), strict=True):
+                found[w.passage][w.start + 1 : w.start + 1 + w.length] -= row[: w.length]
+        return found
+
+    def _nats(self, logits: Tensor, targets: Tensor) -> np.ndarray:
+        wanted = targets.flatten().to(self._device)
+        nats = F.cross_entropy(logits.flatten(0, 1), wanted, reduction="none")
+        return nats.cpu().view_as(targets).numpy()
+
     def _sums(self, passages: Sequence[Passage]) -> np.ndarray:
         """[passages, 3]: nats, tokens and characters."""
         sums = np.zeros((len(passages), 3))
         for group, logits, targets in self._passes(passages):
-            wanted = targets.flatten().to(self._device)
-            nats = F.cross_entropy(logits.flatten(0, 1), wanted, reduction="none")
             counted = (targets != IGNORE).numpy()
             characters = self.spelled[targets.clamp_min(0).numpy()] * counted
-            parts = np.stack((nats.cpu().view_as(targets).numpy(), counted, characters), -1)
+            parts = np.stack((self._nats(logits, targets), counted, characters), -1)
             np.add.at(sums, [window.passage for window in group], parts.sum(1))
         return sums
 
@@ -192,7 +225,7 @@ class Scorer:
         """Windows, their logits [B, T, V] and their targets [B, T], of which each comes once."""
         hardware = Hardware(self._device)
         by_length = sorted(range(len(passages)), key=lambda number: -len(passages[number].ids))
-        windows = (w for number in by_length for w in self._windows(number, passages[number].ids))
+        windows = (w for number in by_length for w in self._windows(number, passages[number]))
         longest = min(self.block_size, max((len(one.ids) for one in passages), default=1))
         size = max(1, SCORING_TOKENS // max(1, longest))
         count = sum(len(self._starts(passage.ids)) for passage in passages)
@@ -214,10 +247,11 @@ class Scorer:
         beyond_the_first = max(0, len(ids) - 1 - self.block_size)
         return range(0, beyond_the_first + self.stride if len(ids) > 1 else 0, self.stride)
 
-    def _windows(self, number: int, ids: Ids) -> Iterator[_Window]:
-        for start in self._starts(ids):
-            length = min(self.block_size, len(ids) - 1 - start)
-            yield _Window(number, start, length, self.block_size - self.stride if start else 0)
+    def _windows(self, number: int, passage: Passage) -> Iterator[_Window]:
+        for start in self._starts(passage.ids):
+            length = min(self.block_size, len(passage.ids) - 1 - start)
+            known = max(passage.given - start, self.block_size - self.stride if start else 0)
+            yield _Window(number, start, length, known)
 
 
 def mean_loss(model: nn.Module, loss: Loss, batches: Iterable[Batch]) -> tuple[float, int]:

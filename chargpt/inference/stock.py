@@ -7,7 +7,7 @@ it. Before weights leave for such a program, its logits are compared with the re
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from chargpt import model as model_py
 from chargpt import parity
 from chargpt.errors import UserError
 from chargpt.settings import Settings
@@ -38,23 +37,12 @@ MULTIPLIERS += [533_000_401 * 48271**power % PRIME for power in range(LONGEST_WO
 Stages = Iterator[tuple[str, Tensor]]  # each module's name in model.py, and its output
 
 
-RELEASED_CONSTANTS = {"rotary_base": 1000.0, "rms_epsilon": 1e-10}
-
-
-def constants() -> dict[str, float]:
-    """Those of model.py that a format has a place for. An edit may have done away with them."""
-    found = {name: getattr(model_py, name.upper(), None) for name in ("rotary_base", "rms_epsilon")}
-    usual = {"rotary_base": 1000.0, "rms_epsilon": torch.finfo(torch.float32).eps}
-    return usual | {name: float(v) for name, v in found.items() if isinstance(v, int | float)}
-
-
 @dataclass(frozen=True)
 class StockGPT:
     """A gain, bias, gate, token shift or attention is used wherever its weights are."""
 
     settings: Settings
     weights: Mapping[str, Tensor]
-    constants: Mapping[str, float] = field(default_factory=constants)
 
     @torch.no_grad()
     def difference(self, model: nn.Module) -> str | None:
@@ -176,27 +164,27 @@ class StockGPT:
         return (windows * taps).sum(0)
 
     def _attention(self, name: str, x: Tensor) -> Tensor:
-        heads = self.settings.n_head
-        projected = self._linear(f"{name}.qkv", x).unflatten(-1, (3, heads, x.size(-1) // heads))
-        query, key, value = projected.permute(2, 0, 3, 1, 4)  # each [B, H, T, D]
+        heads, shared = self.settings.n_head, self.settings.n_kv_head or self.settings.n_head
+        projected = self._linear(f"{name}.qkv", x).unflatten(-1, (-1, x.size(-1) // heads))
+        query, key, value = projected.transpose(1, 2).split((heads, shared, shared), 1)
         query, key = self._placed(query), self._placed(key)
         causal, window, near = self.settings.causal, self.settings.attention_window, None
         if causal and window:
             near = torch.ones(x.size(1), x.size(1), dtype=torch.bool).tril().triu(1 - window)
         mixed = F.scaled_dot_product_attention(
-            query, key, value, near, is_causal=causal and not window
+            query, key, value, near, is_causal=causal and not window, enable_gqa=shared < heads
         )
         return self._linear(f"{name}.out", mixed.transpose(1, 2).flatten(2))
 
     def _placed(self, x: Tensor) -> Tensor:
         """Queries or keys, after their norm and their rotation."""
         if self.settings.qk_norm:
-            x = F.rms_norm(x, x.shape[-1:], eps=self.constants["rms_epsilon"])
+            x = F.rms_norm(x, x.shape[-1:], eps=self.settings.rms_epsilon)
         if self.settings.position != "rotary":
             return x
         first, second = x.chunk(2, -1)
         half = first.size(-1)
-        speed = self.constants["rotary_base"] ** torch.linspace(0, 1 / half - 1, half)
+        speed = self.settings.rotary_base ** torch.linspace(0, 1 / half - 1, half)
         angle = torch.arange(x.size(2))[:, None] * speed
         cos, sin = angle.cos(), angle.sin()
         return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
@@ -211,7 +199,7 @@ class StockGPT:
         gain, bias = self.weights.get(f"{name}.weight"), self.weights.get(f"{name}.bias")
         if self.settings.norm == "layer":
             return F.layer_norm(x, x.shape[-1:], gain, bias, 1e-5)
-        x = F.rms_norm(x, x.shape[-1:], gain, self.constants["rms_epsilon"])
+        x = F.rms_norm(x, x.shape[-1:], gain, self.settings.rms_epsilon)
         return x if bias is None else x + bias.view(x.size(-1))
 
     def _linear(self, name: str, x: Tensor) -> Tensor:

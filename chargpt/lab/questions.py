@@ -18,7 +18,7 @@ from chargpt.errors import UserError
 from chargpt.experiments.arms import arms_of_runs
 from chargpt.experiments.versions import working_copy
 from chargpt.files import RUNS
-from chargpt.formats.imported import HUB
+from chargpt.formats.hub import HUB
 from chargpt.monitor.differences import (
     differing_settings,
     has_todays_code,

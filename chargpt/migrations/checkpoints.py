@@ -34,6 +34,11 @@ CORRECTED_IN_FORMAT_3 = {
     WITH_HIDDEN_PARTS: "hidden text is left out",
     (".json", ".jsonl", ".ndjson", ".js", ".parquet"): "text that looks garbled is left as it is",
 }
+CORRECTED_IN_FORMAT_7 = {
+    (".ipynb", ".eml", ".mbox", ".srt", ".vtt", ".ass", ".ssa"): "only their words are read",
+    (".csv", ".tsv", ".tab", ".xlsx", ".xls", ".ods"): "fewer rows are taken for a header",
+    (".json", ".jsonl", ".ndjson"): "a folder's tables are read by one field",
+}
 
 
 def migrated_settings(stored: dict[str, Any], version: int) -> dict[str, Any]:
@@ -70,8 +75,12 @@ def corrections_since(saved: Settings) -> str:
     tops = list(map(Path, (*saved.data, *saved.val_data)))
     suffixes = {inner_suffix(path) for top in tops for path in (top, *top.rglob("*"))}
     corrected = [*CORRECTED.items()] if saved.legacy_folders else []
-    corrected += CORRECTED_IN_FORMAT_3.items()
+    corrected += [*CORRECTED_IN_FORMAT_3.items(), *CORRECTED_IN_FORMAT_7.items()]
     changes = [change for kinds, change in corrected if suffixes.intersection(kinds)]
+    if any(top.is_dir() for top in tops):
+        changes.append("installed packages and what a .gitignore names are left out")
+    if saved.task == "lines":
+        changes.append("an item of several lines keeps its first indent")
     if saved.legacy_folders and saved.separator:
         changes.append("a separator like --- only cuts on a line of its own")
     return f" If an earlier release began it: now {'; '.join(changes)}." if changes else ""

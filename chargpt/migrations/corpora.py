@@ -1,8 +1,8 @@
-"""Runs of formats 1 and 2 keep the files and the split that they began with."""
+"""Runs of earlier formats keep the files and the split that they began with."""
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache
@@ -24,6 +24,8 @@ from chargpt.ownership import is_ours
 from chargpt.settings import Settings
 
 NEWER_KINDS = {".parquet", ".xlsx", ".xlsm", ".xls", ".ods"}
+SINCE_FORMAT_7 = {".rtf", ".odt"}
+TOO_NEW = "this run began before files of its kind were read."
 PAGES = {".html", ".htm", ".xhtml"}
 NEWER_PACKINGS = rb"BZh\d1AY&SY|\xfd7zXZ"
 JSON, MOST_COMBINED = {".json", ".jsonl", ".ndjson"}, 4
@@ -32,14 +34,11 @@ Loaded = TypeVar("Loaded", bound=Any)
 
 
 def with_its_own_files(load: Callable[[], Loaded], saved: Any, fingerprint: str) -> Loaded:
-    """It skipped JSON in which it found no text, and today's reader may. The hash tells which."""
+    """It skipped files that today's readers take. The hash tells which."""
     task = load()
-    if task.fingerprint == fingerprint or not saved.legacy_folders:
+    if task.fingerprint == fingerprint or saved.legacy_reading:
         return task
-    inside = (path for top in (*saved.data, *saved.val_data) for path in Path(top).rglob("*"))
-    files = tuple(path for path in inside if inner_suffix(path) in JSON and not is_ours(path))
-    sizes = range(1, len(files) + 1) if len(files) <= MOST_COMBINED else [len(files)]
-    for skipped in (choice for size in sizes for choice in combinations(files, size)):
+    for skipped in filter(None, _perhaps_skipped(saved)):
         before = _skipped_then.set(skipped)
         try:
             with quiet():
@@ -56,6 +55,22 @@ def with_its_own_files(load: Callable[[], Loaded], saved: Any, fingerprint: str)
     return task
 
 
+def _perhaps_skipped(saved: Settings) -> Iterator[tuple[Path, ...]]:
+    """Kinds that are newer; and in format 2, JSON in which it found no text."""
+    inside = [path for top in (*saved.data, *saved.val_data) for path in Path(top).rglob("*")]
+    newer = tuple(path for path in inside if path.suffix.lower() in SINCE_FORMAT_7)
+    yield newer
+    files = [path for path in inside if inner_suffix(path) in JSON and not is_ours(path)]
+    sizes = range(1, len(files) + 1) if len(files) <= MOST_COMBINED else [len(files)]
+    for size in sizes if saved.legacy_folders else ():
+        yield from (newer + choice for choice in combinations(files, size))
+
+
+class _Narrower(Dataset):
+    def _unwanted(self, path: Path) -> str | None:
+        return TOO_NEW if path in _skipped_then.get() else super()._unwanted(path)
+
+
 class Format2Dataset(Dataset):
     """It skipped the kinds that are newer, and took litter, and a file that was named twice."""
 
@@ -66,7 +81,7 @@ class Format2Dataset(Dataset):
             packed = re.match(NEWER_PACKINGS, file.read(10))
         page = inner_suffix(path) in PAGES and not self.reading.raw
         newer = packed or page or inner_suffix(path) in NEWER_KINDS or path in _skipped_then.get()
-        return "this run began before files of its kind were read." if newer else None
+        return TOO_NEW if newer else None
 
     def _open(self, path: Path, as_table: bool) -> Source:
         is_code = inner_suffix(path) == ".js" and path not in self._named
@@ -88,7 +103,7 @@ def as_it_began(kind: type, settings: Settings) -> Any:
     """The class of task that reads as the run with these settings did: for today's, `kind`."""
     if settings.legacy_reading or settings.legacy_folders:
         return _mixed(_Format1 if settings.legacy_reading else _Format2, kind)
-    return kind
+    return _mixed(_BeforeFormat7, kind) if _skipped_then.get() else kind
 
 
 @cache
@@ -116,6 +131,10 @@ class _Earlier:
                     raise UserError(message)
                 log.warning(f"{message} They are left out.")
         return kept
+
+
+class _BeforeFormat7:
+    dataset_class = _Narrower
 
 
 class _Format2(_Earlier):

@@ -9,6 +9,7 @@ SIGNS = [
     ("train.py", rb"import open_training", "3f9be49 (version 0.3.0)"),
     ("sample.py", rb"import retired_names", "3f9be49 (version 0.3.0)"),
     ("model.py", rb"(?s)\A(?!.*word_rows).*ngram_rows", "679a629 (version 0.4.0)"),
+    ("model.py", rb"(?s)\A(?!.*n_kv_head).*word_rows", "4417c6e (version 0.6.0)"),
 ]
 
 

@@ -114,7 +114,8 @@ class Terminal(Display):
             )
         if "val_loss" in record:
             scope = SCOPE_NOTES.get(record["val_scope"], "")
-            say(f"\nstep {record['step']}: val loss {record['val_loss']:.4f}{scope}")
+            right = f", exact match {record['exact_match']:.1%}" if "exact_match" in record else ""
+            say(f"\nstep {record['step']}: val loss {record['val_loss']:.4f}{right}{scope}")
         if sample := record.get("sample"):
             shown = printable(sample.strip("\n")) or "(nothing but line breaks)"
             say(textwrap.indent(shown, "    | ", lambda _: True))

@@ -8,14 +8,15 @@ import numpy as np
 import torch
 
 from chargpt import limits, parity, sample
-from chargpt.corpus.stand_ins import stand_ins
 from chargpt.errors import EditedModelError, UserError
 from chargpt.inference.generation import start_ids
-from chargpt.inference.stock import StockGPT, constants
+from chargpt.inference.stand_ins import stand_ins
+from chargpt.inference.stock import StockGPT
 from chargpt.loaded import LanguageModel
 from chargpt.storage.metrics import Record
 
-CONFIG = ("n_layer", "n_head", "n_embd", "block_size", "attention_window")
+CONFIG = ("n_layer", "n_head", "n_kv_head", "n_embd", "block_size", "attention_window")
+CONFIG_NUMBERS = ("rotary_base", "rms_epsilon")
 CONFIG_SWITCHES = ("activation", "position", "norm", "qk_norm", "causal")
 CONFIG_EXTRAS = ("ngram_rows", "wide_ngrams", "word_rows", "copying")
 NO_SUBWORDS = "The page can't cut text into subwords, which this model reads and writes."
@@ -46,12 +47,12 @@ def describe_model(lm: LanguageModel, name: str) -> Record:
         )
     stock.require_stable(torch.tensor([check["ids"]]), parity.ROUNDING)
     start = start_ids(tokenizer)[0] if lm.eos_id is None else lm.eos_id
-    keys = CONFIG + CONFIG_SWITCHES + CONFIG_EXTRAS
+    keys = CONFIG + CONFIG_NUMBERS + CONFIG_SWITCHES + CONFIG_EXTRAS
     return {
         "name": name,
         "parameters": parameters,
         "step": lm.checkpoint.state.get("step"),
-        "config": {key: getattr(model.config, key) for key in keys} | constants(),
+        "config": {key: getattr(model.config, key) for key in keys},
         "weights": {
             key: base64.b64encode(
                 weight.numpy().astype("<f2" if half else "<f4").tobytes()

@@ -13,11 +13,11 @@ import torch.nn.functional as F
 
 from chargpt.cli import command_line, resume_command
 from chargpt.corpus.batches import IGNORE, Batch
-from chargpt.corpus.copies import CopyFinder
 from chargpt.corpus.items import MULTILINE_EOS
 from chargpt.corpus.locations import describe
 from chargpt.corpus.tokenizers import Tokenizer
 from chargpt.errors import ChargptError, UserError
+from chargpt.inference.copying import CopyFinder
 from chargpt.inference.inspection import attention_of
 from chargpt.loaded import LanguageModel, ListModel, LoadedModel, load
 from chargpt.monitor.differences import logged_corpus
@@ -95,6 +95,7 @@ def _curves(records: list[Record]) -> dict[str, list[tuple[float, Any]]]:
     first = next(planned, math.inf)  # the score at an interruption has no training loss
     curves["rough_val_loss"] = [p for p in series(only_rough(records), "val_loss") if p[0] < first]
     curves["train_seconds"] = [(r["step"], r.get("train_seconds", r["elapsed"])) for r in records]
+    curves["exact_match"] = [(step, 100 * share) for step, share in series(records, "exact_match")]
     curves["dead_units"] = [
         (step, 100 * sum(layers.values()) / len(layers))
         for step, layers in series(evaluations, "dead_units")
@@ -176,7 +177,7 @@ def _probe(folder: Path, run: Record, moved: Record) -> None:
     batch = task.passage(PASSAGE_TOKENS)
     run["surprise"] = surprise(loaded, batch)
     run["attention"] = attention_maps(loaded, batch)
-    if isinstance(loaded, LanguageModel):
+    if isinstance(loaded, LanguageModel) and not loaded.settings.answer_after:
         run["copying"] = copies_in_sample(loaded, task.copy_finder())
 
 
@@ -200,7 +201,7 @@ def _pieces(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
 
 @torch.no_grad()
 def surprise(loaded: LoadedModel, batch: Batch) -> list[tuple[str, float | None]]:
-    """Each token of a passage with its loss. A pair's source is shown too, with none."""
+    """Each token of a passage with its loss. A source or a question is shown too, with none."""
     inputs, targets = batch
     losses = F.cross_entropy(loaded.model(*as_arguments(inputs)).mT, targets, reduction="none")
     losses = losses.nan_to_num(1e9, 1e9)  # of a run that diverged; JSON has no infinity
@@ -209,6 +210,8 @@ def surprise(loaded: LoadedModel, batch: Batch) -> list[tuple[str, float | None]
         if sources := loaded.checkpoint.vocabulary.get("source"):
             source = sources.decode(inputs[0][row].tolist())
             passage.append((("\n" if row else "") + f"{source} → ", None))
+        elif given := int(real.int().argmax()):
+            passage.append((loaded.tokenizer.decode(inputs[row, 1 : given + 1].tolist()), None))
         pieces = _pieces(loaded.tokenizer, targets[row, real].tolist())
         passage += zip(pieces, losses[row, real].double().round(decimals=2).tolist(), strict=True)
         if len(passage) >= PASSAGE_TOKENS:

@@ -18,11 +18,13 @@ from chargpt.settings import FIELDS, Settings
 from chargpt.storage.folders import STARTER, STARTER_FILE, run_of
 from chargpt.storage.metrics import Record
 from chargpt.storage.private import is_bundled
+from chargpt.tasks.answers import AnswersTask, question_of
 from chargpt.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
 PRIVATE = {"data", "val_data", "init_from", "out_dir", "column", "separator", "template", "name"}
+PRIVATE |= {"answer_after"}
 TITLE = "A little language model"
 PROMPTS, PROMPT_LENGTH = 3, 16
 DRAWS, DRAWN_TOKENS, SHOWN_ITEMS, TEMPERATURE = 4, 300, 8, 0.8
@@ -46,7 +48,7 @@ def export_page(lm: LanguageModel, path: Path, title: str = TITLE, public: bool 
             knowing_nothing = {"ln(vocab)": math.log(lm.tokenizer.vocab_size)}
             story["baselines"] = story["baselines"] or (task.baselines if task else knowing_nothing)
             data["runs"] = [story]
-    examples = _examples(lm) if public else {"sample": "", "prompts": []}
+    examples = _examples(lm, task) if public else {"sample": "", "prompts": []}
     data["welcome"] = {"about": _about(lm, task)} | examples
     write_atomically(path, render(data))
 
@@ -75,8 +77,13 @@ def _about(lm: LanguageModel, task: Task | None) -> str:
     )
 
 
-def _examples(lm: LanguageModel) -> Record:
+def _examples(lm: LanguageModel, task: Task | None) -> Record:
     """A sample, and prompts to try."""
+    if mark := lm.settings.answer_after:
+        items = task.val_items if isinstance(task, AnswersTask) else []
+        questions = [question_of(item, mark) for item in items[:PROMPTS]]
+        answered = (lm.generate(question, temperature=0, echo=True) for question in questions)
+        return {"sample": "\n".join(answered), "prompts": questions}
     is_list = isinstance(lm, ListModel)
     count = SHOWN_ITEMS if is_list else DRAWS
     texts = lm.samples(count, max_new_tokens=DRAWN_TOKENS, temperature=TEMPERATURE, seed=0)

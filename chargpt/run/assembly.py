@@ -2,22 +2,25 @@
 
 import logging
 import math
+import shutil
 import time
 from dataclasses import replace
+from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor, nn
 
 from chargpt.cli import quiet
 from chargpt.errors import UserError
+from chargpt.limits import MEGABYTE
+from chargpt.ownership import BEST, LAST
 from chargpt.run.progress import StepTimer
-from chargpt.settings import declared
+from chargpt.settings import Settings, declared
 from chargpt.shortcuts import fuse_attention, fusing_pays
 from chargpt.tasks import least_parameters
 from chargpt.tasks.base import Recipe, Task
 from chargpt.training.hardware import Hardware
-from chargpt.training.machine import memory_limits
+from chargpt.training.machine import memory_size
 from chargpt.training.optimizers import choose_optimizer, table_decay
 from chargpt.training.processes import Group
 from chargpt.training.train_state import TrainState
@@ -43,6 +46,10 @@ def build_train_state(
     model = task.build_model(settings, task.vocabulary)
     if parent:
         _inherit_weights(model, parent.state_dict())
+    if settings.tuned_blocks:  # the gradients then stop there, which saves time and memory
+        model.requires_grad_(False)
+        for block in list(model.get_submodule("blocks").children())[-settings.tuned_blocks :]:
+            block.requires_grad_(True)
     pays = fusing_pays(model, hardware.device)
     if pays and not fuse_attention(model, to_train=True):
         log.warning(UNFUSED)
@@ -82,7 +89,7 @@ def time_a_step(task: Task, recipe: Recipe, hardware: Hardware, processes: int =
     return timer.usual() / processes
 
 
-# Refusing, before anything is allocated, a run that can't fit in memory ---------------------------
+# Refusing, before anything is allocated, a run that can't fit in memory or on the disk ------------
 
 GIGABYTE = 1e9
 
@@ -90,16 +97,21 @@ GIGABYTE = 1e9
 def check_memory(task: Task, hardware: Hardware, processes: int) -> None:
     settings, vocab_size, length = task.settings, task.vocab_size, task.longest
     parameters = least_parameters(settings, vocab_size)
-    weights = 16 * parameters  # float32 weights, gradients and two optimizer moments
-    per_position = settings.n_layer * (10 * settings.n_embd + 2 * settings.hidden_dim)
+    # Each is a float32, and one that is trained has a gradient and two optimizer moments too.
+    weights = 4 * parameters + 12 * _trained_parameters(settings, parameters)
+    blocks = min(settings.n_layer, settings.tuned_blocks or settings.n_layer)
+    per_position = blocks * (10 * settings.n_embd + 2 * settings.hidden_dim)
     per_position += 3 * vocab_size
     positions = math.ceil(task.batch_size / processes) * length
     activations = positions * per_position * hardware.dtype.itemsize
     batch = 24 * task.examples_per_step * length  # int64 ids, inputs and targets
     available = _memory_size(hardware.device)
     if weights + activations + batch > available:
+        smaller = "Lower --n-embd, --n-layer or --ffn-dim."
+        if settings.init_from:
+            smaller = "Train fewer blocks, with --tuned-blocks, or start from a smaller model."
         cure = (
-            "Lower --n-embd, --n-layer or --ffn-dim."
+            smaller
             if weights > activations + batch
             else "Lower --block-size, or --batch-size with more --gradient-accumulation-steps."
         )
@@ -114,4 +126,24 @@ def check_memory(task: Task, hardware: Hardware, processes: int) -> None:
 def _memory_size(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return min([psutil.virtual_memory().total, *memory_limits()])
+    return memory_size()
+
+
+def check_disk(task: Task, folder: Path) -> None:
+    """A run keeps its best and its last checkpoint, and writes a new one beside the old."""
+    parameters = least_parameters(task.settings, task.vocab_size)
+    best = 4 * parameters
+    last = best + 8 * _trained_parameters(task.settings, parameters)
+    saved = sum(path.stat().st_size for path in (folder / BEST, folder / LAST) if path.is_file())
+    needed, free = best + 2 * last - saved, shutil.disk_usage(folder).free
+    if needed > free:
+        raise UserError(
+            f"This run's checkpoints need {needed / MEGABYTE:,.0f} MB, and the disk of {folder} "
+            f"has {free / MEGABYTE:,.0f} MB free. Free some space, or pass another --out-dir."
+        )
+
+
+def _trained_parameters(settings: Settings, parameters: int) -> int:
+    if not 0 < settings.tuned_blocks < settings.n_layer:
+        return parameters
+    return least_parameters(replace(settings, n_layer=settings.tuned_blocks), vocab_size=1)

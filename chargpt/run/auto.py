@@ -16,7 +16,8 @@ from torch import nn
 from chargpt.cli import counted, quiet
 from chargpt.corpus.batches import IGNORE, next_token_batch, scoring_windows
 from chargpt.corpus.dataset import Dataset
-from chargpt.corpus.items import is_list
+from chargpt.corpus.lists import is_list
+from chargpt.corpus.readers.columns import text_sizes
 from chargpt.corpus.readers.records import RecordSource
 from chargpt.corpus.tokenizers import Tokenizer, Vocabulary
 from chargpt.errors import UserError
@@ -43,6 +44,9 @@ FIRST_GUESS = 30  # seconds: nor is it larger than what suits this time there
 FEWEST_STEPS_A_PASS, NEARLY_FREE = 50, 1.4  # the second: of a step's time, for twice the batch
 EVALUATING = 0.05  # about this share of a run goes on evaluations, samples and saves
 
+FOR_PAIRS = (
+    "\n        The file seems to hold pairs. To turn one into the other, use --config seq2seq."
+)
 READ_AS = {  # each task in words, and how to ask for the other
     "text": ("running text", "--task lines reads each line as an item of a list"),
     "lines": ("a list, whose items stand alone", "--task text reads it as running text"),
@@ -73,7 +77,8 @@ class Planner:
         if not budget and "max_iters" in given.choose:
             raise UserError("auto needs a budget: pass --max-minutes above 0, or --max-iters.")
         with quiet("chargpt.corpus"):
-            _held = task_class(given).datasets(given)  # so that no file is parsed again
+            datasets = task_class(given).datasets(given)  # held, so that no file is parsed again
+            paired = _holds_pairs(datasets[0])
         task = read_corpus(given, parent.vocabulary if parent else {})
         known = 0.0
         if parent and model and given.tokenizer == "char":  # subwords are too hard to guess
@@ -85,7 +90,7 @@ class Planner:
             log.warning(
                 f"The warm-up is cut to {best.settings.warmup_iters} steps, to fit the run."
             )
-        display.say(_describe(best, given, start))
+        display.say(_describe(best, given, start) + FOR_PAIRS * paired)
         state = RunState(task.fingerprint, most_steps=best.most_steps, budget_seconds=budget)
         state.useful_steps = best.useful_steps
         if best.settings.init_from == given.init_from:
@@ -216,7 +221,7 @@ def _filling_a_gpu(
 def _describe(plan: Plan, given: Settings, start: str) -> str:
     settings = plan.settings
     kind, other = READ_AS[settings.task]
-    cut = settings.separator or settings.whole_files
+    cut = settings.separator or settings.whole_files or settings.answer_after
     hint = f" ({other})" if may_be_list(given) and not cut else ""
     lines = (
         f"Plan    This is {kind}{hint}.",
@@ -235,6 +240,7 @@ def _describe(plan: Plan, given: Settings, start: str) -> str:
 
 LOOKED_AT, LOOKED_AT_CELLS = 200_000, 200  # characters or records, to tell a list by
 FEWEST_WORKS, LONGEST_WORK = 3, 4000  # longer ones, such as chapters, are running text
+MOST_LOPSIDED = 10  # of the two sides of pairs, in characters
 LARGEST_LIST = 50_000_000  # characters: a list is held in memory, and running text is not
 
 
@@ -244,7 +250,9 @@ def read_corpus(settings: Settings, known: Vocabulary) -> Task:
     if settings.task == "lines":
         with quiet("chargpt.corpus"):
             items = [item for dataset in datasets for item in dataset.items()]
-        context = rule.list_context([len(item) for item in items])
+        lengths = [len(item) for item in items]
+        whole = 1 + max(lengths, default=0)  # an answer needs all of its question
+        context = whole if settings.answer_after else rule.list_context(lengths)
         return load_task(rule.chosen(settings, block_size=context), known)
     task = load_task(replace(settings, block_size=1), known)  # no text is too short for that
     size = task.training_size + task.validation_size
@@ -258,6 +266,19 @@ def read_corpus(settings: Settings, known: Vocabulary) -> Task:
 
 def may_be_list(settings: Settings) -> bool:
     return "task" in settings.choose and settings.tokenizer == "char"
+
+
+def _holds_pairs(dataset: Dataset) -> bool:
+    """Whether its first file has two columns of text, and nothing says what to make of them."""
+    source, reading = dataset.sources[0], dataset.reading
+    if reading.wanted or reading.raw:
+        return False
+    if isinstance(source, RecordSource):
+        records = [record for _, record in islice(source.table.records(), LOOKED_AT_CELLS)]
+        sizes = sorted(text_sizes(records).values())
+        return len(sizes) > 1 and 0 < sizes[-1] <= MOST_LOPSIDED * sizes[-2]
+    lines = next(source.chunks(), "").splitlines()[:LOOKED_AT_CELLS]
+    return sum("\t" in line.strip() for line in lines) > 0.9 * len(lines)
 
 
 def _holds_works(dataset: Dataset) -> bool:

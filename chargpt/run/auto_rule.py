@@ -128,7 +128,9 @@ def with_size(settings: Settings, size: Size, text: Text, processes: int = 1) ->
     settings = chosen(settings, attention_window=size.window, copying=True)
     step_tokens = _within(128, min(text.tokens / 50, 4 * text.tokens**0.5), size.step_tokens)
     longest = LONGEST_CONTEXT if settings.attention_window else CONTEXT_WITHOUT_WINDOW
-    if text.long_items:  # `settings` has room for them whole, but the others are padded to that
+    if settings.answer_after:  # which needs all of its question
+        context = settings.block_size
+    elif text.long_items:  # `settings` has room for them whole, but the others are padded to that
         context = min(longest, settings.block_size, max(256, round(text.long_items)))
     else:  # a longer one has more to copy from, so a step has as few as it may
         batch = processes if "batch_size" in settings.choose else max(1, settings.batch_size)
@@ -139,7 +141,8 @@ def with_size(settings: Settings, size: Size, text: Text, processes: int = 1) ->
 
 def with_tuning_batch(settings: Settings, text: Text, processes: int = 1) -> Settings:
     room = text.tokens // 4 if settings.task == "text" else settings.block_size
-    settings = chosen(settings, block_size=int(_within(1, room, TUNING_CONTEXT)))
+    if not settings.answer_after:
+        settings = chosen(settings, block_size=int(_within(1, room, TUNING_CONTEXT)))
     step_tokens = min(_within(512, text.tokens / 30, 1024), text.tokens / 4)
     if settings.attention_window and not (text.item_length or text.long_items):
         # The parent's context may be longer than a whole step should be.

@@ -12,7 +12,7 @@ from typing import Any
 from chargpt.cli import command_line
 from chargpt.corpus.reading import ruled_out_by
 from chargpt.errors import UserError
-from chargpt.formats.imported import HUB, gpt2_settings, import_gpt2, is_pretrained
+from chargpt.formats.hub import HUB, import_pretrained, is_pretrained, pretrained_settings
 from chargpt.migrations.checkpoints import READING, corrections_since, for_other_files, on_resuming
 from chargpt.options import (
     DEFAULT_PRESET,
@@ -23,7 +23,6 @@ from chargpt.options import (
     without_given_choices,
 )
 from chargpt.ownership import BEST, CONFIG, LAST, METRICS, is_ours
-from chargpt.restoring import with_stock_reference
 from chargpt.run.progress import RunState
 from chargpt.settings import ARCHITECTURE, FIELDS, Settings
 from chargpt.storage.checkpoint import (
@@ -48,9 +47,9 @@ log = logging.getLogger(__name__)
 
 HIGHEST_PRETRAINED_RATE, HIGHEST_STARTER_RATE = 0.002, 0.01
 THE_SPLIT = ("val_fraction", "val_split", "val_items", "eval_tokens")
-FIXED_ON_RESUME = (*ARCHITECTURE, "vocab_size", "task", "optimizer", *THE_SPLIT)
+FIXED_ON_RESUME = (*ARCHITECTURE, "vocab_size", "task", "optimizer", "answer_after", *THE_SPLIT)
 ABOUT_THE_FILES: tuple[str, ...] = ("encoding", "header", "column", "separator", "raw", "val_data")
-ABOUT_THE_FILES += ("template", "whole_files")
+ABOUT_THE_FILES += ("template", "whole_files", "answer_after")
 FIXED_ON_FINE_TUNING = (*(name for name in ARCHITECTURE if name != "block_size"), "vocab_size")
 
 
@@ -106,7 +105,7 @@ def _for_fine_tuning(values: dict[str, Any], flags: dict[str, Any], parent: Any)
     """A config's values, with the parent's model. Without a config, its training too."""
     parent = os.fspath(parent) if isinstance(parent, os.PathLike) else str(parent)
     hub = parent.startswith(HUB)
-    theirs = gpt2_settings(parent) if hub else read_settings(find_checkpoint(parent))
+    theirs = pretrained_settings(parent) if hub else read_settings(find_checkpoint(parent))
     inherited = asdict(theirs)
     if is_pretrained(theirs):  # its own training and context would not suit a laptop
         values = values or read_config("finetune")
@@ -257,7 +256,7 @@ def _gentler_preset(settings: Settings, parent: Checkpoint) -> str | None:
 
 def _parent(source: str, folder: Path) -> Checkpoint:
     if source.startswith(HUB):
-        return with_stock_reference(import_gpt2(source))
+        return import_pretrained(source)
     path = find_checkpoint(source)
     folder = folder.parent if is_overwriting(folder) else folder
     if path.parent.resolve() == folder.resolve() and path.name in (BEST, LAST):

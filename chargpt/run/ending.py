@@ -88,17 +88,17 @@ def _closing_message(folder: Path, task: Task, records: list[Record], sample: st
         f"Best val loss {detail} (step {last['best_step']}, whole split)",
     ]
     if "exact_match" in last:
-        lines.append(
-            f"Exact match {last['exact_match']:.2%} on {last['sources']:,} held-out sources"
-        )
+        asked = "sources" if "sources" in last else "questions"
+        lines.append(f"Exact match {last['exact_match']:.2%} on {last[asked]:,} held-out {asked}")
     lines += [sample] if sample else []
     lines += ["", str(verdict_on(folder, ended=True)), ""]
     if previous := previous_run(folder):
         lines += [_against(previous, folder, score.loss), ""]
     lines.append(f"Saved in {folder} after {counted(last['step'], 'step')}")
     if task.vocabulary:
-        needs_source = ["--interactive"] if "source" in task.vocabulary else []
-        lines.append(f"Sample:  {command_line('sample', '--checkpoint', folder, *needs_source)}")
+        how = ["--interactive"] if "source" in task.vocabulary else []
+        how += ["--interactive", "--temperature", "0"] if task.settings.answer_after else []
+        lines.append(f"Sample:  {command_line('sample', '--checkpoint', folder, *how)}")
     lines.append(f"Report:  {command_line('report', folder)}")
     if previous:
         lines.append(f"Both:    {command_line('report', previous, folder)}")

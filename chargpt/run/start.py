@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from chargpt.cli import counted
-from chargpt.corpus.locations import path_of
+from chargpt.corpus.locations import paths_of
 from chargpt.errors import DivergedError, Interrupted, UserError
 from chargpt.files import RUNS, as_private_as
 from chargpt.migrations.checkpoints import on_resuming
@@ -17,7 +17,7 @@ from chargpt.monitor.display import Display, Terminal
 from chargpt.monitor.verdict import describe_copies, verdict_on
 from chargpt.ownership import BEST, LAST, REPORT
 from chargpt.restoring import restore_model
-from chargpt.run.assembly import build_train_state
+from chargpt.run.assembly import build_train_state, check_disk
 from chargpt.run.auto import Planner
 from chargpt.run.continuation import (
     checkpoint_to_fine_tune,
@@ -106,6 +106,7 @@ def open_run(
                 f"batch_size is a total, and must be at least the {group.size} processes."
             )
         train_state = build_train_state(task, recipe, hardware, group, parent_model)
+        group.on_main(partial(check_disk, task, folder))
         if settings.compile:
             get_batch, get_loss = task.objective(recipe)
             train_state.try_compiling(get_loss, get_batch(task, 0, state.progress))
@@ -140,7 +141,7 @@ def as_private_as_its_sources(
     folder = folder.expanduser()
     sources: list[str | Path] = [folder / BEST, folder / LAST] if overwrite else []
     for settings in runs:
-        sources += map(path_of, (*settings.data, *settings.val_data))
+        sources += paths_of((*settings.data, *settings.val_data))
         with suppress(UserError):  # it is on the hub, or has gone since the run began
             sources += [find_checkpoint(settings.init_from)] if settings.init_from else []
     return as_private_as(sources, folder / LAST)

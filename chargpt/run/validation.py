@@ -46,14 +46,14 @@ class Validator:
         self.seconds_to_finish = 0.0  # an estimate: one more evaluation, and the final one
         self._seconds_for_whole = 0.0
         self._monitor = ActivationMonitor(self.model, task.real_positions)
-        self._began, self._scored = time.monotonic(), 0
+        self._began, self._scored, self._most = time.monotonic(), 0, 0
 
     def batches(self, most: int = 0) -> Iterator[Batch]:
         """Of about `most` targets; by default, as `eval_tokens` says."""
         self._monitor = ActivationMonitor(self.model, self.task.real_positions)
         self._began, self._scored = time.monotonic(), 0
-        most = most or self.on_subset * self.task.settings.eval_tokens
-        for batch in self._monitor.watch(self.task.validation(most)):
+        self._most = most or self.on_subset * self.task.settings.eval_tokens
+        for batch in self._monitor.watch(self.task.validation(self._most)):
             self._scored += count_targets(batch[1])
             yield batch
 
@@ -87,9 +87,10 @@ class Validator:
         settings, grad_norm = self.task.settings, self.train_state.grad_norm.item()
         record: Record = {"val_loss": loss, "val_scope": scope, **self._monitor.statistics()}
         record["grad_norms"] = gradient_norms(self.model, grad_norm, settings.grad_clip)
-        if settings.sample_tokens and self.train_state.group.is_main and math.isfinite(loss):
+        if self.train_state.group.is_main and math.isfinite(loss):
             with evaluating(self.model):
-                record["sample"] = self.task.sample(self.model)
+                record |= self.task.metrics(self.model, self._most)
+                record |= {"sample": self.task.sample(self.model)} if settings.sample_tokens else {}
         return record
 
 

@@ -19,7 +19,7 @@ from chargpt.settings import Settings
 from chargpt.storage import private
 from chargpt.storage.code import own_code
 
-FORMAT, VERSION = "chargpt", 6
+FORMAT, VERSION = "chargpt", 7
 LARGEST_HEADER = 100_000_000  # safetensors' own limit
 SECTIONS = ("model", "optimizer", "data", "reference")
 _NONSENSE = (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError)

@@ -124,7 +124,7 @@ def refuse_stale_code() -> None:
 # The three files as they were released, by which a run knows that its code has been edited --------
 
 RELEASED = {
-    "model.py": "3a80e7a7379ec8f1f19569f4492b2ab030baaa430b1662cf90a5985b2763b2b6",
+    "model.py": "bdffee5ce9d74958d388f541cafadddcf9b635d8f9fa6dc5cfe316149db903b4",
     "train.py": "abfe0dcc34efb11279599322cc51bc95e49178fe55d41f07469c6570a6ef0962",
     "sample.py": "32e61d7575c6a7911d158ad9c10118cba7b754000e10c66e8505ae99284fb399",
 }

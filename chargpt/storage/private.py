@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chargpt.corpus.locations import BUILTIN, SHAKESPEARE, path_of
+from chargpt.corpus.locations import BUILTIN, SHAKESPEARE, paths_of
 from chargpt.files import is_in_the_bundle
 from chargpt.options import preset_names
 from chargpt.ownership import CORPUS
@@ -30,7 +30,7 @@ def is_bundled(settings: Settings) -> bool:
     """Whether all that a run learns from comes with chargpt, and so is nobody's secret."""
     sources = filter(None, (*settings.data, *settings.val_data, settings.init_from))
     paths = (s for s in sources if s == SHAKESPEARE or not s.startswith(BUILTIN))
-    return all(is_in_the_bundle(path_of(s)) for s in paths)
+    return all(map(is_in_the_bundle, paths_of(paths)))
 
 
 def withheld(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """For each kind of task: settings to model, loss, batches, validation and samples."""
 
 from contextlib import suppress
-from functools import partial
 
 from chargpt.corpus.reading import taking_best_guesses
 from chargpt.corpus.tokenizers import Vocabulary
 from chargpt.errors import UserError
 from chargpt.migrations.corpora import as_it_began, with_its_own_files
 from chargpt.settings import Settings
+from chargpt.tasks.answers import AnswersTask
 from chargpt.tasks.base import Task
 from chargpt.tasks.lines import LinesTask
 from chargpt.tasks.pairs import PairsTask
@@ -23,7 +23,7 @@ TASKS: dict[str, type[Task]] = {
 
 
 def task_class(settings: Settings) -> type[Task]:
-    return as_it_began(TASKS[settings.task], settings)
+    return as_it_began(AnswersTask if settings.answer_after else TASKS[settings.task], settings)
 
 
 def load_task(settings: Settings, known: Vocabulary | None = None, fingerprint: str = "") -> Task:
@@ -31,7 +31,10 @@ def load_task(settings: Settings, known: Vocabulary | None = None, fingerprint: 
 
     `fingerprint` is that of a stored run's data.
     """
-    load = partial(task_class(settings), settings, known or {})
+
+    def load() -> Task:
+        return task_class(settings)(settings, known or {})
+
     if not fingerprint:
         return load()
     # The run may have begun on a guess that would now be refused. Its fingerprint vouches for that.

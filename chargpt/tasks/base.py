@@ -16,23 +16,23 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
-from chargpt.corpus.batches import IGNORE, Batch, Ids, Item, Span, evenly_spaced
-from chargpt.corpus.copies import (
+from chargpt.corpus.batches import IGNORE, Batch, Item, Span, evenly_spaced
+from chargpt.corpus.dataset import Dataset
+from chargpt.corpus.stream import CodedText
+from chargpt.corpus.tokenizers import TOKENIZERS, MissingTokenizer, Tokenizer, Vocabulary
+from chargpt.errors import UserError
+from chargpt.inference.copying import CopyFinder
+from chargpt.inference.scoring import Passage, Tally
+from chargpt.model import GPT, GPTConfig
+from chargpt.settings import Settings
+from chargpt.tasks.copies import (
     MOST_CORPUS_TOKENS,
-    CopyFinder,
     Overlap,
     find_stored_copies,
     novelty,
     size_of,
     stored_hashes,
 )
-from chargpt.corpus.dataset import Dataset
-from chargpt.corpus.stream import CodedText
-from chargpt.corpus.tokenizers import TOKENIZERS, MissingTokenizer, Tokenizer, Vocabulary
-from chargpt.errors import UserError
-from chargpt.inference.scoring import Tally
-from chargpt.model import GPT, GPTConfig
-from chargpt.settings import Settings
 from chargpt.training.optimizers import MakeOptimizer
 from chargpt.training.train_state import Loss, TrainState, count_targets, token_loss
 
@@ -131,6 +131,10 @@ class Task(ABC):
         """For the end of a planned run: a sample, and a sentence on how much of it is copied."""
         raise UserError(f"Task {self.settings.task} is not for a GPT.")
 
+    def metrics(self, model: Any, most: int = 0) -> dict[str, float]:
+        """What every evaluation measures besides the loss, on what `validation` gives."""
+        return {}
+
     def final_metrics(self, model: Any) -> dict[str, float]:
         return {}
 
@@ -138,7 +142,7 @@ class Task(ABC):
         """What the model predicts, as one run of at most `most` ids from each split."""
         raise UserError(f"Task {self.settings.task} has no tokens.")
 
-    def held_out_ids(self) -> Iterable[Ids]:
+    def held_out_passages(self) -> list[Passage]:
         """For a GPT: each passage or item of the validation split."""
         raise UserError(f"Task {self.settings.task} is not for a GPT.")
 

@@ -5,13 +5,13 @@ from contextlib import suppress
 
 from chargpt.cli import quiet
 from chargpt.corpus.batches import Span
-from chargpt.corpus.copies import merged, size_of
 from chargpt.corpus.locations import is_at_hand
 from chargpt.errors import UserError
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint
 from chargpt.storage.folders import find_checkpoint
 from chargpt.tasks import load_task
 from chargpt.tasks.base import Task, fingerprint_of
+from chargpt.tasks.copies import merged, size_of
 
 NEARLY_ALL, ENOUGH = 0.9, 1000  # past this share of copies, the rest must be this long to score
 NOTABLE_SHARE = 0.05

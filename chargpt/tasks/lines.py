@@ -13,20 +13,11 @@ from chargpt.corpus.batches import (
     SCORING_TOKENS,
     Batch,
     Epochs,
-    Ids,
     Span,
     in_groups,
     next_token_batch,
     pad,
     scoring_windows,
-)
-from chargpt.corpus.copies import (
-    Overlap,
-    alike_items,
-    find_copies,
-    item_overlap,
-    mostly_covered,
-    outside,
 )
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.items import EncodedItems, Parts, eos_id_of, item_tokenizer
@@ -34,9 +25,18 @@ from chargpt.corpus.stream import CodedText
 from chargpt.corpus.tokenizers import Vocabulary
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text
+from chargpt.inference.scoring import Passage
 from chargpt.model import GPT
 from chargpt.settings import Settings
 from chargpt.tasks.base import Task, fingerprint_of, stored_copies
+from chargpt.tasks.copies import (
+    Overlap,
+    alike_items,
+    find_copies,
+    item_overlap,
+    mostly_covered,
+    outside,
+)
 
 SHORT_ITEM = 256  # an evaluation samples this many characters of an item, whatever sample_tokens is
 SHOWN_ITEMS, SHOWN_TOKENS, LONGEST_SHOWN = 20, 600, 2048  # in a longer sample
@@ -67,10 +67,11 @@ class LinesTask(Task):
             known.get("target"), settings.tokenizer, settings.vocab_size, self.train_items, items
         )
         self.vocabulary, self.eos_id = {"target": self.tokenizer}, eos_id_of(self.tokenizer)
-        self._train, self._val = (EncodedItems(split, self.tokenizer) for split in self._splits)
+        self._train, self._val = map(self._encoded, self._splits)
         self._lengths = np.concatenate((self._train.lengths, self._val.lengths))
         self.longest_item = int(self._lengths.max())  # in tokens, with its EOS
-        self.training_size, self.validation_size = len(self._train.ids) - 1, len(self._val.ids) - 1
+        self.training_size = len(self._train.ids) - 1
+        self.validation_size = int((self._val.lengths - self._val.given).sum())
         self.mean_item_length = self.training_size / len(self.train_items)
         self._take(settings)
 
@@ -129,8 +130,8 @@ class LinesTask(Task):
     def target_ids(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         return self._train.ids[:most].astype(np.int64), self._val.ids[:most].astype(np.int64)
 
-    def held_out_ids(self) -> Iterable[Ids]:
-        return self._val
+    def held_out_passages(self) -> list[Passage]:
+        return list(map(Passage, self._val))
 
     def excerpts(self, tokens: int) -> list[str]:
         return [self.shown(items[:5])[:tokens] for items in self._splits]
@@ -180,8 +181,11 @@ class LinesTask(Task):
 
     def _drop(self, copies: Sequence[Span]) -> None:
         self.val_items = outside(self.val_items, copies)
-        self._val = EncodedItems(self.val_items, self.tokenizer)
-        self.validation_size = len(self._val.ids) - 1
+        self._val = self._encoded(self.val_items)
+        self.validation_size = int((self._val.lengths - self._val.given).sum())
+
+    def _encoded(self, items: Sequence[str]) -> EncodedItems:
+        return EncodedItems(items, self.tokenizer)
 
     def _validation_digest(self) -> str:
         return fingerprint_of(sorted(self.val_items))

@@ -22,7 +22,6 @@ from chargpt.corpus.batches import (
     in_groups,
     pair_batch,
 )
-from chargpt.corpus.copies import Overlap, alike_items, item_overlap, outside
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.readers.source import Pair
 from chargpt.corpus.tokenizers import TOKENIZERS, Vocabulary
@@ -31,6 +30,7 @@ from chargpt.inference.beam import translate_ids
 from chargpt.inference.scoring import error_rates
 from chargpt.settings import Settings
 from chargpt.tasks.base import GetBatch, Recipe, Task, fingerprint_of, grow
+from chargpt.tasks.copies import Overlap, alike_items, item_overlap, outside
 from chargpt.training.train_state import Loss
 
 log = logging.getLogger(__name__)

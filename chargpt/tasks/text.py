@@ -1,7 +1,7 @@
 """Running text: predict each character from those before it."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -20,7 +20,6 @@ from chargpt.corpus.batches import (
     spread_documents,
     spread_passages,
 )
-from chargpt.corpus.copies import MOST_CORPUS_TOKENS, Overlap, find_copies, within
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.locations import describe
 from chargpt.corpus.stream import CodedText, Stream, load_stream
@@ -28,9 +27,11 @@ from chargpt.corpus.tokenizers import TOKENIZERS, Tokenizer, Vocabulary
 from chargpt.errors import UserError
 from chargpt.inference.filters import Sampling
 from chargpt.inference.generation import joined, stream_text
+from chargpt.inference.scoring import Passage
 from chargpt.model import GPT
 from chargpt.settings import Settings
 from chargpt.tasks.base import Task, fingerprint_of, stored_copies
+from chargpt.tasks.copies import MOST_CORPUS_TOKENS, Overlap, find_copies, within
 
 LONGER_SAMPLE = 400  # tokens
 
@@ -102,8 +103,8 @@ class TextTask(Task):
     def target_ids(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         return self.train_ids[:most], self.val_ids[:most]
 
-    def held_out_ids(self) -> Iterable[Ids]:
-        return [self.val_ids]
+    def held_out_passages(self) -> list[Passage]:
+        return [Passage(self.val_ids)]
 
     def training_text(self) -> CodedText:
         return self._texts[0]
@@ -140,7 +141,7 @@ class TextTask(Task):
         return self._stream(dataset)
 
     def _stream(self, dataset: Dataset) -> Stream:
-        return load_stream(dataset.sources, str(dataset.reading))
+        return load_stream(dataset.sources, str(dataset.reading), shown=dataset.shown)
 
     def _encode(self) -> None:
         settings, first, last = self.settings, self._streams[0], self._streams[-1]

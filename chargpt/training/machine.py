@@ -120,6 +120,10 @@ def _cores() -> int:
 ROOT, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
+def memory_size() -> int:
+    return min([psutil.virtual_memory().total, *memory_limits()])
+
+
 def memory_limits() -> Iterator[int]:
     """In bytes."""
     for folder in _groups("memory"):

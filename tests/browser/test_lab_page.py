@@ -334,7 +334,7 @@ def test_an_edit_shows_in_the_form_and_the_legend_with_no_restart(visit, checkou
         hand.press(button(card(page, "run"), "Tweak"))
         expect(setting(page, "n_embd")).to_have_value("16")
 
-        checkout.edit("model.py", "ROTARY_BASE = 1000.0", "ROTARY_BASE = = 10.0")
+        checkout.edit("model.py", "\nclass GPT(", "\nunused = = 10.0\nclass GPT(")
         expect(page.locator(".start .problem")).to_contain_text("SyntaxError")
         checkout.edit("model.py", "= = 10.0", "= 10.0\nwhile 'for ever': pass")
         expect(page.locator("#form")).to_have_attribute("aria-busy", "true")

@@ -73,10 +73,9 @@ def test_a_large_model_travels_in_half_precision(cli, visit):
     assert write(page, "It was", 30) == ["It was" + starter.generate("It was", 30, temperature=0)]
 
 
-def test_the_page_follows_an_edit_to_a_constant(cli, visit, monkeypatch):
-    monkeypatch.setattr(chargpt.model, "ROTARY_BASE", 10.0)
-    monkeypatch.setattr(chargpt.model, "RMS_EPSILON", 0.5)
-    model = random_checkpoint(ffn_dim=5)
+def test_the_page_has_llamas_settings(cli, visit):
+    llamas = {"rotary_base": 10.0, "rms_epsilon": 0.5, "rms_gain": True, "n_kv_head": 2}
+    model = random_checkpoint(ffn_dim=5, n_head=4, **llamas)
     page = visit(exported(cli))
     assert distance(page, model) < 1e-3 and write(page, "the", 5)
 

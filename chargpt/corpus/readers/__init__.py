@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from chargpt.corpus.readers import excel, json_records, parquet, tables
+from chargpt.corpus.readers import excel, json_records, media, parquet, tables
 from chargpt.corpus.readers.documents import Pdf, Word
 from chargpt.corpus.readers.markup import Epub, WebPage
 from chargpt.corpus.readers.prose import PlainText, reads_as_lexicon
@@ -18,10 +18,12 @@ class Reader(NamedTuple):
     binary: bool = False
     records: bool = False
     markup: bool = False  # which is skipped in a folder
+    readable: bool = False  # a `binary` one's file is text, which --raw takes as it stands
 
 
 PLAIN = Reader(PlainText)
 TABLE, JSON = Reader(tables.read, records=True), Reader(json_records.read, records=True)
+UNTOLD = (".txt", ".dat", ".data", "")  # suffixes that say nothing of a file's form
 READERS = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), TABLE),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), JSON),
@@ -30,10 +32,15 @@ READERS = {
     **dict.fromkeys(
         (".xlsx", ".xlsm", ".xls", ".ods"), Reader(excel.read, binary=True, records=True)
     ),
-    **dict.fromkeys((".html", ".htm", ".xhtml"), Reader(WebPage)),
+    **dict.fromkeys((".html", ".htm", ".xhtml"), Reader(lambda file, how: WebPage(file.path, how))),
+    **dict.fromkeys((".srt", ".vtt", ".ass", ".ssa"), Reader(media.Subtitles, True, readable=True)),
+    **dict.fromkeys((".eml", ".mbox"), Reader(media.Mail, binary=True, readable=True)),
+    ".ipynb": Reader(media.Notebook, binary=True, readable=True),
     **dict.fromkeys((".svg", ".xml"), Reader(PlainText, markup=True)),
     ".epub": Reader(Epub, binary=True),
     ".docx": Reader(Word, binary=True),
+    ".odt": Reader(media.OpenDocument, binary=True),
+    ".rtf": Reader(media.Rtf, binary=True),
     ".pdf": Reader(Pdf, binary=True),
 }
 
@@ -47,7 +54,7 @@ def reader_of(path: Path) -> Reader:
 
 def open_source(path: Path, reading: Reading, as_table: bool = False) -> Source:
     """`as_table` is for a file whose name does not say that it is one."""
-    if (reader := reader_of(path)).binary:
+    if (reader := reader_of(path)).binary and not (reading.raw and reader.readable):
         return reader.read(path, reading)
     return read_as(TextFile(path, reading.encoding), reading, as_table)
 
@@ -61,4 +68,8 @@ def read_as(file: TextFile, reading: Reading, as_table: bool = False) -> Source:
         reader = JSON
     elif reader.read in (PlainText, tables.read) and (reading.pairs or as_table):
         reader = PLAIN if not as_table and reads_as_lexicon(file, reading) else TABLE
+    elif file.suffix in UNTOLD and not (
+        reading.separator or reading.whole_files or reading.answers
+    ):
+        tables.refuse_unnamed_table(file)
     return reader.read(file, reading)

@@ -108,6 +108,7 @@ def text_column(file: object, names: Sequence[str], records: Records, items: boo
         every = sum(_letters(cell) for record in records for cell in record.values())
         if sum(_letters(record.get(most, "")) for record in records) >= PLAIN_SHARE * every:
             return most
+    cure += " To turn one column into another, use --config seq2seq."
     raise ColumnError(file, "no one column plainly is the text", names, cure)
 
 

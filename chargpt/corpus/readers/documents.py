@@ -20,7 +20,7 @@ from chargpt.corpus.readers.source import (
     parsed_once,
     require_modest_size,
 )
-from chargpt.corpus.reading import Reading, normalise
+from chargpt.corpus.reading import Reading, normalise, trimmed
 from chargpt.corpus.textfile import NotTextError
 from chargpt.errors import UserError
 
@@ -28,15 +28,17 @@ from chargpt.errors import UserError
 @dataclass
 class Findings:
     text: str = ""
+    parts: list[str] = field(default_factory=list)  # of a document that is `in_parts`
     left_out: Counter[str] = field(default_factory=Counter)  # characters, by their place
     notes: list[str] = field(default_factory=list)
 
 
 class Document(Prose):
     library: Library
+    in_parts = False  # its paragraphs are texts of their own, as a mailbox's messages are
 
     def __init__(self, path: Path, reading: Reading) -> None:
-        self.path = path
+        self.path, self.reading = path, reading
         with self.library.reading(path):
             require_modest_size(path)
             self._found = parsed_once(path, (type(self), reading.encoding), self._find)
@@ -50,23 +52,35 @@ class Document(Prose):
     def describe(self) -> str:
         return self.library.kind.split(maxsplit=1)[1]
 
+    def items(self) -> Iterator[str]:
+        apart = self.in_parts and not (self.reading.separator or self.reading.whole_files)
+        return iter(self._found.value.parts) if apart else super().items()
+
     def omissions(self) -> Omissions:
         found, cut = self._found.value, super().omissions()
         return Omissions(cut.read or len(found.text), cut.places + found.left_out, cut.cure)
 
     def _find(self) -> Findings:
         found = Findings()
-        text = "".join(f"{paragraph}\n" for paragraph in self.paragraphs(found))
+        paragraphs = [_sound(paragraph) for paragraph in self.paragraphs(found)]
+        if self.in_parts:
+            found.parts = list(filter(None, map(trimmed, paragraphs)))
+            paragraphs = ["\n\n".join(found.parts)]
+        found.text = text = "".join(f"{paragraph}\n" for paragraph in paragraphs)
         if not text.strip() and found.left_out[HIDDEN]:
             raise all_hidden(self.path)
         if not text.strip():
             kind = f"{self.library.kind} with no text in it"
-            raise NotTextError(str(self.path), kind, "A scan needs OCR first.")
-        found.text = normalise(text.encode(errors="replace").decode().replace("\ufeff", ""))
+            cure = "A scan needs OCR first." if self.library.binary else "Check that it is whole."
+            raise NotTextError(str(self.path), kind, cure)
         return found
 
     def _whole(self) -> Iterator[str]:
         return iter([self._found.value.text])
+
+
+def _sound(text: str) -> str:
+    return normalise(text.encode(errors="replace").decode().replace("\ufeff", ""))
 
 
 # Word's .docx files: the body, as it would be with every tracked change accepted ------------------

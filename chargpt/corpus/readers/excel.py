@@ -23,7 +23,7 @@ from chargpt.corpus.readers.source import (
     require_modest_size,
 )
 from chargpt.corpus.readers.tables import Grid, Row
-from chargpt.corpus.reading import Reading, normalise
+from chargpt.corpus.reading import Reading, normalise, trimmed
 
 LIBRARY = Library("a workbook", "python_calamine xlrd", "python-calamine xlrd", "excel")
 
@@ -119,7 +119,7 @@ def _of_one_width(rows: dict[int, dict[int, str]]) -> Iterator[Row]:
 
 def _text(cell: Any) -> str:
     whole = isinstance(cell, float) and cell.is_integer()  # Excel has no other kind of number
-    return normalise(str(int(cell) if whole else cell)).strip()
+    return trimmed(normalise(str(int(cell) if whole else cell)))
 
 
 def read(path: Path, reading: Reading) -> Source:

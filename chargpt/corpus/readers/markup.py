@@ -16,7 +16,6 @@ from xml.etree import ElementTree
 from chargpt import limits
 from chargpt.corpus.readers.documents import Document, Findings
 from chargpt.corpus.readers.source import HIDDEN, Library
-from chargpt.corpus.reading import Reading
 from chargpt.corpus.textfile import TextFile
 from chargpt.errors import UserError
 
@@ -115,10 +114,6 @@ FURNITURE_ROLES = {"navigation", "banner", "contentinfo", "search"}
 class WebPage(Document):
     library = Library("a web page", "bs4 tinycss2", "beautifulsoup4 tinycss2", "documents", False)
 
-    def __init__(self, file: TextFile, reading: Reading) -> None:
-        self.file = file
-        super().__init__(file.path, reading)
-
     def paragraphs(self, findings: Findings) -> Iterator[str]:
         def skip(tag: Any) -> bool:
             is_furniture = tag.name in FURNITURE or tag.get("role") in FURNITURE_ROLES
@@ -126,8 +121,8 @@ class WebPage(Document):
                 findings.left_out["in menus and footers"] += len(tag.get_text(strip=True))
             return is_furniture
 
-        cure = "Save it as a .txt file."
-        chunks = limits.bounded(self.file.chunks(), limits.WEB_PAGE_CHARACTERS, self.path, cure)
+        file, cure = TextFile(self.path, self.reading.encoding), "Save it as a .txt file."
+        chunks = limits.bounded(file.chunks(), limits.WEB_PAGE_CHARACTERS, self.path, cure)
         page = "".join(chunks)
         return html_lines(page, self._linked, findings.left_out, PAGE_BLOCKS, skip, indented=True)
 

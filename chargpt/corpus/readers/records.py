@@ -25,7 +25,15 @@ from chargpt.corpus.readers.source import (
     Source,
     checked_pair,
 )
-from chargpt.corpus.reading import Line, Reading, Template, normalise, refuse_in_doubt, split_at
+from chargpt.corpus.reading import (
+    Line,
+    Reading,
+    Template,
+    normalise,
+    refuse_in_doubt,
+    split_at,
+    trimmed,
+)
 from chargpt.corpus.textfile import CHUNK_BYTES
 
 log = logging.getLogger(__name__)
@@ -61,6 +69,7 @@ class RecordSource(Source):
         first = [record for _, record in islice(table.records(), SAMPLED_RECORDS)]
         self.notes, self.columns, self._counted = list(table.notes), list[str](), False
         self._filler: Filler | None = None
+        self.guessed = False  # which columns to read
         if not first:
             if table.has_header and table.names:
                 cure = "If that row is data, pass --header no."
@@ -80,9 +89,16 @@ class RecordSource(Source):
             self.columns = columns.pair_columns(self.path, table.names, first, table.has_header)
             if table.lists & set(self.columns):  # such as the roles and turns of a chat
                 raise columns.unclear_pair(self.path, table.names)
-        guessed = not ((wanted and reading.strict) or self._filler)
-        if guessed and (len(table.names) > len(self.columns) or table.has_header):
+        self.guessed = not ((wanted and reading.strict) or self._filler)
+        if self.guessed and (len(table.names) > len(self.columns) or table.has_header):
             self.notes.append(f"reading {self._named()} (--column picks another)")
+
+    def follow(self, columns: list[str]) -> None:
+        """Read the columns that other files are read by."""
+        if columns != self.columns:
+            self.columns = columns
+            self.notes = [note for note in self.notes if not note.startswith("reading")]
+            self.notes.append(f"reading {self._named()}, as in the others")
 
     def describe(self) -> str:
         return f"records, {self.form}, {self._named()}"
@@ -119,7 +135,7 @@ class RecordSource(Source):
             return
         separator = self.reading.separator
         for text in self.texts():
-            yield from split_at(text, separator) if separator else [text.strip()]
+            yield from split_at(text, separator) if separator else [trimmed(text)]
 
     def pairs(self) -> Iterator[Pair]:
         for line, record in self.table.records():
@@ -170,7 +186,7 @@ class Filler:
         self.empty = Counter[str]()  # how often each field had nothing in it
 
     def document(self, record: dict[str, str]) -> str:
-        cells = {field: record.get(name, "").strip() for field, name in self.names.items()}
+        cells = {field: trimmed(record.get(name, "")) for field, name in self.names.items()}
         if not cells[self.main]:
             return ""
         if isinstance(record, NestedRecord):
@@ -251,7 +267,7 @@ class _Scope:
             yield {f: self._text(f, keys, inner[place]) for f, (keys, inner) in found.items()}
 
     def _text(self, field: str, keys: Keys, inner: Any) -> str:
-        return self.flattener.record({".".join(keys): inner}).get(self.paths[field], "").strip()
+        return trimmed(self.flattener.record({".".join(keys): inner}).get(self.paths[field], ""))
 
     def _follow(self, field: str) -> tuple[Keys, Any]:
         """Towards a field, as far as the first list. A key may have dots of its own."""

@@ -14,7 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from chargpt import limits
-from chargpt.corpus.reading import Reading, split_at
+from chargpt.corpus.reading import Reading, split_at, trimmed
 from chargpt.corpus.textfile import HEAD_BYTES, NotTextError, has_controls, signed_kind
 from chargpt.errors import UserError
 
@@ -71,7 +71,7 @@ class Source(ABC):
         chunks = limits.bounded(self.chunks(), limits.HELD_BYTES, self.path, "Use a part of it.")
         text = "".join(chunks)
         if self.reading.whole_files:
-            return filter(None, [text.strip()])
+            return filter(None, [trimmed(text)])
         return split_at(text, self.reading.separator or "\n")
 
     def pairs(self) -> Iterator[Pair]:
@@ -128,7 +128,7 @@ def _misnamed(path: Path) -> str | None:
     if not head:
         return "an empty file. Save or download it again."
     if (kind := signed_kind(head)) == "an RTF document":
-        return f"{kind}. {save}"
+        return f"{kind}. Rename it to .rtf."
     if kind or has_controls(head):
         return None
     if re.search(rb"(?i)<(!doctype html|html|table)\b", head):
@@ -142,13 +142,12 @@ def all_hidden(path: Path) -> UserError:
     return UserError(f"{path} has no text but what is hidden. Unhide that, if it should be learnt.")
 
 
-def require_modest_size(path: Path) -> None:
+def require_modest_size(path: Path, cure: str = "Export it to a .txt or .csv file.") -> None:
     size = path.stat().st_size
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             size = sum(entry.file_size for entry in archive.infolist())
-    what, cure = f"{path} unpacks to {{}} bytes", "Export it to a .txt or .csv file."
-    limits.require_at_most(limits.DOCUMENT_BYTES, size, what, cure)
+    limits.require_at_most(limits.DOCUMENT_BYTES, size, f"{path} unpacks to {{}} bytes", cure)
 
 
 @dataclass

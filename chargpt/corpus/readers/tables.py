@@ -11,8 +11,8 @@ from chargpt import limits
 from chargpt.corpus.readers.columns import is_column_name, is_list_title, is_number
 from chargpt.corpus.readers.records import RecordSource
 from chargpt.corpus.readers.source import SAMPLED_RECORDS, Source
-from chargpt.corpus.reading import Reading
-from chargpt.corpus.textfile import TextFile, is_fence
+from chargpt.corpus.reading import Reading, refuse_in_doubt, trimmed
+from chargpt.corpus.textfile import HEAD_BYTES, TextFile, is_fence
 from chargpt.errors import UserError
 
 TITLE_ROWS = 5  # the most that may stand above a header
@@ -88,7 +88,11 @@ def _find_header(rows: list[Row], header: str, wanted: tuple[str, ...], pairs: b
             if header == "yes" or (usual and (set_apart or len(titles) > 1)):
                 return rows[index]
         elif len(titles) > 1 and not cells[0].startswith("# "):  # what was above it was a title
-            return rows[index] if header == "yes" or _heads(cells, below, pairs) else None
+            # Unless rows like those come further down too.
+            sparse = 10 * sum(sum(map(bool, row)) == 1 for row in below) > len(below)
+            in_doubt = sparse and index > 0 and line == rows[index - 1][0] + 1
+            heads = _heads(cells, below, pairs, in_doubt)
+            return rows[index] if header == "yes" or heads else None
         elif not cells[0] and cells[1] and _are_values(_column(below, 0)):
             return rows[index]  # a Series of pandas, whose index has no name
     return None
@@ -115,7 +119,7 @@ def _asks(title: str, below: list[list[str]]) -> bool:
     return title.endswith(("?", "？")) and _is_unlike(title, below)
 
 
-def _heads(cells: list[str], below: list[list[str]], pairs: bool) -> bool:
+def _heads(cells: list[str], below: list[list[str]], pairs: bool, in_doubt: bool) -> bool:
     """Whether a row of several cells names the columns below it."""
     titles = [cell for cell in cells if cell]
     above_values = [cell for i, cell in enumerate(cells) if _are_values(_column(below, i))]
@@ -126,8 +130,11 @@ def _heads(cells: list[str], below: list[list[str]], pairs: bool) -> bool:
     asked = [cell for cell, rows in zip(cells, columns, strict=True) if _asks(cell, rows)]
     if asked and not pairs and _are_short([title for title in titles if title not in asked]):
         return True
+    # A cell that comes again in its own column is a value, unless the whole row does.
+    others = [row for row in below if row != cells]
+    in_doubt |= any(cell in _column(others, index) for index, cell in enumerate(cells))
     # Short words are what pairs are made of, so there it takes more to tell.
-    named = not pairs or bool(above_values) or sum(map(is_column_name, titles)) > 1
+    named = bool(above_values) or sum(map(is_column_name, titles)) >= (2 if pairs else in_doubt)
     return _are_short(titles) and named
 
 
@@ -161,6 +168,7 @@ def _distinct(titles: list[str]) -> list[str]:
 
 DELIMITERS = ",;|"  # and the tab, which needs no rival
 SAMPLED_LINES = 500
+BETWEEN_CELLS = re.compile(r',(?! |(?<=\d,)\d{3}\b)|(^|, )"')  # a comma that no sentence has
 
 
 class Table(Grid):
@@ -168,6 +176,8 @@ class Table(Grid):
         self.file = file
         csv.field_size_limit(limits.JSON_BYTES)
         self.delimiter, self._hinted = self._find_delimiter()
+        if self.delimiter == "," and not (self._hinted or pairs) and self._commas_are_text(wanted):
+            self.delimiter = "\t"
         self._quoted = self.delimiter != "\t" or self._follows_quoting_rules()
 
         super().__init__(header, wanted, pairs)
@@ -196,6 +206,24 @@ class Table(Grid):
             )
         return best, False
 
+    def _commas_are_text(self, wanted: tuple[str, ...]) -> bool:
+        """Programs put no space after the comma between two cells. People do, in sentences too."""
+        lines = [line.strip() for line in islice(self.file.lines(), SAMPLED_LINES) if line.strip()]
+        rows = [list(map(str.strip, line.split(","))) for line in lines if "," in line]
+        if not rows or any(map(BETWEEN_CELLS.search, lines)):
+            return False
+        named = sum(map(is_column_name, rows[0])) > 1 or all(" " not in cell for cell in rows[0])
+        if named or any(_are_values(_column(rows[1:], i)) for i in range(len(rows[0]))):
+            return False
+        if "," not in lines[0] and (is_column_name(lines[0]) or lines[0] in wanted):
+            return True
+        if not wanted:
+            refuse_in_doubt(
+                f"{self.file.path}: its commas may be part of the text, or separate columns. For "
+                "whole lines, pass --raw. For columns, add a first line that reads sep=,"
+            )
+        return False
+
     def _follows_quoting_rules(self) -> bool:
         """Most TSV files quote nothing: a quotation mark in them is text."""
         try:
@@ -208,7 +236,7 @@ class Table(Grid):
     def _rows(self) -> Iterator[Row]:
         literal = ((number, line.split("\t")) for number, line in enumerate(self.file.lines(), 1))
         rows = self._csv_rows() if self._quoted else literal
-        stripped = ((line, [cell.strip() for cell in cells]) for line, cells in rows)
+        stripped = ((line, list(map(trimmed, cells))) for line, cells in rows)
         filled = (row for row in stripped if any(row[1]) and not is_fence("".join(row[1])))
         return islice(filled, int(self._hinted), None)
 
@@ -231,6 +259,25 @@ def _agreeing_rows(lines: list[str], delimiter: str) -> float:
     unquoted = re.sub(r'"[^"]*("|\Z)', "x", "".join(lines)).splitlines()
     widths = Counter(line.count(delimiter) for line in unquoted if delimiter in line)
     return max(widths.values()) / len(unquoted) if 2 * widths.total() >= len(unquoted) > 0 else 0
+
+
+def refuse_unnamed_table(file: TextFile) -> None:
+    """A table whose name does not say so would be learnt with its ids and dates."""
+    lines = [line for line in next(file.chunks(), "")[:HEAD_BYTES].split("\n")[:-1] if line.strip()]
+    for delimiter in "\t" + DELIMITERS if len(lines) > TITLE_ROWS else "":
+        if _agreeing_rows([f"{line}\n" for line in lines], delimiter) < 0.9:
+            continue
+        rows = (line.split(delimiter) for line in lines if delimiter in line)
+        first, *rest = ([cell.strip(' "') for cell in row] for row in rows)
+        values = [_are_values(_column(rest, i)) for i in range(len(first))]
+        names = sum(map(is_column_name, first)) * _are_short(first)
+        with_ids = any(values) and any(_column(rest, i) for i, are in enumerate(values) if not are)
+        if names > 1 or (with_ids and (names or delimiter == "\t")):
+            refuse_in_doubt(
+                f"{file.path} looks like a table, with {len(first)} columns. Pass --column with "
+                "the name or number of its text, or --raw to learn it as it stands. To turn one "
+                "column into another, use --config seq2seq."
+            )
 
 
 def read(file: TextFile, reading: Reading) -> Source:

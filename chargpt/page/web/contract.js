@@ -24,7 +24,7 @@
  */
 /** @typedef {{ kind: Kind, reason: string, advice: string }} Verdict As in run/verdict.py. */
 /** @typedef {[step: number, value: number]} Point */
-/** @typedef {"train_loss" | "val_loss" | "rough_val_loss" | "learning_rate" | "chars_per_second" | "dead_units" | "train_seconds"} Curve */
+/** @typedef {"train_loss" | "val_loss" | "rough_val_loss" | "learning_rate" | "chars_per_second" | "dead_units" | "exact_match" | "train_seconds"} Curve */
 
 /**
  * @typedef {object} Run
@@ -103,10 +103,11 @@
  */
 
 /**
- * The fields of GPTConfig that the names of the weights don't give away, and two constants.
+ * The fields of GPTConfig that the names of the weights don't give away.
  * @typedef {object} Config
  * @property {number} n_layer
  * @property {number} n_head
+ * @property {number} n_kv_head
  * @property {number} n_embd
  * @property {number} block_size
  * @property {number} attention_window

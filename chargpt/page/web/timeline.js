@@ -14,6 +14,7 @@ import { evenScale } from "./scales.js";
 
 /** @type {[curve: Curve, title: string, unit: string][]} */
 const GAUGES = [
+  ["exact_match", "Exact match on unseen questions", "%"],
   ["learning_rate", "Learning rate", "rate"],
   ["chars_per_second", "Speed", "per second"],
   ["dead_units", "Dead units", "%"],
@@ -49,16 +50,12 @@ export class Timeline {
       ),
     );
 
-    this.gauges = GAUGES.map(([curve, title, unit]) => ({
-      curve,
-      title,
-      unit,
-      chart: new Chart(title, this.choose),
-      reading: html("div", { class: "note" }),
-    }));
-    const panels = this.gauges.map(({ title, chart, reading }) =>
-      html("div", {}, html("h3", {}, title), chart.element, reading),
-    );
+    this.gauges = GAUGES.map(([curve, title, unit]) => {
+      const [chart, reading] = [new Chart(title, this.choose), html("div", { class: "note" })];
+      const panel = html("div", {}, html("h3", {}, title), chart.element, reading);
+      return { curve, unit, chart, reading, panel };
+    });
+    const panels = this.gauges.map(({ panel }) => panel);
     this.gaugesElement = section(
       "training",
       "Training",
@@ -126,7 +123,8 @@ export class Timeline {
 
   /** @type {(runs: Run[], chosenStep: number) => void} */
   drawGauges(runs, chosenStep) {
-    for (const { curve, unit, chart, reading } of this.gauges) {
+    for (const { curve, unit, chart, reading, panel } of this.gauges) {
+      panel.hidden = curve === "exact_match" && runs.every((run) => run.curves[curve].length < 2);
       /** @type {Line[]} */
       const lines = runs.map((run) => ({
         points: run.curves[curve],

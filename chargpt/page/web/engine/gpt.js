@@ -175,6 +175,7 @@ export class Gpt {
     const name = `blocks.${block}.attention`;
     const start = cache.ids.length - xs.length;
     const size = width / headCount;
+    const group = headCount / (this.config.n_kv_head || headCount); // heads that share their keys
     // Each holds a position's query, key and value, one after another.
     const projected = xs.map((x, t) => this.project(name, x, start + t));
     const all = cache.extend(name, projected);
@@ -183,14 +184,16 @@ export class Gpt {
       const end = causal ? all.length - xs.length + t + 1 : all.length; // the mask
       const first = causal && window ? Math.max(0, end - window) : 0;
       for (let from = 0; from < width; from += size) {
+        const key = width + Math.floor(from / size / group) * size;
+        const toValue = key + width / group - from;
         const scores = new Float32Array(end - first);
         for (let s = 0; s < scores.length; s++)
-          scores[s] = dot(own, from, all[first + s], width + from, size);
+          scores[s] = dot(own, from, all[first + s], key, size);
         const weights = softmax(scores, Math.sqrt(size));
         for (let s = 0; s < weights.length; s++) {
           const other = all[first + s];
           const weight = weights[s];
-          for (let c = from; c < from + size; c++) mixed[c] += weight * other[2 * width + c];
+          for (let c = from; c < from + size; c++) mixed[c] += weight * other[toValue + c];
         }
         if (heads && t === xs.length - 1) {
           const overAll = new Float32Array(cache.ids.length);
@@ -207,7 +210,7 @@ export class Gpt {
     const { n_embd: width, n_head: headCount, qk_norm: withNorm } = this.config;
     const size = width / headCount;
     const qkv = this.layer(`${name}.qkv`, x);
-    for (let from = 0; from < 2 * width; from += size) {
+    for (let from = 0; from < (width + qkv.length) / 2; from += size) {
       const head = qkv.subarray(from, from + size);
       if (withNorm) head.set(normalised(head, "rms", this.config.rms_epsilon));
       if (this.config.position === "rotary") applyRotary(head, position, this.config.rotary_base);

@@ -1,7 +1,5 @@
-"""What a validation split, or a sample, has copied from the training text."""
+"""What a validation split has copied from the training text."""
 
-import math
-import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -11,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from chargpt.corpus.batches import Item, Span, gaps
-from chargpt.corpus.items import is_list
-from chargpt.corpus.stream import CodedText, code_points
+from chargpt.corpus.stream import CodedText
+from chargpt.inference.copying import BASE, hashes_of_runs
 
 # Finding the passages of a validation text that a model has been trained on -----------------------
 # Texts are compared by the hashes of their shingles, which are their stretches of one length, and
@@ -27,7 +25,7 @@ MOST_SHINGLES = 1_000_000  # of a longer validation text, a sample is looked up
 STORED_ONE_IN = 320  # of a text's shingles stand for it where the text itself can't
 UNCOUNTED = "\"'`‘’“”_-–—.…"
 CHUNK, OVERLAP = 1 << 17, 1 << 11
-_BASE = 0x9E3779B97F4A7C15
+MOST_CORPUS_TOKENS = 20_000_000  # searched for copies, and counted for the baselines
 
 
 class Overlap(NamedTuple):
@@ -187,13 +185,13 @@ def _number(character: str) -> int:
     """A well-mixed one, the same for both its cases. 0 is for a character that does not count."""
     if character.isspace() or character in UNCOUNTED:
         return 0
-    mixed = (ord(character.lower()[0]) + 1) * _BASE % 2**64
-    return (mixed ^ mixed >> 29) * _BASE % 2**64
+    mixed = (ord(character.lower()[0]) + 1) * BASE % 2**64
+    return (mixed ^ mixed >> 29) * BASE % 2**64
 
 
 @cache
 def _powers() -> tuple[np.ndarray, ...]:
-    bases = _BASE, pow(_BASE, -1, 2**64)
+    bases = BASE, pow(BASE, -1, 2**64)
     return tuple(np.full(CHUNK + OVERLAP + 1, base, np.uint64).cumprod() for base in bases)
 
 
@@ -223,83 +221,7 @@ def _plain(item: str) -> str:
     return " ".join(item.casefold().split())
 
 
-# Finding the stretches of a sample that its training text has too ---------------------------------
-
-COPY_NATS = 64  # a match counts as a copy from this much unigram information: ~20 English letters
-MOST_CORPUS_TOKENS = 20_000_000  # searched for copies, and counted for the baselines
-_JUDGED_CHARACTERS = 100_000  # enough to tell a list by
-_NO_CHARACTER = 0x110000
-
-
-class CopyFinder:
-    """A character is copied if it lies in a long stretch of the corpus, or in a line of an item.
-
-    It goes by characters, so that the answer is the same whatever the model's tokens are.
-    """
-
-    def __init__(self, corpus: str, items: Sequence[str] = ()) -> None:
-        self._corpus = code_points(corpus)
-        if not items and is_list(corpus[:_JUDGED_CHARACTERS]):  # it was read as running text
-            items = [corpus]
-        self._lines = {line.strip() for item in items for line in item.split("\n")} - {""}
-        shares = np.bincount(self._corpus) / max(1, len(corpus))
-        self.span = copy_span(-(shares * np.log(shares.clip(1e-12))).sum())
-        self.rule = f"runs of {self.span} or more that occur in {len(corpus):,} training characters"
-        self.rule += ", and whole lines of the list" if self._lines else ""
-
-    def copied(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """For each text, True at each character that is copied."""
-        apart = np.concatenate(
-            [[], *(np.append(code_points(text), _NO_CHARACTER) for text in texts)]
-        )
-        found = copied_positions(apart, self._corpus, self.span)
-        masks = np.split(found, np.cumsum([len(text) + 1 for text in texts], dtype=int))
-        for text, mask in zip(texts, masks, strict=False):
-            for line in re.finditer(".+", text):
-                mask[line.start() : line.end()] |= line[0].strip() in self._lines
-        return [mask[:-1] for mask in masks[:-1]]
-
-    def share(self, texts: Sequence[str]) -> float:
-        """Of their characters, leaving out line breaks."""
-        counted = [
-            mask[code_points(text) != ord("\n")]
-            for text, mask in zip(texts, self.copied(texts), strict=True)
-        ]
-        return float(sum(map(np.sum, counted)) / max(1, sum(map(len, counted))))
-
-    def wholly_copied(self, texts: Sequence[str]) -> list[bool]:
-        return [
-            bool(text.strip()) and bool(mask[code_points(text) != ord("\n")].all())
-            for text, mask in zip(texts, self.copied(texts), strict=True)
-        ]
-
-
-def copy_span(unigram_loss: float) -> int:
-    return min(64, math.ceil(COPY_NATS / max(unigram_loss, 1)))
-
-
 def novelty(ids: np.ndarray) -> float:
     """The share of a text that is no copy of an earlier passage of it."""
-    hashes = np.sort(_hashes(ids, SHINGLE))
+    hashes = np.sort(hashes_of_runs(ids, SHINGLE))
     return 1 - int(np.count_nonzero(hashes[1:] == hashes[:-1])) / max(1, len(hashes))
-
-
-def copied_positions(sample: np.ndarray, train: np.ndarray, span: int) -> np.ndarray:
-    """True at each id of the sample that lies in a run of `span` ids found in the training ids."""
-    wanted, known = _hashes(sample, span), _hashes(train, span)
-    sieve = np.zeros(1 << 20, dtype=bool)  # so that only the few likely matches are sorted
-    sieve[wanted >> np.uint64(44)] = True
-    copied = np.zeros(len(sample), dtype=bool)
-    for start in np.flatnonzero(np.isin(wanted, known[sieve[known >> np.uint64(44)]])):
-        copied[start : start + span] = True
-    return copied
-
-
-def _hashes(ids: np.ndarray, span: int) -> np.ndarray:
-    """Of every run of `span` ids, each made from those of two shorter runs that cover it."""
-    hashes, covered = (ids.astype(np.uint64) + np.uint64(1)) * np.uint64(_BASE), 1
-    while covered < span:
-        reach = min(covered, span - covered)
-        hashes = hashes[:-reach] * np.uint64(pow(_BASE, covered, 2**64)) + hashes[reach:]
-        covered += reach
-    return hashes

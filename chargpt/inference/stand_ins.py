@@ -16,6 +16,7 @@ StandIns = dict[str, tuple[str, str]]
 SPACES = " \u00a0\u3000\u202f\u205f" + "".join(map(chr, range(0x2000, 0x200B)))
 ALIKE = ("'’‘ʼ‚", '"”“„»«', "-–—―‐‑‒−", SPACES)  # the plainest first
 OPENING, BEFORE_A_WORD = "‘“«", "([{"
+VARIATION_SELECTORS = set(map(chr, range(0xFE00, 0xFE10)))  # keyboards add one to an emoji
 WIDTH_FORMS = range(0xFF00, 0xFFEF)
 # Latin, Greek and Cyrillic letters, ligatures and the ellipsis. Elsewhere a mark is no mere accent.
 DECOMPOSED = (*range(0xC0, 0x2B0), *range(0x386, 0x500), *range(0x1E00, 0x1FBD), 0x2026)
@@ -42,7 +43,7 @@ def stand_ins(tokenizer: Tokenizer) -> StandIns:
             parts = [part if part in known else next(_known_kin(part, known), "") for part in plain]
             if all(parts):
                 table[typed] = "".join(parts), "".join(parts)
-    return table
+    return table | dict.fromkeys(VARIATION_SELECTORS - known, ("", ""))
 
 
 def with_stand_ins(text: str, tokenizer: Tokenizer) -> str:

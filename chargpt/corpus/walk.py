@@ -1,0 +1,116 @@
+"""Finding the files in a folder, a zip archive or a pattern, and saying why others are left out."""
+
+import os
+import re
+import tempfile
+import unicodedata
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from chargpt import limits
+from chargpt.corpus.locations import locate, matches
+from chargpt.corpus.readers.source import Library, Parsed, parsed_once, require_modest_size
+from chargpt.corpus.textfile import TextFile
+from chargpt.ownership import is_ours
+
+HIDDEN, OURS, LITTER = "it is hidden", "chargpt wrote it", "a program left it there"
+IGNORED = "a .gitignore names it"
+LITTER_NAMES = re.compile(
+    r"(?i)~\$.*|.+~|desktop\.ini|thumbs\.db|__macosx|icon\r|.+\.(lnk|crdownload|part|tmp)"
+    r"|node_modules|__pycache__|site-packages"
+)
+ARCHIVE = Library("a zip archive", "", "", "")
+Ignores = list[tuple[Path, Any]] | None  # the folders above, with their rules; None heeds none
+
+
+class Walk:
+    """`unwanted` gives the reason why something in a folder is none of its owner's text."""
+
+    def __init__(self, unwanted: Callable[[Path], str | None]) -> None:
+        self.named: set[Path] = set()
+        self.skipped: list[tuple[Path, str]] = []
+        self.archives: dict[Path, Parsed[tempfile.TemporaryDirectory[str]]] = {}  # unpacked
+        self._unwanted, self._entered = unwanted, set[Path]()
+        self._matched, self._on_the_way = set[Path](), set[Path]()
+
+    def files(self, source: str) -> list[Path]:
+        """In name order, through links too."""
+        top, matched = matches(source) or (locate(source), [])
+        self._matched, self._on_the_way = set(matched), {up for m in matched for up in m.parents}
+        if top.suffix.lower() == ".zip" and top.is_file():
+            self.archives[top] = parsed_once(top, "zip", lambda: _unpacked(top))
+            top = Path(self.archives[top].value.name)
+        if not top.is_dir():
+            self.named.add(top)
+            return [top]
+        # A folder of data often has a .gitignore that names all of it.
+        for ignores in ([], None):
+            known, self._entered = len(self.skipped), set()
+            found = self._within(top, ignores, whole=not matched)
+            if found or ignores is None:
+                break
+            del self.skipped[known:]
+        return sorted(found, key=lambda file: unicodedata.normalize("NFC", file.as_posix()))
+
+    def _within(self, folder: Path, ignores: Ignores, whole: bool) -> list[Path]:
+        self._entered.add(folder.resolve())
+        if ignores is not None and (folder / ".gitignore").is_file():
+            from pathspec import GitIgnoreSpec
+
+            lines = TextFile(folder / ".gitignore", "utf-8:replace").read().splitlines()
+            ignores = [*ignores, (folder, GitIgnoreSpec.from_lines(lines))]
+        files = []
+        for child in sorted(folder.iterdir(), key=lambda child: (child.is_symlink(), child.name)):
+            if not ((wanted := whole or child in self._matched) or child in self._on_the_way):
+                continue
+            if reason := self._why_not(child, ignores):
+                self.skipped.append((child, reason))
+            else:
+                files += self._within(child, ignores, wanted) if child.is_dir() else [child]
+        return files
+
+    def _why_not(self, path: Path, ignores: Ignores) -> str | None:
+        if path.name.startswith("."):
+            return OURS if path.name == ".lock" else HIDDEN
+        if reason := OURS if is_ours(path) else self._unwanted(path):
+            return reason
+        if _is_ignored(path, ignores):
+            return IGNORED
+        if path.is_dir() and path.resolve() in self._entered:
+            return "it leads to a folder that is read already."
+        if not os.access(path, os.R_OK) or not (path.is_file() or path.is_dir()):
+            return "it can't be read, or is no ordinary file."
+        if path.suffix.lower() == ".zip" and path.is_file():  # which is often a copy of the rest
+            return "it is a zip archive. To read what it holds, name it."
+        return None
+
+
+def is_litter(path: Path) -> bool:
+    page = path.name.removesuffix("_files")  # a browser saves a page's scripts beside it
+    of_a_page = page != path.name and any(
+        path.with_name(page + suffix).exists() for suffix in (".html", ".htm")
+    )
+    return of_a_page or bool(LITTER_NAMES.fullmatch(path.name))
+
+
+def _is_ignored(path: Path, ignores: Ignores) -> bool:
+    """The nearest .gitignore that speaks of it decides."""
+    for folder, rules in reversed(ignores or []):
+        name = path.relative_to(folder).as_posix() + "/" * path.is_dir()
+        if (ignored := rules.check_file(name).include) is not None:
+            return bool(ignored)
+    return False
+
+
+def _unpacked(path: Path) -> tempfile.TemporaryDirectory[str]:
+    """Into a folder that only its owner can read, and that goes when nothing needs it."""
+    with ARCHIVE.reading(path), zipfile.ZipFile(path) as archive:
+        cure = "Unpack it, and name the folder."
+        require_modest_size(path, cure)
+        count = len(archive.infolist())
+        limits.require_at_most(limits.ARCHIVE_FILES, count, f"{path} holds {{}} files", cure)
+        folder = tempfile.TemporaryDirectory(prefix="chargpt-")
+        archive.extractall(folder.name)
+    return folder
