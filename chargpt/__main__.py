@@ -25,7 +25,7 @@ COMMANDS = {
     "report": ("report", "show runs in one HTML file"),
     "check": ("check", "check the architectures' symmetries"),
     "export": ("export", "write a model as a web page, or for another program"),
-    "import": ("importing", "read a GPT-2, nanoGPT or miniLLM model"),
+    "import": ("importing", "read a pretrained, nanoGPT or miniLLM model"),
 }
 
 

@@ -29,6 +29,8 @@ def write_examples(folder: Path) -> None:
     (folder / "speeches").mkdir(parents=True, exist_ok=True)
     (folder / "names.txt").write_text("\n".join(names(text)) + "\n", "utf-8")
     (folder / "candidates.txt").write_text("Valerio\nWwwkkk\nBrandmore\nZoë\n", "utf-8")
+    sums = (f"{a}+{b}={a + b}\n" for a in range(100) for b in range(100))
+    (folder / "sums.txt").write_text("".join(sums), "utf-8")
 
     with open(folder / "lines.csv", "w", newline="", encoding="utf-8") as file:
         short = (words for _, words in spoken if re.fullmatch(r"[^.?!\n]{12,}[.?!]", words))

@@ -81,7 +81,7 @@ def smaller(words):
         words += TINY_MODEL
     if "examples/names.txt" in words:  # the search that follows needs names that look like names
         words += ["--max-iters=100", "--batch-size=32"]
-    if "--data" not in words and "seq2seq" not in words:
+    if not {"--data", "seq2seq", "addition"} & set(words):
         words += ["--data=my-book.txt", "--val-fraction=0.1"]
     return words + ["--val-items=20"] * ("seq2seq" in words) + ["--seeds=1"] * ("compare" in words)
 

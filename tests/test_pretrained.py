@@ -94,6 +94,17 @@ def test_it_is_fine_tuned_resumed_and_exported(cli):
     assert_alike(chargpt.load("a"), *(loader.from_pretrained("out") for loader in loaders))
 
 
+@pytest.mark.parametrize("favourite", ["\n", "<|endoftext|>"])
+def test_it_writes_something_though_it_would_rather_end_or_leave_blank_lines(favourite):
+    tiny_llama()
+    lm = chargpt.load("hf:llama")
+    (token,) = lm.tokenizer.encode(favourite)
+    lift = 50 * (torch.arange(400) == token)
+    lm.model.head.register_forward_hook(lambda _, __, logits: logits + lift)
+    text = lm.generate("To be\n", 40, seed=0)
+    assert len(text.split()) > 1 and "\n\n\n\n" not in f"\n{text}"
+
+
 def test_a_run_that_does_harm_keeps_the_weights_that_it_began_with(cli):
     tiny_llama()
     cli(*TUNE, "--init-from=hf:llama", "--max-iters=3", "--learning-rate=30", "--out-dir=a")

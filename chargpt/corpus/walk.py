@@ -46,12 +46,12 @@ class Walk:
             self.named.add(top)
             return [top]
         # A folder of data often has a .gitignore that names all of it.
-        for ignores in ([], None):
-            known, self._entered = len(self.skipped), set()
-            found = self._within(top, ignores, whole=not matched)
-            if found or ignores is None:
-                break
+        known = len(self.skipped)
+        for heeding in (True, False):
             del self.skipped[known:]
+            self._entered = set()
+            if found := self._within(top, [] if heeding else None, whole=not matched):
+                break
         return sorted(found, key=lambda file: unicodedata.normalize("NFC", file.as_posix()))
 
     def _within(self, folder: Path, ignores: Ignores, whole: bool) -> list[Path]:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 
 MOST_SAMPLES = limits.SAMPLES
+SHORTEST_SAMPLE = 20  # tokens, from a pretrained model
 
 
 class Decoder:
@@ -78,6 +80,11 @@ def start_ids(tokenizer: Tokenizer) -> list[int]:
     return line_break or space or [0]
 
 
+def is_of_a_pretrained_model(tokenizer: Tokenizer) -> bool:
+    """Subwords that were learnt here from running text have no token for its end."""
+    return tokenizer.kind == "bpe" and tokenizer.stop_id is not None
+
+
 def stream_text(
     model: GPT,
     tokenizer: Tokenizer,
@@ -110,6 +117,9 @@ def stream_text(
     filters = [StopFilter([normalise(text) for text in stop]) for _ in range(num_samples)]
     decoders = [tokenizer.stream_decoder() for _ in range(num_samples)]
     bans: list[Ban] = []
+    # A model that has learnt from the web may write nothing but blank lines, or end at once.
+    pretrained = eos_id is None and is_of_a_pretrained_model(tokenizer)
+    ban, steps = [*ban, *["\n\n\n\n"] * pretrained], count()
     if ban:
         before = tokenizer.decode(space.rest)
         bans.append(TextBan(list(map(normalise, ban)), tokenizer, before, num_samples, end))
@@ -120,6 +130,8 @@ def stream_text(
 
     def adjust(logits: Tensor, ids: Tensor) -> Tensor:
         logits = space.owe(logits)
+        if pretrained and next(steps) < SHORTEST_SAMPLE:
+            logits = logits.index_fill(1, torch.tensor([end]), -math.inf)
         for each in bans:
             logits = each(logits)
         return sampling.adjust(logits, ids)

@@ -46,7 +46,7 @@ def build_train_state(
     model = task.build_model(settings, task.vocabulary)
     if parent:
         _inherit_weights(model, parent.state_dict())
-    if settings.tuned_blocks:  # the gradients then stop there, which saves time and memory
+    if 0 < settings.tuned_blocks < settings.n_layer:  # the gradients then stop there
         model.requires_grad_(False)
         for block in list(model.get_submodule("blocks").children())[-settings.tuned_blocks :]:
             block.requires_grad_(True)
@@ -98,7 +98,10 @@ def check_memory(task: Task, hardware: Hardware, processes: int) -> None:
     settings, vocab_size, length = task.settings, task.vocab_size, task.longest
     parameters = least_parameters(settings, vocab_size)
     # Each is a float32, and one that is trained has a gradient and two optimizer moments too.
-    weights = 4 * parameters + 12 * _trained_parameters(settings, parameters)
+    trained = _trained_parameters(settings, parameters)
+    weights = 4 * parameters + 12 * trained
+    if hardware.device.type == "cpu":  # a save makes two copies of all but the gradients
+        weights += 2 * (4 * parameters + 8 * trained)
     blocks = min(settings.n_layer, settings.tuned_blocks or settings.n_layer)
     per_position = blocks * (10 * settings.n_embd + 2 * settings.hidden_dim)
     per_position += 3 * vocab_size

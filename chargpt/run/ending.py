@@ -17,8 +17,10 @@ from chargpt.monitor.display import Display
 from chargpt.monitor.plots import text_curve
 from chargpt.monitor.verdict import verdict_on
 from chargpt.ownership import METRICS, all_kept
+from chargpt.run.continuation import ABOUT_THE_FILES
 from chargpt.run.recorder import Recorder
 from chargpt.run.validation import Validator
+from chargpt.settings import FIELDS, Settings
 from chargpt.storage.code import remove_empty_folders
 from chargpt.storage.folders import STARTER, files_of_run, is_overwriting, locked, stage_of
 from chargpt.storage.metrics import Record, read_records
@@ -104,10 +106,21 @@ def _closing_message(folder: Path, task: Task, records: list[Record], sample: st
         lines.append(f"Both:    {command_line('report', previous, folder)}")
     if task.settings.init_from == STARTER and task.settings.task == "text":
         lines.append(
-            "For better English, --config finetune starts from GPT-2. It is slower, and needs the "
-            "hf extra and a download."
+            "\nFor English that makes sense, start from a larger model. That takes up to ten "
+            "minutes, the hf extra and a download of 270 MB:\n  "
+            + command_line("train", "--config", "finetune", *_reading_flags(task.settings))
         )
     return "\n".join(lines)
+
+
+def _reading_flags(settings: Settings) -> list[str]:
+    """Those by which another run reads the same text."""
+    words = []
+    for name in ("data", *ABOUT_THE_FILES, *["task"] * bool(settings.template)):
+        if (value := getattr(settings, name)) != FIELDS[name].default:
+            parts = value if isinstance(value, tuple) else [str(value).replace("\n", "\\n")]
+            words += [f"--{name.replace('_', '-')}", *parts]
+    return words
 
 
 def _against(previous: Path, folder: Path, loss: float) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -55,11 +56,15 @@ def of_other_code(
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     """Without what names or confirms the user's text: see private.py."""
     tensors = {
-        f"{section}/{name}": tensor.detach().to("cpu", copy=True).contiguous()  # tied ones too
+        f"{section}/{name}": tensor.detach().cpu().contiguous()
         for section in SECTIONS
         for name, tensor in getattr(checkpoint, section).items()
         if not (section == "data" and name in private.HASHES)
     }
+    holders = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    for name, tensor in tensors.items():
+        if holders[tensor.untyped_storage().data_ptr()] > 1:  # as tied weights are
+            tensors[name] = tensor.clone()
     if spoiled := _first_not_finite(tensors):
         raise DivergedError(f"{spoiled} is not finite, so {path} was not written.")
     metadata = {

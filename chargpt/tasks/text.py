@@ -26,14 +26,14 @@ from chargpt.corpus.stream import CodedText, Stream, load_stream
 from chargpt.corpus.tokenizers import TOKENIZERS, Tokenizer, Vocabulary
 from chargpt.errors import UserError
 from chargpt.inference.filters import Sampling
-from chargpt.inference.generation import joined, stream_text
+from chargpt.inference.generation import is_of_a_pretrained_model, joined, stream_text
 from chargpt.inference.scoring import Passage
 from chargpt.model import GPT
 from chargpt.settings import Settings
 from chargpt.tasks.base import Task, fingerprint_of, stored_copies
 from chargpt.tasks.copies import MOST_CORPUS_TOKENS, Overlap, find_copies, within
 
-LONGER_SAMPLE = 400  # tokens
+LONGER_SAMPLE, PROMPT_TOKENS = 400, 64  # tokens
 
 
 class TextTask(Task):
@@ -93,7 +93,11 @@ class TextTask(Task):
 
     def sample(self, model: GPT, length: int = 0) -> str:
         length, seed = length or self.settings.sample_tokens, self.settings.seed
-        return joined(stream_text(model, self.tokenizer, "", length, Sampling(), seed=seed))[0]
+        prompt = ""
+        if is_of_a_pretrained_model(self.tokenizer):  # which would write about anything at all
+            start = self.tokenizer.decode(self.val_ids[:PROMPT_TOKENS].tolist())
+            prompt = start[: start.rfind("\n", len(start) // 2) + 1] or start
+        return joined(stream_text(model, self.tokenizer, prompt, length, Sampling(), seed=seed))[0]
 
     def longer_sample(self, model: GPT) -> tuple[str, str]:
         text = self.sample(model, LONGER_SAMPLE)

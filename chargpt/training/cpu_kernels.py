@@ -63,6 +63,10 @@ def rms_norm(
     input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor | None:
     """Weight normalisation is the same but for epsilon, and has a fused kernel. This has none."""
+    if weight is not None:  # torch's own would not take one of another type than the input's
+        plain = rms_norm(input, normalized_shape, eps=eps)
+        plain = F.rms_norm(input, normalized_shape, eps=eps) if plain is None else plain
+        return plain * weight.type_as(input)
     fusable = input.dtype in (torch.float32, torch.bfloat16) and input.numel()
     if eps is None or eps > TINY_EPSILON or len(normalized_shape) != 1 or not fusable:
         return None
@@ -72,8 +76,7 @@ def rms_norm(
     normalised, lengths = torch._weight_norm_interface(rows, wanted, 0)
     if not lengths.detach().min().item() ** 2 / width > eps / NEGLIGIBLE:
         return None  # some row is so small that epsilon counts
-    normalised = normalised.view(input.shape)
-    return normalised if weight is None else normalised * weight.type_as(input)
+    return normalised.view(input.shape)
 
 
 def dropout(
