@@ -206,7 +206,8 @@ class LanguageModel(LoadedModel):
         With `only_new` or `match` they come whole, in one step, and there may be fewer.
         """
         prompt, rules = with_stand_ins(prompt, self.tokenizer), Sampling(**sampling)
-        stops, bans = self._spelled(stop), self._spelled(ban)
+        stops = [with_stand_ins(text, self.tokenizer) for text in _listed(stop)]
+        bans = list(map(self._as_banned, _listed(ban)))
         length = self.usual_length if max_new_tokens is None else max_new_tokens
         draw = partial(stream_text, self.model, self.tokenizer, prompt, length, rules)
         draw = partial(draw, stop=stops, ban=bans, cache=cache, eos_id=self.eos_id)
@@ -344,9 +345,10 @@ class LanguageModel(LoadedModel):
         self._refuse_to_score_a_cheat()
         return Scorer(self.model, self.tokenizer, self.eos_id, stride)
 
-    def _spelled(self, given: str | Sequence[str]) -> list[str]:
-        texts = [given] if isinstance(given, str) else given
-        return [with_stand_ins(text, self.tokenizer) for text in texts]
+    def _as_banned(self, text: str) -> str:
+        """Another quote or dash is the same to a reader. An e for an é is not."""
+        lacks_a_letter = any(map(str.isalpha, self.tokenizer.unknown(text)))
+        return text if lacks_a_letter else with_stand_ins(text, self.tokenizer)
 
     def _spelling(self, index: int) -> str:
         return self.tokenizer.spelling(index).replace(MULTILINE_EOS, END_OF_TEXT)
@@ -389,18 +391,21 @@ class ListModel(LanguageModel):
         self.usual_length = max(USUAL_LENGTH, context, min(2 * self.longest_item, LONGEST_ITEM))
 
     def as_typed(self, prompt: str) -> str:
-        """A line break at its end would end an item of one line. A question gets its mark."""
+        """A line break at its end would end an item of one line."""
         prompt = prompt.lstrip("\n") if self.multiline else prompt.strip("\n")
-        if mark := self.settings.answer_after:
-            if not prompt.strip():
-                raise UserError("This model answers questions. Give it one as the --prompt.")
-            if mark not in prompt:
-                prompt = prompt.rstrip().removesuffix(mark.rstrip()).rstrip() + mark
+        if (mark := self.settings.answer_after) not in prompt:
+            if not (prompt.strip() and prompt.endswith(mark.rstrip())):
+                raise UserError(f"This model answers questions. End the --prompt with {mark!r}.")
+            prompt = prompt.removesuffix(mark.rstrip()) + mark
         return super().as_typed(prompt)
 
     def score(self, text: str, stride: int | None = None) -> Score:
         separator = self.settings.separator or (MULTILINE_EOS if self.multiline else "\n")
         return self._score_texts(split_at(normalise(text), separator), stride)
+
+
+def _listed(texts: str | Sequence[str]) -> Sequence[str]:
+    return [texts] if isinstance(texts, str) else texts
 
 
 def _warn_of_cut_items(length: int, rows: set[int]) -> None:

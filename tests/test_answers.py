@@ -74,11 +74,24 @@ def test_exact_match_is_the_share_that_greedy_sampling_gets_right(cli):
     assert [share / 100 for _, share in run["curves"]["exact_match"]] == pytest.approx(shares)
     assert run["surprise"][0][0].endswith("=") and run["surprise"][0][1] is None
 
-    assert cli("sample", "--prompt=abc", "--temperature=0").out == "abc=c\n"
-    Path("asked.txt").write_text("abc=\nfed\n")
+    assert cli("sample", "--prompt=abc=", "--temperature=0").out == "abc=c\n"
+    Path("asked.txt").write_text("abc=\nfed=\n")
     outcome = cli("sample", "--prompt-file=asked.txt", "--temperature=0")
     assert outcome.out == "abc=c\nfed=d\n" and "training file" not in outcome.err
-    cli("sample").refused("--prompt")
+    cli("sample").refused("--prompt"), cli("sample", "--prompt=abc").refused("'='")
+
+
+def test_a_model_that_has_its_answers_by_heart_is_not_exported(cli):
+    codes = [
+        f"What is the code of flat {a}{b}?={ord(a) * ord(b) % 89 + 10}"
+        for a in "abcd"
+        for b in "abcde"
+    ]
+    Path("text.txt").write_text("\n".join(codes))
+    train(max_iters=120, batch_size=16, block_size=40, learning_rate=0.01, val_fraction=0.2)
+    cli(
+        "export", "--checkpoint=checkpoints/run/last.safetensors", "--format=hf", "--out=hf"
+    ).refused("recites")
 
 
 def test_no_question_is_on_both_sides():

@@ -1,5 +1,6 @@
 """Notebooks, mail, subtitles, office files, archives and patterns; and what was misread."""
 
+import gzip
 import json
 import mailbox
 import random
@@ -79,6 +80,10 @@ KEEPS_ITS_ORDER = {
         .translate(dict.fromkeys(map(ord, ".,;:?!'")))
         for n in range(300)
     ),
+    "Chinese verse in two metres": ("床前明月光\n朝辞白帝彩云间\n" * 2 + "\n") * 9,
+    "word squares": "\n\n".join("\n".join([letter * n] * n) for n, letter in enumerate("abcde", 5)),
+    "short lines of a song": "\n".join(" ".join(BARE[n].split()[:4]) for n in range(60) if BARE[n]),
+    "a log": "\n".join(f"2031-01-02 10:{n:02} {SENTENCES[n % 9][: 9 + n % 20]}" for n in range(60)),
     "Chinese verse with no stops": "床前明月光\n疑是地上霜\n举头望明月\n低头思故乡\n\n" * 9,
 }
 
@@ -100,7 +105,8 @@ def test_a_list_is_one_in_any_script(first_letter):
 def test_a_table_named_txt_is_not_learnt_with_its_ids(cli, delimiter):
     rows = [("id", "date", "text"), *((str(n), "2031-01-02", s) for n, s in enumerate(SENTENCES))]
     table = "".join(delimiter.join(row) + "\n" for row in rows)
-    read(cli, "t.txt", table).refused("table", "--column", "--raw")
+    for text in (table, table.partition("\n")[2]):
+        read(cli, "t.txt", text).refused("table", "--column", "--raw")
     assert lines(cli, "t.txt", table, "--column=text") == SENTENCES
     assert read(cli, "t.txt", table, "--raw").out == table
 
@@ -142,7 +148,7 @@ def test_an_export_of_chats_is_read_by_one_field(cli):
     saved("out/rooms.json", json.dumps([{"id": "C1", "purpose": {"value": "To talk " * 20}}]))
     outcome = text_of(cli, "out")
     assert outcome.out.splitlines() == SENTENCES and "rooms.json" in outcome.err
-    saved("out/verse.csv", "id,poem\n1,A poem of its own\n2,And one more\n")
+    saved("out/verse.json", json.dumps([{"id": 1, "Gedicht": "A poem of its own"}]))
     assert "A poem of its own" in text_of(cli, "out").out
 
 
@@ -152,7 +158,10 @@ def project():
         saved(f"p/{name}", f"{name}\n")
     for name in ("dist/c.py", "src/node_modules/d.py", ".venv/e.py"):
         saved(f"p/{name}", "not ours\n")
-    saved("p/.gitignore", "dist/\r\n*.log\r\n"), saved("p/src/.gitignore", "/made.py\n!keep.log\n")
+    (
+        saved("p/.gitignore", "bin\\\r\n!\r\n[z-a]\r\ndist/\r\n*.log\r\n"),
+        saved("p/src/.gitignore", "/made.py\n!keep.log\n"),
+    )
 
 
 def test_what_git_ignores_is_left_out_and_counted(cli, project):
@@ -160,6 +169,10 @@ def test_what_git_ignores_is_left_out_and_counted(cli, project):
     assert outcome.out.split() == ["README.md", "src/a.py", "src/deep/b.py", "src/keep.log"]
     assert all(name in outcome.err for name in ("dist", "node_modules", "made.py", "x.log"))
     assert text_of(cli, "p/dist").out == "not ours\n"
+    saved("p/.git/HEAD", ""), saved("p/src/a.log", "secret"), saved("p/dist/.gitignore", "e.py")
+    saved("p/dist/e.py", "secret")
+    for source in ("p/src", "p/src/**/*", "p/dist"):
+        assert "secret" not in text_of(cli, source).out
     saved("data/.gitignore", "*\n"), saved("data/book.txt", "kept out of git\n")
     assert text_of(cli, "data").out == "kept out of git\n"
 
@@ -193,6 +206,7 @@ def test_a_zip_archive_is_read_as_its_folder_and_leaves_nothing_behind(cli, proj
     listed = cli("data", "p.zip").out
     assert str(Path("p.zip/p/README.md")) in listed and "scratch" not in listed
     assert not list(Path("scratch").iterdir())
+    assert text_of(cli, "*.zip").out == text_of(cli, "p").out
     shutil.copy("p.zip", "p/backup.zip")
     assert text_of(cli, "p").out == text_of(cli, "p.zip").out and "name it" in text_of(cli, "p").err
 
@@ -236,7 +250,7 @@ def test_mail_gives_each_body_decoded_and_once(cli):
     both = letter("The café is shut.", 1, cte="quoted-printable")
     both.add_alternative("<p>The café is shut.</p>", subtype="html")
     both.add_attachment("an attached diary " * 20, filename="diary.txt")
-    reply = letter("From now on, yes.\n\nOn Monday, Ann wrote:\n> The café is shut.\n", 2)
+    reply = letter("From now on, yes.\n\nOn 12 May, <a@example.org>\nwrote:\n> The café.\n", 2)
     others = [letter("Привет", 3, charset="koi8-r", cte="base64")]
     others += [letter("<p>Only a <b>page</b></p><p hidden>no</p>", 4, subtype="html")]
     box = mailbox.mbox("a.mbox")
@@ -246,6 +260,29 @@ def test_mail_gives_each_body_decoded_and_once(cli):
     assert items("a.mbox") == ["The café is shut.", "From now on, yes.", "Привет", "Only a page"]
     assert "in attachments" in text_of(cli, "a.mbox").err
     assert read(cli, "a.EML", bytes(both).replace(b"\n", b"\r\n")).out == "The café is shut.\n"
+
+
+@pytest.mark.parametrize(
+    ("message", "body"),
+    [
+        (b"Content-Type: text/plain; charset=unknown-8bit\n\nIt\x92s", "It’s"),
+        (b"Content-Type: text/plain; charset=iso-8859-1\n\nIt\x92s", "It’s"),
+        ("Content-Type: text/plain; charset=us-ascii\n\ncafé".encode(), "café"),
+        (b"Message-ID: <[a@example.org]>\nSubject: caf\xe9\n\nYes", "Yes"),
+        (b"\nTry this:\n> old\nnew", "Try this:\nnew"),
+        (b"\nYes\n-----Original Message-----\nFrom: Ann\n\nWell?", "Yes"),
+        (b'Content-Type: text/html\n\nYes<div class="gmail_quote">Well?</div>', "Yes"),
+        (b"X-Gmail-Labels: Spam,Unread\n\nBuy", None),
+        (
+            b"Content-Type: multipart/mixed; boundary=b\n\n--b\n\nBefore\n--b\n"
+            b"Content-Type: image/png\n\nxx\n--b\n\nAfter\n--b--",
+            "Before\nAfter",
+        ),
+    ],
+)
+def test_mail_as_programs_really_write_it(message, body):
+    saved("Sent.mbox/mbox", b"From a\nTo: b\n" + message + b"\n\nFrom a\nTo: b\n\nThe next\n")
+    assert items("Sent.mbox") == [*filter(None, [body]), "The next"]
 
 
 SPOKEN = ["No.", "No.", "Salt & pepper,", "then the café."]
@@ -279,6 +316,9 @@ def test_rolling_captions_give_each_line_once(cli):
     cues = [cue for a, b in zip(shown, SENTENCES, strict=False) for cue in (f"{a}\n{b}", f"{b}\n ")]
     timed = (f"00:{n:02}.000 --> 00:{n + 1:02}.000\n{cue}\n\n" for n, cue in enumerate(cues))
     assert lines(cli, "a.vtt", "WEBVTT\n\n" + "".join(timed)) == SENTENCES
+    three = ("\n".join(SENTENCES[max(0, n - 2) : n + 1]) for n in range(10))
+    timed = (f"{n}\n0:00:0{n},000 --> 0:00:0{n},900\n{cue}\n\n" for n, cue in enumerate(three))
+    assert lines(cli, "a.srt.gz", gzip.compress("".join(timed).encode())) == SENTENCES
 
 
 RTF = (
@@ -292,6 +332,11 @@ def test_rtf_gives_its_text_and_counts_what_is_hidden(cli):
     outcome = read(cli, "a.rtf", RTF)
     assert outcome.out == "A café in C:\\v now.\nIt smiles 😀\n"
     assert "in hidden parts" in outcome.err and "headers" in outcome.err
+    for encoding in ("cp1251", "utf-8"):
+        assert lines(cli, "a.rtf", r"{\rtf1\ansi\ansicpg1251 Мир}".encode(encoding)) == ["Мир"]
+    link = r'{\field{\*\fldinst{HYPERLINK "https://example.org/secret"}}{\fldrslt{a link}}}'
+    toggled = r"{\rtf1 Before \v secret {\b x}\plain after " + link + r"\par End}"
+    assert lines(cli, "a.rtf", toggled) == ["Before after a link", "End"]
     read(cli, "a.rtf", "Only text").refused(".txt")
 
 
@@ -312,13 +357,14 @@ def test_an_opendocument_text_gives_its_body_and_counts_the_rest(cli):
         "<text:note-body><text:p>a footnote</text:p></text:note-body></text:note>,"
         '<text:span text:style-name="heir"> secret</text:span><text:line-break/>all day.</text:p>',
         '<text:section text:display="none"><text:p>secret</text:p></text:section>',
+        '<text:section text:is-hidden="true"><text:p>secret</text:p></text:section>',
         "<text:list><text:list-item><text:p>Flour</text:p></text:list-item></text:list>",
     ):
         document.body.append(odfdo.Element.from_tag(part))
     document.save("a.odt")
     outcome = text_of(cli, "a.odt")
     assert outcome.out == "The mill\nIt turns  slowly,\nall day.\nFlour\n"
-    assert "13 in hidden parts" in outcome.err and "in footnotes" in outcome.err
+    assert "19 in hidden parts" in outcome.err and "in footnotes" in outcome.err
 
 
 def test_a_run_that_skipped_a_kind_of_file_goes_on_without_it(cli):

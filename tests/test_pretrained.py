@@ -105,6 +105,10 @@ def test_it_writes_something_though_it_would_rather_end_or_leave_blank_lines(fav
     assert len(text.split()) > 1 and "\n\n\n\n" not in f"\n{text}"
 
 
+def test_a_new_model_must_learn_with_all_its_weights(cli):
+    cli(*TUNE, "--config=quick", "--tuned-blocks=1").refused("--tuned-blocks")
+
+
 def test_a_run_that_does_harm_keeps_the_weights_that_it_began_with(cli):
     tiny_llama()
     cli(*TUNE, "--init-from=hf:llama", "--max-iters=3", "--learning-rate=30", "--out-dir=a")

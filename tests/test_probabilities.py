@@ -112,6 +112,7 @@ def test_a_banned_text_never_appears_and_the_sample_is_no_shorter(cli, kind):
         "thx" not in map(str.lower, across_the_prompt)
         and "x" in lm.generate("", 3000, ban="thx", seed=0).lower()
     )
+    assert kind == "bpe" or "e" in lm.generate("", 2000, ban="è", seed=0)
     cli(*asked, "--ban=").refused("empty")
 
 

@@ -76,7 +76,9 @@ def _splits(settings: Settings) -> str:
     except UserError as error:
         return f"With these settings, training would stop: {error}"
     lines = [f"{task.summary}; vocabulary {task.vocab_size:,}"]
-    if "batch_size" not in settings.choose:
+    if "batch_size" in settings.choose:
+        lines.append("auto chooses the batch and the passes as it starts, and prints them.")
+    else:
         lines.append(f"One pass over it takes {counted(math.ceil(task.steps_per_pass), 'step')}.")
     for title, text in zip(("Training", "Validation"), task.excerpts(EXCERPT), strict=True):
         lines += [f"\n{title} begins", re.sub("(?m)^", "    | ", printable(text.rstrip("\n")))]

@@ -13,7 +13,7 @@ from chargpt import limits
 from chargpt.corpus.batches import Item
 from chargpt.corpus.locations import describe, joined_chunks
 from chargpt.corpus.readers import open_source, reader_of
-from chargpt.corpus.readers.columns import RecordsError, is_column_name
+from chargpt.corpus.readers.columns import TEXT_NAMES, RecordsError
 from chargpt.corpus.readers.records import RecordSource
 from chargpt.corpus.readers.source import Pair, Source
 from chargpt.corpus.reading import Reading
@@ -187,16 +187,14 @@ class Dataset:
                 source.follow(orders.setdefault(alike, source.columns))
 
     def _take_one_field(self) -> None:
-        """If most tables of a folder have their text in one field, the rest describe those."""
-        tables = [s for s in self.sources if isinstance(s, RecordSource) and s.guessed]
-        tables = [s for s in tables if s.table.has_header and not s.columns[1:]]
-        for field, count in Counter(s.columns[0] for s in tables).most_common(1):
-            if count < 2 or 2 * sum(field in s.table.names for s in tables) <= len(tables):
-                return
-            for source in tables:
+        """An export of chats has its messages in one field, and files that describe the rest."""
+        files = [s for s in self.sources if isinstance(s, RecordSource) and s.guessed]
+        files = [s for s in files if inner_suffix(s.path).startswith(".json") and not s.columns[1:]]
+        for field, count in Counter(s.columns[0] for s in files).most_common(1):
+            for source in files if field in TEXT_NAMES and count > 1 else ():
                 if field in source.table.names:
                     source.follow([field])
-                elif source.path not in self._named and _has_no_text(source):
+                elif source.path not in self._named and _describes(source.columns[0]):
                     self.sources.remove(source)
                     self.skipped.append((source.path, f"it has no {field!r}, as the others do."))
 
@@ -204,11 +202,9 @@ class Dataset:
         return [(path, why) for path, why in self.skipped if why not in (OURS, *IN_ONE_LINE)]
 
 
-def _has_no_text(source: RecordSource) -> bool:
-    """Its best field is one of several, and is not called as texts are."""
-    (name,) = source.columns
-    called_so = is_column_name(name) and "." not in name and name.casefold() != "name"
-    return len(source.table.names) > 1 and not called_so
+def _describes(field: str) -> bool:
+    """Such as a room's purpose.value, or a user's real_name."""
+    return field.endswith("name") or ("." in field and field.split(".")[-1] not in TEXT_NAMES)
 
 
 def _identity(path: Path) -> Hashable:

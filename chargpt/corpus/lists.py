@@ -9,7 +9,7 @@ from collections import Counter
 from itertools import pairwise
 from statistics import fmean, pstdev
 
-FEWEST_ITEMS, ENOUGH_TO_TEST, MOST_TESTED = 8, 60, 2000  # lines
+FEWEST_ITEMS, ENOUGH_TO_TEST, MOST_TESTED = 8, 150, 2000  # lines
 TERSE, LONGEST_ITEM = 24, 200  # columns: the mean of a list of names, and nearly any item's most
 SPEAKER = re.compile(r"(?:[\d\W]|[AP]M\b){0,40}([^\W\d][\w ]{0,24})[:>：]")  # after any time of day
 
@@ -26,13 +26,16 @@ def is_list(text: str) -> bool:
         return False
     marks = "".join("".join(lines).split())
     drawn = fmean(unicodedata.category(mark)[0] in "PS" for mark in marks) > 0.5
-    even = Counter(widths).most_common(1)[0][1] > 0.9 * len(lines)
+    even = fmean(a == b for a, b in pairwise(map(_width, lines))) > 0.75
     if drawn + even + grouped > 1:  # the rows of grids or pictures, or verse in a strict metre
         return False
-    if grouped:
-        return fmean(widths) <= TERSE * 0.75 and fmean(len(line.split()) for line in lines) < 2.5
+    # A wide character, as in Chinese, is about half a word.
+    words = fmean(max(len(line.split()), (_width(line) - len(line)) / 2) for line in lines)
+    if (terse := words < 2.5 and fmean(widths) <= TERSE) or grouped:
+        return terse
     in_order = fmean(a.casefold() <= b.casefold() for a, b in pairwise(lines)) > 0.9
-    return in_order or fmean(widths) <= TERSE or _order_tells_nothing(lines)
+    dated = words > 2 and fmean(not line[0].isalpha() for line in lines) > 0.9  # as a log is
+    return not dated if in_order else _order_tells_nothing(lines)
 
 
 def _runs_on(lines: list[str], widths: list[int]) -> bool:

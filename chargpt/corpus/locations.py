@@ -65,7 +65,7 @@ def paths_of(sources: Iterable[str]) -> Iterator[Path]:
 
 def matches(source: str) -> tuple[Path, list[Path]] | None:
     """If it is a pattern such as src/**/*.py that matches anything: its folder, and those."""
-    if os.path.exists(source) or not re.search(r"[*?\[]", source) or len(source) > LONGEST_PATH:
+    if os.path.exists(source) or not re.search(r"[*?]", source) or len(source) > LONGEST_PATH:
         return None
     top = next((folder for folder in Path(source).parents if os.path.isdir(folder)), Path())
     names = glob.glob(str(Path(source).relative_to(top)), root_dir=top, recursive=True)

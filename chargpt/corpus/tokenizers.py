@@ -207,6 +207,7 @@ def _named(character: str) -> str:
 
 
 END_OF_TEXT = "<|endoftext|>"  # GPT-2 has it
+END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>")  # and other pretrained models these
 USUAL_SIZE = 1024
 LEARNT_FROM = 20_000_000  # characters, spread through a longer text
 
@@ -274,7 +275,7 @@ class BpeTokenizer(BytePieces):
 
     @property
     def stop_id(self) -> int | None:
-        return self.ids.get(END_OF_TEXT)
+        return next((self.ids[token] for token in END_TOKENS if token in self.ids), None)
 
     def with_end_token(self) -> "BpeTokenizer":
         if self.stop_id is not None:

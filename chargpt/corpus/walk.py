@@ -6,6 +6,8 @@ import tempfile
 import unicodedata
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,36 +41,30 @@ class Walk:
         """In name order, through links too."""
         top, matched = matches(source) or (locate(source), [])
         self._matched, self._on_the_way = set(matched), {up for m in matched for up in m.parents}
-        if top.suffix.lower() == ".zip" and top.is_file():
-            self.archives[top] = parsed_once(top, "zip", lambda: _unpacked(top))
-            top = Path(self.archives[top].value.name)
-        if not top.is_dir():
+        if not (top.is_dir() or _is_archive(top)):
             self.named.add(top)
             return [top]
-        # A folder of data often has a .gitignore that names all of it.
-        known = len(self.skipped)
-        for heeding in (True, False):
-            del self.skipped[known:]
+        known, self._entered = len(self.skipped), set()
+        if not (found := self._within(top, _rules_above(top), whole=not matched)):
+            del self.skipped[known:]  # a folder of data is often kept out of git altogether
             self._entered = set()
-            if found := self._within(top, [] if heeding else None, whole=not matched):
-                break
+            found = self._within(top, None, whole=not matched)
         return sorted(found, key=lambda file: unicodedata.normalize("NFC", file.as_posix()))
 
     def _within(self, folder: Path, ignores: Ignores, whole: bool) -> list[Path]:
+        if _is_archive(folder):
+            self.archives[folder] = parsed_once(folder, "zip", partial(_unpacked, folder))
+            folder, ignores = Path(self.archives[folder].value.name), ignores and []
         self._entered.add(folder.resolve())
-        if ignores is not None and (folder / ".gitignore").is_file():
-            from pathspec import GitIgnoreSpec
-
-            lines = TextFile(folder / ".gitignore", "utf-8:replace").read().splitlines()
-            ignores = [*ignores, (folder, GitIgnoreSpec.from_lines(lines))]
-        files = []
+        ignores, files = None if ignores is None else ignores + _rules_of(folder), []
         for child in sorted(folder.iterdir(), key=lambda child: (child.is_symlink(), child.name)):
             if not ((wanted := whole or child in self._matched) or child in self._on_the_way):
                 continue
             if reason := self._why_not(child, ignores):
                 self.skipped.append((child, reason))
             else:
-                files += self._within(child, ignores, wanted) if child.is_dir() else [child]
+                holds_more = child.is_dir() or _is_archive(child)
+                files += self._within(child, ignores, wanted) if holds_more else [child]
         return files
 
     def _why_not(self, path: Path, ignores: Ignores) -> str | None:
@@ -82,7 +78,7 @@ class Walk:
             return "it leads to a folder that is read already."
         if not os.access(path, os.R_OK) or not (path.is_file() or path.is_dir()):
             return "it can't be read, or is no ordinary file."
-        if path.suffix.lower() == ".zip" and path.is_file():  # which is often a copy of the rest
+        if _is_archive(path) and path not in self._matched:  # it is often a copy of the rest
             return "it is a zip archive. To read what it holds, name it."
         return None
 
@@ -95,10 +91,35 @@ def is_litter(path: Path) -> bool:
     return of_a_page or bool(LITTER_NAMES.fullmatch(path.name))
 
 
+def _is_archive(path: Path) -> bool:
+    return path.suffix.lower() == ".zip" and path.is_file()
+
+
+def _rules_above(top: Path) -> Ignores:
+    """Those of its repository, unless they name the whole of it."""
+    above = list(top.resolve().parents)
+    roots = (at for at, folder in enumerate([top, *above]) if (folder / ".git").exists())
+    rules = [each for folder in reversed(above[: next(roots, 0)]) for each in _rules_of(folder)]
+    return [] if _is_ignored(top, rules) else rules
+
+
+def _rules_of(folder: Path) -> list[tuple[Path, Any]]:
+    if not (folder / ".gitignore").is_file():
+        return []
+    from pathspec import GitIgnoreSpec
+
+    rules = GitIgnoreSpec([])
+    for line in TextFile(folder / ".gitignore", "utf-8:replace").read().splitlines():
+        with suppress(ValueError, re.error):  # git passes over a line that it can't read too
+            rules += GitIgnoreSpec.from_lines([line])
+    return [(folder.resolve(), rules)]
+
+
 def _is_ignored(path: Path, ignores: Ignores) -> bool:
     """The nearest .gitignore that speaks of it decides."""
+    place = path.parent.resolve() / path.name if ignores else path
     for folder, rules in reversed(ignores or []):
-        name = path.relative_to(folder).as_posix() + "/" * path.is_dir()
+        name = os.path.relpath(place, folder).replace(os.sep, "/") + "/" * path.is_dir()
         if (ignored := rules.check_file(name).include) is not None:
             return bool(ignored)
     return False
@@ -112,5 +133,7 @@ def _unpacked(path: Path) -> tempfile.TemporaryDirectory[str]:
         count = len(archive.infolist())
         limits.require_at_most(limits.ARCHIVE_FILES, count, f"{path} holds {{}} files", cure)
         folder = tempfile.TemporaryDirectory(prefix="chargpt-")
-        archive.extractall(folder.name)
+        for entry in archive.infolist():  # some programs on Windows write their own separator
+            entry.filename = entry.filename.replace("\\", "/")
+        archive.extractall(folder.name, archive.infolist())
     return folder

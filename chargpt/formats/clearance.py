@@ -46,7 +46,7 @@ def require_clearance(exported: Checkpoint, lm: LanguageModel, checked: bool) ->
             )
         texts, held_out = task.texts_to_recite(MOST_SEARCHED)
         reciter = Reciter(model, lm.tokenizer, lm.eos_id if held_out else None)
-        if recitals := reciter.recitals(texts, held_out):
+        if recitals := reciter.recitals(texts, held_out, checkpoint.settings.answer_after):
             raise UserError(
                 "This model recites its training text, so whoever gets it can read that. Each "
                 "prompt, and what came out:\n"

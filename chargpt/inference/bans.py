@@ -58,7 +58,7 @@ class TextBan(Ban):
         super().__init__(end)
         if "" in texts:
             raise UserError("A banned text can't be empty.")
-        folded = {text.casefold() for text in texts}
+        folded = {_folded(text) for text in texts}
         self._anywhere = re.compile("|".join(map(re.escape, folded)))
         self._rests: dict[str, list[str]] = defaultdict(list)  # by the start that they complete
         for text in folded:
@@ -69,16 +69,16 @@ class TextBan(Ban):
         self._pieces: Sequence[bytes] = [token.encode() for token in tokenizer.tokens]
         if isinstance(tokenizer, BytePieces):
             self._pieces = tokenizer.pieces
-        self._texts = [piece.decode(errors="ignore").casefold() for piece in self._pieces]
+        self._texts = [_folded(piece.decode(errors="ignore")) for piece in self._pieces]
         self._going_on = [i for i, piece in enumerate(self._pieces) if b"\x80" <= piece < b"\xc0"]
         self._after = lru_cache(KEPT_MASKS)(self._mask_after)
         self._by_themselves = torch.tensor([bool(self._anywhere.search(t)) for t in self._texts])
         self._decoders = [codecs.getincrementaldecoder("utf-8")("ignore") for _ in range(rows)]
-        self._tails = [self._begun(prompt.casefold())] * rows
+        self._tails = [self._begun(_folded(prompt))] * rows
 
     def note(self, drawn: Sequence[int]) -> None:
         self._tails = [
-            self._begun(tail + decoder.decode(self._pieces[token]).casefold())
+            self._begun(tail + _folded(decoder.decode(self._pieces[token])))
             for tail, decoder, token in zip(self._tails, self._decoders, drawn, strict=True)
         ]
 
@@ -97,9 +97,14 @@ class TextBan(Ban):
             return self._by_themselves | torch.tensor([t.startswith(rests) for t in self._texts])
         mask = self._after(tail, b"").clone()
         for token in self._going_on:
-            text = (half_character + self._pieces[token]).decode(errors="ignore").casefold()
+            text = _folded((half_character + self._pieces[token]).decode(errors="ignore"))
             mask[token] = text.startswith(rests) or bool(self._anywhere.search(text))
         return mask
+
+
+def _folded(text: str) -> str:
+    """casefold would make ß two letters. Lower case has another sigma at the end of a word."""
+    return text.lower().replace("ς", "σ")
 
 
 class RepeatBan(Ban):

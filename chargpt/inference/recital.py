@@ -43,10 +43,15 @@ class Reciter:
         parameters = sum(weight.numel() for weight in set(model.parameters()) - tables)
         self.budget = min(MOST_CHARACTERS, max(FEWEST_CHARACTERS, WORK // parameters))
 
-    def recitals(self, texts: Sequence[str], held_out: Sequence[str] = ()) -> list[Recital]:
-        """A few of them, or none. `texts` are long passages, or the items of a list."""
+    def recitals(
+        self, texts: Sequence[str], held_out: Sequence[str] = (), mark: str = ""
+    ) -> list[Recital]:
+        """A few of them, or none. `texts` are long passages, or the items of a list.
+
+        `mark` ends an item's question, if only its answer was learnt.
+        """
         searches = [self._secrets(texts), self._passages(texts)]
-        searches += [self._items(texts, held_out)] if held_out else []
+        searches += [self._items(texts, held_out, mark)] if held_out else []
         tried = chain.from_iterable(islice(search, MOST_PROMPTS) for search in searches)
         return list(islice(filter(self._comes_out, tried), SHOWN))
 
@@ -85,15 +90,13 @@ class Reciter:
             return prompt.rpartition(output)[2] or prompt[-1]
         return prompt
 
-    def _items(self, train: Sequence[str], held_out: Sequence[str]) -> Iterator[Recital]:
+    def _items(self, train: Sequence[str], held_out: Sequence[str], mark: str) -> Iterator[Recital]:
         """Any model of names completes some of them by chance, whether it has seen them or not."""
 
         def completed(items: Sequence[str]) -> tuple[list[Recital], float]:
             items = self._within_reach(items)
-            halves = (
-                Recital(item[: (len(item) + 1) // 2], item[(len(item) + 1) // 2 :])
-                for item in items
-            )
+            cuts = (i.find(mark) + len(mark) if mark else (len(i) + 1) // 2 for i in items)
+            halves = (Recital(i[:cut], i[cut:]) for i, cut in zip(items, cuts, strict=True))
             pairs = zip(halves, self._hits(items), strict=True)
             found = [half for half, hits in pairs if hits[len(half.prompt) :].all()]
             return found, len(found) / len(items)

@@ -47,6 +47,12 @@ def build_train_state(
     if parent:
         _inherit_weights(model, parent.state_dict())
     if 0 < settings.tuned_blocks < settings.n_layer:  # the gradients then stop there
+        grown = parent and len(parent.get_parameter("embedding.tokens.weight")) < task.vocab_size
+        if grown or not settings.init_from:
+            raise UserError(
+                "--tuned-blocks is for fine-tuning a model that knows all the text's characters. "
+                "Pass --tuned-blocks 0."
+            )
         model.requires_grad_(False)
         for block in list(model.get_submodule("blocks").children())[-settings.tuned_blocks :]:
             block.requires_grad_(True)

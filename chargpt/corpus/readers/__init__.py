@@ -47,8 +47,8 @@ READERS = {
 
 def reader_of(path: Path) -> Reader:
     """By its name alone."""
-    reader = READERS.get(inner_suffix(path), PLAIN)
-    packed = path.suffix.lower() != inner_suffix(path)
+    reader = READERS.get(".mbox" if path.name == "mbox" else inner_suffix(path), PLAIN)  # Apple's
+    packed = path.suffix.lower() != inner_suffix(path) and not reader.readable
     return PLAIN if reader.binary and (packed or not path.is_file()) else reader
 
 

@@ -11,6 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from chargpt import limits
 from chargpt.corpus.readers.prose import Prose
 from chargpt.corpus.readers.source import (
     HIDDEN,
@@ -21,7 +22,7 @@ from chargpt.corpus.readers.source import (
     require_modest_size,
 )
 from chargpt.corpus.reading import Reading, normalise, trimmed
-from chargpt.corpus.textfile import NotTextError
+from chargpt.corpus.textfile import NotTextError, TextFile
 from chargpt.errors import UserError
 
 
@@ -48,6 +49,10 @@ class Document(Prose):
     @abstractmethod
     def paragraphs(self, findings: Findings) -> Iterator[str]:
         """It counts in `findings` whatever text it does not give."""
+
+    def read_text(self, limit: int = limits.DOCUMENT_BYTES) -> str:
+        chunks = TextFile(self.path, self.reading.encoding).chunks()
+        return "".join(limits.bounded(chunks, limit, self.path, "Save it as a .txt file."))
 
     def describe(self) -> str:
         return self.library.kind.split(maxsplit=1)[1]

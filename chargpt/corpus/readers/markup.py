@@ -16,7 +16,6 @@ from xml.etree import ElementTree
 from chargpt import limits
 from chargpt.corpus.readers.documents import Document, Findings
 from chargpt.corpus.readers.source import HIDDEN, Library
-from chargpt.corpus.textfile import TextFile
 from chargpt.errors import UserError
 
 BLOCKS = ["p", "div", "li", "tr", "blockquote", "pre", "dt", "dd", *(f"h{n}" for n in range(1, 7))]
@@ -121,9 +120,7 @@ class WebPage(Document):
                 findings.left_out["in menus and footers"] += len(tag.get_text(strip=True))
             return is_furniture
 
-        file, cure = TextFile(self.path, self.reading.encoding), "Save it as a .txt file."
-        chunks = limits.bounded(file.chunks(), limits.WEB_PAGE_CHARACTERS, self.path, cure)
-        page = "".join(chunks)
+        page = self.read_text(limits.WEB_PAGE_CHARACTERS)
         return html_lines(page, self._linked, findings.left_out, PAGE_BLOCKS, skip, indented=True)
 
     def _linked(self, name: str) -> bytes:

@@ -130,9 +130,9 @@ def _heads(cells: list[str], below: list[list[str]], pairs: bool, in_doubt: bool
     asked = [cell for cell, rows in zip(cells, columns, strict=True) if _asks(cell, rows)]
     if asked and not pairs and _are_short([title for title in titles if title not in asked]):
         return True
-    # A cell that comes again in its own column is a value, unless the whole row does.
+    # A cell that keeps coming in its own column is a value, unless the whole row does.
     others = [row for row in below if row != cells]
-    in_doubt |= any(cell in _column(others, index) for index, cell in enumerate(cells))
+    in_doubt |= any(_column(others, index).count(cell) > 1 for index, cell in enumerate(cells))
     # Short words are what pairs are made of, so there it takes more to tell.
     named = bool(above_values) or sum(map(is_column_name, titles)) >= (2 if pairs else in_doubt)
     return _are_short(titles) and named
@@ -272,7 +272,7 @@ def refuse_unnamed_table(file: TextFile) -> None:
         values = [_are_values(_column(rest, i)) for i in range(len(first))]
         names = sum(map(is_column_name, first)) * _are_short(first)
         with_ids = any(values) and any(_column(rest, i) for i, are in enumerate(values) if not are)
-        if names > 1 or (with_ids and (names or delimiter == "\t")):
+        if names > 1 or (with_ids and (names or f"{delimiter} " not in lines[0])):
             refuse_in_doubt(
                 f"{file.path} looks like a table, with {len(first)} columns. Pass --column with "
                 "the name or number of its text, or --raw to learn it as it stands. To turn one "
