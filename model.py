@@ -53,7 +53,7 @@ class GPT(nn.Module):
 
     def forward(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
         """Ids [B, T] -> logits [B, T, V]. With a cache, the ids follow those that it has seen."""
-        context = Context(self.config.causal, window=self.config.window, cache=cache)
+        context = Context(self.config.causal, window=self.config.causal_window, cache=cache)
         x = self.embedding(ids, context)  # [B, T, C]: a vector at each position
         if self.hashes is not None:
             recent = self.hashes(ids, context)
@@ -631,7 +631,7 @@ class LayerConfig:
         return self.ffn_dim or max(1, round(self.ffn_ratio * self.n_embd))
 
     @property
-    def window(self) -> int:
+    def causal_window(self) -> int:
         """A model that may see the future sees all of its text."""
         return self.attention_window if self.causal else 0
 

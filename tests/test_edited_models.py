@@ -82,7 +82,6 @@ EDITS = {
     ),
     "a new layer": Edit(CONVOLUTION, "blocks.0.feed_forward_norm", cached=False),
     "fewer weights": Edit(("config.n_embd, config.hidden_dim", "config.n_embd, 8"), None),
-    "constants": Edit(("EPSILON = 1e-10", "EPSILON = 0.5", "BASE = 1000.0", "BASE = 10.0"), None),
     "another norm": Edit(("def make_norm(", SQUASH), "blocks.0.attention_norm"),
     "ALiBi": Edit(
         (
@@ -214,7 +213,7 @@ def test_a_trace_that_is_right_only_at_its_own_length_is_refused(checkout):
 
 
 @pytest.mark.external
-@pytest.mark.parametrize("name", ["fewer weights", "constants"])
+@pytest.mark.parametrize("name", ["fewer weights"])
 def test_llama_cpp_has_the_probs_of_an_edited_model(checkout, name):
     checkout.edit("model.py", *EDITS[name].changes)
     _, truth, exported = checkout.run(

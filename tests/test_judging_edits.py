@@ -107,7 +107,7 @@ def test_an_earlier_releases_comparison_goes_on_unless_the_model_has_changed(che
     plan = json.loads(Path("out/plan.json").read_text())
     del plan["dropout=0-seed1337"]["code"]
     Path("out/plan.json").write_text(json.dumps(plan))
-    checkout.edit("model.py", "BASE = 1000.0", "BASE = 2.0")
+    checkout.edit("model.py", "config.rotary_base **", "2.0 **")
     checkout.run(command)[0].refused("code", "--out-dir")
     log = records("out/dropout=0-seed1337")
     assert cli(*command, "--seeds=2").status == 0

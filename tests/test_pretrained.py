@@ -156,7 +156,8 @@ def test_llama_cpp_has_its_tokens_and_its_probs(cli):
     lm, prompt = chargpt.load("llama.safetensors"), "the  2031 of me,\n\n 12"
     ours = lm.model(torch.tensor([lm.tokenizer.encode(prompt)]))[0, -1].log_softmax(0).tolist()
     with in_llama_cpp(gguf_of(cli, "--checkpoint=llama.safetensors")) as ask:
-        (step,) = ask(prompt, 1, n_probs=400)["completion_probabilities"]
+        whole = {"logit_bias": [["a", 100]]}  # the server fails on half a character
+        (step,) = ask(prompt, 1, n_probs=400, **whole)["completion_probabilities"]
     theirs = {token["id"]: token["logprob"] for token in step["top_logprobs"]}
     assert [theirs[index] for index in range(400)] == pytest.approx(ours, abs=1e-3)
 

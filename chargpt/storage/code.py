@@ -124,7 +124,7 @@ def refuse_stale_code() -> None:
 # The three files as they were released, by which a run knows that its code has been edited --------
 
 RELEASED = {
-    "model.py": "bdffee5ce9d74958d388f541cafadddcf9b635d8f9fa6dc5cfe316149db903b4",
+    "model.py": "a80a1f9796fea948c372180f1271ee458e551330113f221f9fc2d3d99d7cf1b2",
     "train.py": "abfe0dcc34efb11279599322cc51bc95e49178fe55d41f07469c6570a6ef0962",
     "sample.py": "32e61d7575c6a7911d158ad9c10118cba7b754000e10c66e8505ae99284fb399",
 }

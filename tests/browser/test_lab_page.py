@@ -336,6 +336,7 @@ def test_an_edit_shows_in_the_form_and_the_legend_with_no_restart(visit, checkou
 
         checkout.edit("model.py", "\nclass GPT(", "\nunused = = 10.0\nclass GPT(")
         expect(page.locator(".start .problem")).to_contain_text("SyntaxError")
+        checkout.edit("model.py", "config.rotary_base **", "10.0 **")
         checkout.edit("model.py", "= = 10.0", "= 10.0\nwhile 'for ever': pass")
         expect(page.locator("#form")).to_have_attribute("aria-busy", "true")
         added = '    sinks: int = setting(3, "How many sinks.")\n    causal: bool = setting('

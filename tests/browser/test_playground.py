@@ -21,6 +21,7 @@ SHAPES = {
     "fast": {},
     "textbook": TEXTBOOK | {"bias": True, "tie_head": True, "activation": "gelu", "init": "gpt2"},
     "sinusoids": {"position": "sinusoidal", "n_embd": 15, "n_head": 3, "activation": "relu"},
+    "llama": {"rotary_base": 9, "rms_epsilon": 0.5, "rms_gain": True, "n_head": 4, "n_kv_head": 2},
     "n-grams": {"ngram_rows": 37, "n_embd": 18, "n_head": 1, "activation": "swiglu", "ffn_dim": 7},
     "words": {"ngram_rows": 37, "wide_ngrams": True, "word_rows": 29, "n_embd": 18, "n_head": 1},
     "copying": {"copying": True, "tie_head": True, "block_size": 40},
@@ -71,13 +72,6 @@ def test_a_large_model_travels_in_half_precision(cli, visit):
     assert Path("s.html").stat().st_size < 3 * sum(w.numel() for w in starter.model.parameters())
     assert distance(page, starter.model) < 1e-3
     assert write(page, "It was", 30) == ["It was" + starter.generate("It was", 30, temperature=0)]
-
-
-def test_the_page_has_llamas_settings(cli, visit):
-    llamas = {"rotary_base": 10.0, "rms_epsilon": 0.5, "rms_gain": True, "n_kv_head": 2}
-    model = random_checkpoint(ffn_dim=5, n_head=4, **llamas)
-    page = visit(exported(cli))
-    assert distance(page, model) < 1e-3 and write(page, "the", 5)
 
 
 def test_a_page_whose_engine_goes_wrong_says_so_and_does_not_generate(cli, visit):

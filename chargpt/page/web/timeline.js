@@ -125,6 +125,7 @@ export class Timeline {
   drawGauges(runs, chosenStep) {
     for (const { curve, unit, chart, reading, panel } of this.gauges) {
       panel.hidden = curve === "exact_match" && runs.every((run) => run.curves[curve].length < 2);
+      if (panel.hidden) continue;
       /** @type {Line[]} */
       const lines = runs.map((run) => ({
         points: run.curves[curve],
