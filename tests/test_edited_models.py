@@ -213,9 +213,8 @@ def test_a_trace_that_is_right_only_at_its_own_length_is_refused(checkout):
 
 
 @pytest.mark.external
-@pytest.mark.parametrize("name", ["fewer weights"])
-def test_llama_cpp_has_the_probs_of_an_edited_model(checkout, name):
-    checkout.edit("model.py", *EDITS[name].changes)
+def test_llama_cpp_has_the_probs_of_an_edited_model(checkout):
+    checkout.edit("model.py", *EDITS["fewer weights"].changes)
     _, truth, exported = checkout.run(
         training("llama", **FORMS["llama"]), TRUTH.format(form="llama"), export("llama", "gguf")
     )
