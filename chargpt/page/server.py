@@ -74,7 +74,10 @@ class PageServer:
         with listener:
             options: Record = {"request_handler": _Quiet, "fd": listener.fileno()}
             self._server = make_server(LOOPBACK, self.channel.port, app, threaded=True, **options)
-        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+        self._serving = threading.Thread(
+            target=self._server.serve_forever, args=[0.05], daemon=True
+        )
+        self._serving.start()
 
     def sign(self, message: str) -> str:
         """As web/following.js does."""
@@ -100,7 +103,7 @@ class PageServer:
         self._ended = True
         self.wake()
         self._server.shutdown()
-        self._server.server_close()
+        self._serving.join()  # that thread closes the port, which is only free once it has
 
     def _admit(self) -> None:
         name, _, port = request.headers.get("Host", "").lower().partition(":")
