@@ -25,8 +25,8 @@ SMALL_MATRIX = 1 << 18  # up to this size, one row times a copy by columns is fa
 
 def fusing_pays(model: Any, device: torch.device) -> bool:
     config, keys = model.config, model.config.block_size
-    if isinstance(model, GPT) and config.causal and config.attention_window:
-        keys = min(keys, 2 * config.attention_window)  # see attend_in_stretches
+    if isinstance(model, GPT) and config.causal_window:
+        keys = min(keys, 2 * config.causal_window)  # see attend_in_stretches
     return device.type != "cpu" or keys > LONGEST_PLAIN_ATTENTION
 
 

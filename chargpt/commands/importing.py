@@ -42,8 +42,10 @@ def main(argv: Sequence[str]) -> None:
     refuse_to_replace(out, arguments.overwrite)
     restore_model(checkpoint)  # which checks the weights' shapes
     try:
+        if not checkpoint.reference:  # a pretrained model comes with its own
+            checkpoint = with_stock_reference(checkpoint)
         with as_private_as(given, out):
-            save_checkpoint(with_stock_reference(checkpoint), out)
+            save_checkpoint(checkpoint, out)
     except DivergedError as error:
         raise UserError(f"{arguments.file} holds a broken model: {error}") from None
     say(f"Wrote {out}\nSample:  {command_line('sample', '--checkpoint', out)}")

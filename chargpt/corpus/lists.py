@@ -19,18 +19,20 @@ def is_list(text: str) -> bool:
     lines = [line.rstrip() for line in every_line if line.strip()]
     if len(lines) < FEWEST_ITEMS:
         return False
-    widths = sorted(map(_width, lines))
+    each_width = list(map(_width, lines))
+    widths = sorted(each_width)
     # A blank line after some lines makes paragraphs or stanzas. After every line, it is a style.
     grouped = 0.05 < (len(every_line) - len(lines)) / len(lines) < 0.9
     if widths[len(widths) * 19 // 20] > LONGEST_ITEM or _runs_on(lines, widths):
         return False
     marks = "".join("".join(lines).split())
     drawn = fmean(unicodedata.category(mark)[0] in "PS" for mark in marks) > 0.5
-    even = fmean(a == b for a, b in pairwise(map(_width, lines))) > 0.75
+    even = fmean(a == b for a, b in pairwise(each_width)) > 0.75
     if drawn + even + grouped > 1:  # the rows of grids or pictures, or verse in a strict metre
         return False
     # A wide character, as in Chinese, is about half a word.
-    words = fmean(max(len(line.split()), (_width(line) - len(line)) / 2) for line in lines)
+    measured = zip(lines, each_width, strict=True)
+    words = fmean(max(len(line.split()), (width - len(line)) / 2) for line, width in measured)
     if (terse := words < 2.5 and fmean(widths) <= TERSE) or grouped:
         return terse
     in_order = fmean(a.casefold() <= b.casefold() for a, b in pairwise(lines)) > 0.9

@@ -295,6 +295,8 @@ class BpeTokenizer(BytePieces):
 
     def unknown(self, text: str) -> list[str]:
         """Some pretrained ones lack the bytes of a few control characters."""
+        if not self._lacking:
+            return []
         odd = {c for c in set(text) if self._lacking.intersection(c.encode(errors="replace"))}
         return [character for character in text if character in odd] if odd else []
 

@@ -66,9 +66,10 @@ class TextBan(Ban):
                 self._rests[text[:cut]].append(text[cut:])
         self._longest = max(map(len, folded))
 
-        self._pieces: Sequence[bytes] = [token.encode() for token in tokenizer.tokens]
         if isinstance(tokenizer, BytePieces):
             self._pieces = tokenizer.pieces
+        else:
+            self._pieces = [token.encode() for token in tokenizer.tokens]
         self._texts = [_folded(piece.decode(errors="ignore")) for piece in self._pieces]
         self._going_on = [i for i, piece in enumerate(self._pieces) if b"\x80" <= piece < b"\xc0"]
         self._after = lru_cache(KEPT_MASKS)(self._mask_after)

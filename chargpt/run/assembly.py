@@ -46,7 +46,7 @@ def build_train_state(
     model = task.build_model(settings, task.vocabulary)
     if parent:
         _inherit_weights(model, parent.state_dict())
-    if 0 < settings.tuned_blocks < settings.n_layer:  # the gradients then stop there
+    if _trains_a_part(settings):  # the gradients then stop there
         grown = parent and len(parent.get_parameter("embedding.tokens.weight")) < task.vocab_size
         if grown or not settings.init_from:
             raise UserError(
@@ -108,7 +108,7 @@ def check_memory(task: Task, hardware: Hardware, processes: int) -> None:
     weights = 4 * parameters + 12 * trained
     if hardware.device.type == "cpu":  # a save makes two copies of all but the gradients
         weights += 2 * (4 * parameters + 8 * trained)
-    blocks = min(settings.n_layer, settings.tuned_blocks or settings.n_layer)
+    blocks = settings.tuned_blocks if _trains_a_part(settings) else settings.n_layer
     per_position = blocks * (10 * settings.n_embd + 2 * settings.hidden_dim)
     per_position += 3 * vocab_size
     positions = math.ceil(task.batch_size / processes) * length
@@ -152,7 +152,11 @@ def check_disk(task: Task, folder: Path) -> None:
         )
 
 
+def _trains_a_part(settings: Settings) -> bool:
+    return 0 < settings.tuned_blocks < settings.n_layer
+
+
 def _trained_parameters(settings: Settings, parameters: int) -> int:
-    if not 0 < settings.tuned_blocks < settings.n_layer:
+    if not _trains_a_part(settings):
         return parameters
     return least_parameters(replace(settings, n_layer=settings.tuned_blocks), vocab_size=1)
