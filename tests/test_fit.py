@@ -29,7 +29,7 @@ from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.folders import locked
 
 WORDS = BRISK | {"separator": " "}  # a list, whose page takes less drawing than a text's
-SMALL = TINY | BRISK | {"data": "text.txt"}
+SMALL = TINY | BRISK | {"data": "text.txt", "device": "cpu"}  # hooks would see a GPU's trials too
 
 
 def signalling(number, when):

@@ -197,7 +197,7 @@ def test_a_quota_sets_the_threads_unless_the_user_has(
 def test_a_containers_memory_limit_is_found_at_any_level(cli, linux, membership, file):
     linux.groups = {file: 300_000_000, "jobs/7/step/memory.max": "max"}
     linux.membership = f"1:cpu:/x\n{membership}\n"
-    cli("train", *flags(n_embd=1024)).refused("memory", "0.3 GB")
+    cli("train", *flags(n_embd=1024, device="cpu")).refused("memory", "0.3 GB")
 
 
 class AtTheStart(Display):

@@ -101,7 +101,7 @@ def test_a_save_waits_for_whoever_holds_the_file(monkeypatch):
 
 def test_memory_is_known_without_sysconf(cli, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=200_000_000))
-    cli("train", *flags(n_embd=1024)).refused("memory", "0.2 GB")
+    cli("train", *flags(n_embd=1024, device="cpu")).refused("memory", "0.2 GB")
 
 
 def test_running_out_of_memory_on_windows_is_explained(cli, monkeypatch):

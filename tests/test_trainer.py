@@ -45,7 +45,7 @@ def test_the_trainer_and_the_loop_give_identical_weights(values):
             name: getattr(settings, name) for name in ("optimizer", "learning_rate", "weight_decay")
         },
     )
-    looped = weights(train(**values))
+    looped = weights(train(**values, device="cpu"))
     for step in range(settings.max_iters):
         assert not all(torch.equal(w, looped[n]) for n, w in trainer.model.state_dict().items())
         torch.manual_seed(hash((settings.seed, step, 0)))

@@ -15,6 +15,7 @@ from conftest import (
     EXTRAS,
     ROOT,
     TEXT,
+    TINY,
     flags,
     interrupt_at,
     posix_only,
@@ -31,6 +32,7 @@ from chargpt import GPT, defect
 from chargpt.errors import Interrupted
 from chargpt.storage.checkpoint import saved_step
 from chargpt.storage.metrics import ROUGH
+from chargpt.training.train_state import token_loss
 
 
 @pytest.mark.plots
@@ -41,7 +43,7 @@ def test_a_run_shows_its_progress_and_fills_its_folder(cli):
     log, parameters = records(folder), cli("runs", "--json").json[0]["parameters"]
     losses = (f"{record['val_loss']:.4f}" for record in log)
     summary = f"{log[-1]['best_bits_per_char']:.3f}", f"{math.exp(log[-1]['best_val_loss']):.2f}"
-    for fact in ("6,000", f"{parameters:,}", "cpu", "float32", *losses, *summary):
+    for fact in ("6,000", f"{parameters:,}", TINY["device"], "float32", *losses, *summary):
         assert fact in result.out
     assert "sample.py" in result.out and f"report {folder}" in result.out
     assert {path.name for path in folder.glob("[!.]*")} == {
@@ -136,8 +138,8 @@ def test_a_run_starts_on_the_same_text_in_windows_a_quarter_as_long():
             seen.append(inputs[0])
 
     with register_module_forward_pre_hook(spy):
-        train(max_iters=5, short_context_fraction=0.5, **BRISK)
-        train(max_iters=5, **BRISK)
+        train(max_iters=5, short_context_fraction=0.5, device="cpu", **BRISK)
+        train(max_iters=5, device="cpu", **BRISK)
     assert [tuple(ids.shape) for ids in seen[:5]] == 3 * [(16, 4)] + 2 * [(4, 16)]
     assert torch.equal(*(torch.cat([x.flatten() for x in run]) for run in (seen[:5], seen[5:])))
 
@@ -190,6 +192,13 @@ def test_without_the_mask_the_loss_collapses_and_the_run_says_why(cli):
     cli("train", "--config=pointwise", "--causal=false").refused("causal", "points")
 
 
+def test_the_first_loss_is_ln_vocab_in_half_precision_too():
+    first = records(train(dtype="bfloat16", max_iters=0, **BRISK))[0]["val_loss"]
+    assert first == pytest.approx(math.log(len(set(TEXT))), abs=1e-5)
+    logits, targets = torch.zeros(1, 4, 65, dtype=torch.bfloat16), torch.zeros(1, 4, dtype=int)
+    assert token_loss(logits, targets).item() == pytest.approx(math.log(65), abs=1e-5)
+
+
 def test_precision_follows_the_hardware(monkeypatch, cli):
     if platform.machine() in ("x86_64", "AMD64"):
         assert "avx512_bf16" in torch.cpu.get_capabilities()
@@ -197,7 +206,7 @@ def test_precision_follows_the_hardware(monkeypatch, cli):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     for cap, dtype in (("ALL", "bfloat16"), ("AVX2", "float32")):
         monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", cap)
-        assert dtype in cli("train", *flags(dtype="auto", max_iters=0, **BRISK)).out
+        assert dtype in cli("train", *flags(dtype="auto", device="cpu", max_iters=0, **BRISK)).out
     cli("train", *flags(device="cuda:99")).refused("cuda:99", "cpu")
 
 

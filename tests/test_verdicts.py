@@ -342,7 +342,7 @@ def test_a_watched_run_is_resumed_watched_on_the_same_port(cli, monkeypatch):
 
     monkeypatch.setattr(webbrowser, "get", no_browser)
     with register_module_forward_pre_hook(interrupt):
-        first = cli("train", *flags(**WORDS), "--out-dir=run", "--watch")
+        first = cli("train", *flags(**WORDS, device="cpu"), "--out-dir=run", "--watch")
     assert first.status == 130 and first.err.strip().endswith("--resume --out-dir run --watch")
     second = cli("train", "--resume", "--out-dir=run", "--watch")
     assert re.findall(r"http://\S+/", first.out) == re.findall(r"http://\S+/", second.out) != []

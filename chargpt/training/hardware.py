@@ -80,7 +80,6 @@ def choose_hardware(
     chosen = choose_device(device, wanted)
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
-        torch.set_float32_matmul_precision("high")  # TF32
     else:
         keep_freed_memory()
     if chosen.type == "cpu":
@@ -119,6 +118,8 @@ TRIAL_LENGTH = 64
 
 def choose_device(name: str = "auto", dtype: torch.dtype | None = None) -> torch.device:
     """`dtype` is the precision that the device will work in: by default, its fastest."""
+    # cuDNN plans its attention anew for each length, which takes longer than many steps.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if name != "auto":
         device = _named(name)
         if fault := _too_old(device):

@@ -125,6 +125,8 @@ def as_arguments(inputs: Any) -> tuple[Any, ...]:
 
 def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
     """Mean cross-entropy in nats of logits [B, T, V], leaving out padding."""
+    if not logits.requires_grad:  # it is a measurement, which a GPU's half precision would round
+        logits = logits.float()
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE)
 
 
