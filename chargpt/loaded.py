@@ -16,10 +16,10 @@ import torch
 from chargpt import limits
 from chargpt.corpus.batches import Batch, in_groups
 from chargpt.corpus.dataset import Dataset
-from chargpt.corpus.items import MULTILINE_EOS, eos_id_of, eos_token_of
+from chargpt.corpus.items import eos_id_of, eos_token_of
 from chargpt.corpus.readers.source import Pair
 from chargpt.corpus.reading import normalise, ruled_out_by, split_at, trimmed
-from chargpt.corpus.tokenizers import END_OF_TEXT, Tokenizer, name_tokens
+from chargpt.corpus.tokenizers import END_OF_TEXT, MULTILINE_EOS, Tokenizer, name_tokens
 from chargpt.errors import UserError
 from chargpt.formats.hub import HUB, import_pretrained
 from chargpt.inference.beam import translate_ids

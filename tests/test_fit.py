@@ -29,7 +29,7 @@ from chargpt.storage.checkpoint import load_checkpoint
 from chargpt.storage.folders import locked
 
 WORDS = BRISK | {"separator": " "}  # a list, whose page takes less drawing than a text's
-SMALL = TINY | BRISK | {"data": "text.txt", "device": "cpu"}  # hooks would see a GPU's trials too
+SMALL = TINY | BRISK | {"data": "text.txt"}
 
 
 def signalling(number, when):
@@ -57,19 +57,20 @@ def test_fit_trains_as_the_command_does_again_and_again(cli):
 
 
 def test_ctrl_c_saves_the_run_and_ends_a_loop_of_fits():
-    whole = chargpt.fit("quick", **SMALL)
+    small = SMALL | {"device": "cpu"}  # on a GPU, the signal would come in a trial of attention
+    whole = chargpt.fit("quick", **small)
     with (
         signalling(signal.SIGINT, lambda model: model.training),
         pytest.raises(KeyboardInterrupt, match="resume=True"),
     ):
         for name in ("first", "second"):
-            chargpt.fit("quick", out_dir=name, **SMALL)
+            chargpt.fit("quick", out_dir=name, **small)
     run = chargpt.Run("first")
     assert run.status == "interrupted" and not Path("second").exists()
     assert chargpt.fit(resume=True, out_dir=run.folder).status == "finished"
     assert same_weights(run.folder, whole.folder)
     with signalling(signal.SIGTERM, lambda model: model.training), pytest.raises(Interrupted):
-        chargpt.fit("quick", **SMALL)
+        chargpt.fit("quick", **small)
 
 
 def test_so_does_a_stop_during_the_final_scoring():

@@ -5,16 +5,18 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from chargpt.corpus.stream import CodedText
-from chargpt.corpus.tokenizers import END_OF_TEXT, TOKENIZERS, BpeTokenizer, Tokenizer
+from chargpt.corpus.tokenizers import (
+    END_OF_TEXT,
+    MULTILINE_EOS,
+    TOKENIZERS,
+    BpeTokenizer,
+    Tokenizer,
+)
 from chargpt.errors import UserError
-
-MULTILINE_EOS = "\ufdd0"  # where items have line breaks; Unicode keeps it for such uses
 
 
 def eos_token_of(tokenizer: Tokenizer) -> str:
-    if tokenizer.stop_id is not None:
-        return tokenizer.tokens[tokenizer.stop_id]
-    return MULTILINE_EOS if MULTILINE_EOS in tokenizer.ids else "\n"
+    return "\n" if tokenizer.stop_id is None else tokenizer.tokens[tokenizer.stop_id]
 
 
 def eos_id_of(tokenizer: Tokenizer) -> int:
@@ -29,8 +31,10 @@ def item_tokenizer(
     if MULTILINE_EOS in characters:
         raise UserError(f"The list holds U+{ord(MULTILINE_EOS):X}, which marks an item's end here.")
     if kind != "bpe":
-        characters.add(MULTILINE_EOS if "\n" in characters else "\n")
-        return (known or TOKENIZERS[kind]([])).extended(characters)
+        eos = {MULTILINE_EOS if "\n" in characters else "\n"}
+        if known:  # the EOS comes first, and so gets back the id that it may have had in a parent
+            return known.extended(eos).extended(characters)
+        return TOKENIZERS[kind]([]).extended(characters | eos)
     if any(END_OF_TEXT in item for item in items):
         raise UserError(
             f"The items hold {END_OF_TEXT}, which marks an item's end here. To cut them there, "

@@ -17,6 +17,8 @@ from chargpt.errors import UserError, needs_extra
 
 log = logging.getLogger(__name__)
 
+MULTILINE_EOS = "\ufdd0"  # ends items that have line breaks; Unicode keeps it for such uses
+
 
 class Tokenizer:
     """One id for each character. Subclasses cut text in other ways."""
@@ -55,7 +57,7 @@ class Tokenizer:
     @property
     def stop_id(self) -> int | None:
         """An id that ends generation wherever it appears."""
-        return None
+        return self.ids.get(MULTILINE_EOS)
 
     def word_starts(self) -> tuple[int, ...]:
         """The ids of the tokens that can't go on with a word, for model.py's Words."""
@@ -95,6 +97,10 @@ class Tokenizer:
     def extended(self, tokens: Iterable[str]) -> "Tokenizer":
         """A tokenizer that also knows these tokens. The old ones keep their ids."""
         return type(self)([*self.tokens, *sorted(set(tokens) - self.ids.keys())])
+
+    def without_eos(self) -> "Tokenizer":
+        """For a new run to inherit: it may have no use for one, or end its items otherwise."""
+        return type(self)(self.tokens[:-1]) if self.tokens[-1:] == [MULTILINE_EOS] else self
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": self.kind, "tokens": self.tokens}

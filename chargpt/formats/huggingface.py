@@ -249,7 +249,7 @@ def _model_card(lm: LanguageModel, remote_code: bool) -> str:
     tokenizer = lm.tokenizer
     prompt = _start(tokenizer)
     if lm.eos_id is not None:  # the tokenizer puts the BOS first
-        prompt = eos_token_of(tokenizer) if tokenizer.stop_id is None else ""
+        prompt = eos_token_of(tokenizer) if tokenizer.kind == "char" else ""
     return f"""---
 library_name: transformers
 pipeline_tag: text-generation

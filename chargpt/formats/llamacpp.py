@@ -15,8 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chargpt.corpus.items import MULTILINE_EOS
-from chargpt.corpus.tokenizers import BpeTokenizer, ByteTokenizer, Tokenizer
+from chargpt.corpus.tokenizers import MULTILINE_EOS, BpeTokenizer, ByteTokenizer, Tokenizer
 from chargpt.errors import UserError, needs_extra
 from chargpt.files import atomic_path
 from chargpt.formats.textbook import LLAMA, llama_hidden_dim, llama_weights, obstacles

@@ -13,9 +13,8 @@ import torch.nn.functional as F
 
 from chargpt.cli import command_line, resume_command
 from chargpt.corpus.batches import IGNORE, Batch
-from chargpt.corpus.items import MULTILINE_EOS
 from chargpt.corpus.locations import describe
-from chargpt.corpus.tokenizers import Tokenizer
+from chargpt.corpus.tokenizers import MULTILINE_EOS, Tokenizer
 from chargpt.errors import ChargptError, UserError
 from chargpt.inference.copying import CopyFinder
 from chargpt.inference.inspection import attention_of

@@ -17,6 +17,7 @@ from chargpt.ownership import BEST, LAST
 from chargpt.run.progress import StepTimer
 from chargpt.settings import Settings, declared
 from chargpt.shortcuts import fuse_attention, fusing_pays
+from chargpt.storage.checkpoint import Checkpoint
 from chargpt.tasks import least_parameters
 from chargpt.tasks.base import Recipe, Task
 from chargpt.training.hardware import Hardware
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 
 TIMED_SECONDS, TIMED_STEPS = 0.25, 3
+BY_TOKEN = ("embedding.tokens.weight", "head.weight", "words.starts")
 SLOW_STEP = 1.5  # seconds: two such steps are enough to time
 UNFUSED = (
     "Attention in model.py has been edited to differ from fused_attention, so this run takes the "
@@ -37,17 +39,17 @@ UNFUSED = (
 
 
 def build_train_state(
-    task: Task, recipe: Recipe, hardware: Hardware, group: Group, parent: nn.Module | None = None
+    task: Task, recipe: Recipe, hardware: Hardware, group: Group, parent: Checkpoint | None = None
 ) -> TrainState:
-    """`parent` is a model whose weights it starts from."""
+    """It starts from the weights of `parent`, if there is one."""
     settings = task.settings
     check_memory(task, hardware, group.size)
     torch.manual_seed(settings.seed)
     model = task.build_model(settings, task.vocabulary)
     if parent:
-        _inherit_weights(model, parent.state_dict())
+        _inherit_weights(model, _weights_for(task, parent))
     if _trains_a_part(settings):  # the gradients then stop there
-        grown = parent and len(parent.get_parameter("embedding.tokens.weight")) < task.vocab_size
+        grown = parent and len(parent.model["embedding.tokens.weight"]) < task.vocab_size
         if grown or not settings.init_from:
             raise UserError(
                 "--tuned-blocks is for fine-tuning a model that knows all the text's characters. "
@@ -67,6 +69,14 @@ def build_train_state(
     optimizer = make_optimizer(model.to(hardware.device), rates, hardware.dtype)
     accumulation = settings.gradient_accumulation_steps
     return TrainState(model, optimizer, settings.grad_clip, accumulation, hardware, group)
+
+
+def _weights_for(task: Task, parent: Checkpoint) -> dict[str, Tensor]:
+    """Without the rows of the parent's EOS, if the task has dropped it and may reuse its id."""
+    theirs, ours = parent.vocabulary.get("target"), task.vocabulary.get("target")
+    if not (theirs and ours) or ours.tokens[: theirs.vocab_size] == theirs.tokens:
+        return parent.model
+    return {name: w[:-1] if name in BY_TOKEN else w for name, w in parent.model.items()}
 
 
 @torch.no_grad()

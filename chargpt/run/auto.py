@@ -25,7 +25,7 @@ from chargpt.monitor.display import Display
 from chargpt.restoring import restore_model
 from chargpt.run import auto_rule as rule
 from chargpt.run.assembly import time_a_step
-from chargpt.run.auto_rule import FINE_TUNING
+from chargpt.run.auto_rule import HIGHEST_TUNING_RATES
 from chargpt.run.continuation import FIXED_ON_FINE_TUNING
 from chargpt.run.progress import CLOSING_SECONDS, RunState, Schedule, even_pace, rounded
 from chargpt.settings import Settings
@@ -70,9 +70,9 @@ class Planner:
     started: float  # when the budget began to run
 
     def plan(
-        self, given: Settings, parent: Checkpoint | None, model: nn.Module | None, display: Display
+        self, given: Settings, parent: Checkpoint | None, display: Display
     ) -> tuple[Task, RunState]:
-        """The task, with settings that leave nothing to choose. `model` is the parent's."""
+        """The task, with settings that leave nothing to choose."""
         budget = 60 * given.max_minutes
         if not budget and "max_iters" in given.choose:
             raise UserError("auto needs a budget: pass --max-minutes above 0, or --max-iters.")
@@ -80,12 +80,7 @@ class Planner:
             datasets = task_class(given).datasets(given)  # held, so that no file is parsed again
             paired = _holds_pairs(datasets[0])
         task = read_corpus(given, parent.vocabulary if parent else {})
-        known = 0.0
-        if parent and model and given.tokenizer == "char":  # subwords are too hard to guess
-            known = familiarity(
-                model, parent.vocabulary["target"], task, parent.settings.block_size
-            )
-        best, start = self.group.on_main(lambda: _best_start(task, known, self._plan))
+        best, start = self.group.on_main(lambda: _best_start(task, self._plan))
         if best.settings.warmup_iters < given.warmup_iters:
             log.warning(
                 f"The warm-up is cut to {best.settings.warmup_iters} steps, to fit the run."
@@ -109,21 +104,15 @@ class Planner:
         return _plan(task, text, timer, processes, seconds, on_gpu)
 
 
-def _best_start(
-    task: Task, known: float, plan: Callable[[Task, rule.Text], Plan]
-) -> tuple[Plan, str]:
-    """A plan that starts from the starter or from nothing, and why.
-
-    `known` is the text's familiarity to a parent that the user has named.
-    """
-
+def _best_start(task: Task, plan: Callable[[Task, rule.Text], Plan]) -> tuple[Plan, str]:
+    """A plan that starts from the starter or from nothing, and why."""
     as_new = rule.text_of(task)
 
     def from_nothing(reason: str) -> tuple[Plan, str]:
         return plan(task, as_new), f"It starts from nothing: {reason}."
 
     if "init_from" not in task.settings.choose:
-        return plan(task, as_new._replace(familiarity=known)), ""
+        return plan(task, as_new), ""
     if isinstance(offer := try_starter(task), str):
         return from_nothing(offer)
     text = as_new._replace(familiarity=offer.familiarity)
@@ -292,10 +281,9 @@ def _holds_works(dataset: Dataset) -> bool:
     return tables == dataset.sources and several_lines > max(FEWEST_WORKS - 1, len(cells) / 2)
 
 
-# Trying the starter, or another parent, on the user's training text before it is fine-tuned -------
+# Trying the starter on the user's training text before it is fine-tuned ---------------------------
 
 DRAWN_FROM, TRIED, WINDOW = 2_000_000, 2048, 128  # characters
-RATES = ("learning_rate", "muon_lr_scale", "embedding_lr_scale")
 NO_FIT = "the starter no longer fits model.py"
 
 
@@ -318,7 +306,7 @@ def try_starter(task: Task) -> Offer | str:
     shape = {name: getattr(theirs, name) for name in FIXED_ON_FINE_TUNING}
     left = tuple(name for name in given.choose if name not in (*shape, "init_from"))
     settings = replace(given, **shape, init_from=STARTER, choose=left)
-    return Offer(settings, familiarity(model, starter.vocabulary["target"], task, WINDOW))
+    return Offer(settings, familiarity(model, starter.vocabulary["target"], task))
 
 
 def _clashes(given: Settings, theirs: Settings) -> list[str]:
@@ -327,8 +315,8 @@ def _clashes(given: Settings, theirs: Settings) -> list[str]:
     clashes = [name for name in set_by_user if getattr(given, name) != getattr(theirs, name)]
     if "block_size" not in given.choose and given.block_size > theirs.block_size:
         clashes.append("block_size")
-    rates = (name for name in RATES if name not in given.choose)
-    return clashes + [name for name in rates if getattr(given, name) > FINE_TUNING[name]]
+    rates = (name for name in HIGHEST_TUNING_RATES if name not in given.choose)
+    return clashes + [name for name in rates if getattr(given, name) > HIGHEST_TUNING_RATES[name]]
 
 
 def _as_it_was_trained(starter: Checkpoint) -> nn.Module | None:
@@ -339,13 +327,13 @@ def _as_it_was_trained(starter: Checkpoint) -> nn.Module | None:
 
 
 @torch.no_grad()
-def familiarity(model: nn.Module, tokenizer: Tokenizer, task: Task, context: int) -> float:
+def familiarity(model: nn.Module, tokenizer: Tokenizer, task: Task) -> float:
     """The share of training characters to which the model gives better than even odds."""
     theirs = np.array([tokenizer.ids.get(t, IGNORE) for t in task.vocabulary["target"].tokens])
     ids = theirs[task.target_ids(DRAWN_FROM)[0]]
     known = ids[ids != IGNORE]  # a character that it has never seen is one that it misses
     if len(known) < max(2, len(ids) / 2):
         return 0.0
-    inputs, targets = next_token_batch(list(scoring_windows(known, min(WINDOW, context), TRIED)))
+    inputs, targets = next_token_batch(list(scoring_windows(known, WINDOW, TRIED)))
     odds = model(inputs).softmax(-1).gather(-1, targets.clamp_min(0)[..., None])[..., 0]
     return (odds[targets != IGNORE] > 0.5).float().mean().item() * len(known) / len(ids)

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from chargpt.inference.generation import is_of_a_pretrained_model
 from chargpt.settings import Settings
 from chargpt.tasks.base import Task
 from chargpt.training.optimizers import table_decay
@@ -43,14 +44,14 @@ LIST_SIZES = [
 LONGEST_CONTEXT, CONTEXT_WITHOUT_WINDOW = 4096, 256
 LARGE_ALPHABET = 1000  # such as Chinese: it wants a wider model
 MOST_PASSES = 7  # more teach nothing, however the model is held back
-FINE_TUNING_PASSES, FAMILIAR_PASSES = 3, 2
+FINE_TUNING_PASSES = 3
 LEAST_STEPS = 200
 LIST_ROWS = 16384  # in the n-gram tables of a list that is read only once or twice
 LEAST_TUNING_STEPS = 40  # fewer don't teach a layout, however short the text
-FINE_TUNING = {"learning_rate": 0.002, "muon_lr_scale": 2.0, "embedding_lr_scale": 5.0}
-FINE_TUNING |= {"weight_decay": 0.05, "eval_tokens": 8192}
-UNFAMILIAR, FAMILIAR = 0.38, 0.48
-TUNING_CONTEXT = 512
+PRETRAINED_PASSES, LEAST_PRETRAINED_STEPS = 1.5, 16
+HIGHEST_TUNING_RATES = {"learning_rate": 0.001, "muon_lr_scale": 4.0, "embedding_lr_scale": 5.0}
+TUNING_RATE, TUNING_STEP, TUNING_WIDTH = 0.0002, 256, 224  # the rate suits these tokens and width
+TUNING_CONTEXT = 2048
 LONGEST_ITEM = 2048
 LONG_ITEMS = 128  # tokens, on average: such items, as poems are, train as running text does
 MUON_RATE = 0.02
@@ -69,9 +70,9 @@ class HeadStart(NamedTuple):
 
 
 HEAD_STARTS = [
-    HeadStart(0.45, 0, math.inf),  # English prose
-    HeadStart(0.33, 1 / 3, 2e6),  # plays, manuals
-    HeadStart(0.135, 0.95 * FINE_TUNING_PASSES, 2e5),  # code, chats with dates, lists of words
+    HeadStart(0.5, 0, math.inf),  # English prose and chats
+    HeadStart(0.4, 0, 2e6),  # plays, manuals, code
+    HeadStart(0.2, 0.95 * FINE_TUNING_PASSES, 2e5),  # logs and tables with English words
 ]
 LARGE_TEXT, LONG_TRAINING = 2e6, 1e7  # tokens: with more of both, a new model needs no head start
 
@@ -83,14 +84,16 @@ class Text(NamedTuple):
     alphabet: int
     item_length: float  # a list's mean; 0 for running text, and for long items
     long_items: float = 0  # their mean
-    familiarity: float = 0  # the share of it that the model to be fine-tuned expects
+    familiarity: float = 0  # the share of it that the starter expects
     novelty: float = 1  # the share of it that is no repeat
+    for_pretrained: bool = False  # whether it is to fine-tune someone else's large model
 
 
 def text_of(task: Task) -> Text:
     mean = task.mean_item_length
     short, long = (mean, 0.0) if mean <= LONG_ITEMS else (0.0, mean)
-    return Text(task.training_size, task.vocab_size, short, long, novelty=task.novelty())
+    text = Text(task.training_size, task.vocab_size, short, long, novelty=task.novelty())
+    return text._replace(for_pretrained=is_of_a_pretrained_model(task.vocabulary["target"]))
 
 
 def cost(size: Size, text: Text) -> float:
@@ -143,11 +146,17 @@ def with_tuning_batch(settings: Settings, text: Text, processes: int = 1) -> Set
     room = text.tokens // 4 if settings.task == "text" else settings.block_size
     if not settings.answer_after:
         settings = chosen(settings, block_size=int(_within(1, room, TUNING_CONTEXT)))
-    step_tokens = min(_within(512, text.tokens / 30, 1024), text.tokens / 4)
+    step_tokens = _tuning_step(text)
     if settings.attention_window and not (text.item_length or text.long_items):
         # The parent's context may be longer than a whole step should be.
-        return chosen(settings, batch_size=0, batch_tokens=math.ceil(step_tokens))
+        return chosen(settings, batch_size=0, batch_tokens=step_tokens)
     return _with_batch(settings, text, step_tokens, processes)
+
+
+def _tuning_step(text: Text) -> int:
+    """In tokens. Many small steps teach a short text's names better than a few large ones."""
+    tokens = min(_within(TUNING_STEP, text.tokens / 120, 1024), text.tokens / 4)
+    return 4 * math.ceil(tokens / 4)  # so that it can be cut into short windows
 
 
 def passes_for_starter(text: Text) -> tuple[float, float] | None:
@@ -179,8 +188,9 @@ def most_steps(settings: Settings, text: Text, steps_per_pass: float) -> int:
     distinct_steps = text.novelty * steps_per_pass
     if not settings.init_from:
         return max(LEAST_STEPS, round(MOST_PASSES * distinct_steps))
-    passes = FAMILIAR_PASSES if text.familiarity > UNFAMILIAR else FINE_TUNING_PASSES
-    return max(LEAST_TUNING_STEPS, round(passes * distinct_steps))
+    if text.for_pretrained:  # which is large enough to learn a text by heart at two readings
+        return max(LEAST_PRETRAINED_STEPS, round(PRETRAINED_PASSES * distinct_steps))
+    return max(LEAST_TUNING_STEPS, round(FINE_TUNING_PASSES * distinct_steps))
 
 
 def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: float) -> Settings:
@@ -213,19 +223,21 @@ def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: fl
 
 
 def _with_tuning(settings: Settings, text: Text, steps: int, steps_per_pass: float) -> Settings:
-    """A model that expects the text has more to lose, so its matrices move less.
+    """In a long window, a model tells the kind of text from the context, and need not change.
 
-    Its n-gram tables hold names. They stay quick to learn the text's, and the parent's fade.
+    A sample starts with no context. Short windows teach it to begin with this text's voice.
     """
-    known = _within(0, (text.familiarity - UNFAMILIAR) / (FAMILIAR - UNFAMILIAR), 1)
-    rate = FINE_TUNING["learning_rate"] * (1 - 0.3 * known) * (1 if text.tokens > 1e4 else 0.75)
-    rate *= min(1, (160 / settings.n_embd) ** 2)  # a wide model wants a lower rate still
+    rate = TUNING_RATE * max(1, _tuning_step(text) / TUNING_STEP) ** 0.5
+    rate *= (TUNING_WIDTH / settings.n_embd) ** 2
+    rate = min(rate, HIGHEST_TUNING_RATES["learning_rate"])
     rate *= min(1, most_steps(settings, text, steps_per_pass) / steps)  # if the user asks for more
     return chosen(
-        chosen(settings, **FINE_TUNING),
+        chosen(settings, **HIGHEST_TUNING_RATES),
         learning_rate=float(f"{rate:.3g}"),
-        muon_lr_scale=round(FINE_TUNING["muon_lr_scale"] * (1 - known / 2), 2),
-        ngram_weight_decay=round(_within(0.06, known * 70 / steps, 1), 3),
+        weight_decay=0.05,
+        ngram_weight_decay=0.06,
+        short_context_fraction=0.8 if settings.task == "text" else 0.0,
+        eval_tokens=8192,
         dropout=0.1 if steps > 1.2 * text.novelty * steps_per_pass else 0.0,
     )
 

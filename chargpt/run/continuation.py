@@ -45,7 +45,7 @@ from chargpt.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
-HIGHEST_PRETRAINED_RATE, HIGHEST_STARTER_RATE = 0.002, 0.01
+HIGHEST_PRETRAINED_RATE, HIGHEST_STARTER_RATE = 0.002, 0.004
 THE_SPLIT = ("val_fraction", "val_split", "val_items", "eval_tokens")
 FIXED_ON_RESUME = (*ARCHITECTURE, "vocab_size", "task", "optimizer", "answer_after", *THE_SPLIT)
 ABOUT_THE_FILES: tuple[str, ...] = ("encoding", "header", "column", "separator", "raw", "val_data")
@@ -120,6 +120,10 @@ def _for_fine_tuning(values: dict[str, Any], flags: dict[str, Any], parent: Any)
         inherited |= {name: FIELDS[name].default for name in ABOUT_THE_FILES}
     inherited |= ruled_out_by(flags)
     fixed = {name: inherited[name] for name in (*FIXED_ON_FINE_TUNING, "block_size")}
+    if values.get("init_from") == parent and any(
+        values.get(name, value) != value for name, value in fixed.items() if name != "block_size"
+    ):
+        log.warning(f"{parent} is now another model than this config's, so the run will differ.")
     if parent == STARTER and "block_size" in values.get("choose", ()):
         del fixed["block_size"]  # as when auto takes it unasked
     return (values or inherited) | fixed

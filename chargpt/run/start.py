@@ -78,7 +78,8 @@ def open_run(
             settings = group.on_main(made)
         saved = group.on_main(partial(checkpoint_to_resume, settings, folder)) if resume else None
         parent = saved or checkpoint_to_fine_tune(settings, folder)
-        parent_model = restore_model(parent, check=not current_code) if parent else None
+        if parent:
+            restore_model(parent, check=not current_code)  # which refuses one of other code
 
         if saved:
             settings = on_resuming(settings, saved.settings)
@@ -87,9 +88,8 @@ def open_run(
         else:
             if settings.choose:
                 planner = Planner(recipe, hardware, group, started)
-                task, state = planner.plan(settings, parent, parent_model, display)
-                if not parent and (parent := checkpoint_to_fine_tune(task.settings, folder)):
-                    parent_model = restore_model(parent)  # it chose the starter
+                task, state = planner.plan(settings, parent, display)
+                parent = parent or checkpoint_to_fine_tune(task.settings, folder)  # the starter
             else:
                 task = load_task(settings, parent.vocabulary if parent else {})
                 state = RunState(task.fingerprint)
@@ -105,7 +105,7 @@ def open_run(
             raise UserError(
                 f"batch_size is a total, and must be at least the {group.size} processes."
             )
-        train_state = build_train_state(task, recipe, hardware, group, parent_model)
+        train_state = build_train_state(task, recipe, hardware, group, parent)
         group.on_main(partial(check_disk, task, folder))
         if settings.compile:
             get_batch, get_loss = task.objective(recipe)
@@ -115,7 +115,7 @@ def open_run(
             if saved.state["loss_scaler"]:
                 train_state.scaler.load_state_dict(saved.state["loss_scaler"])
         resumed_at = state.step if saved else None
-        del saved, parent, parent_model  # their tensors have been copied
+        del saved, parent  # their tensors have been copied
 
         schedule, validator = Schedule(task.settings, state), Validator(task, train_state, recipe)
         recorder = Recorder(folder, task, train_state, schedule, resumed_at, keep_config=resume)

@@ -36,6 +36,7 @@ def load_task(settings: Settings, known: Vocabulary | None = None, fingerprint: 
         return task_class(settings)(settings, known or {})
 
     if not fingerprint:
+        known = {side: tokenizer.without_eos() for side, tokenizer in (known or {}).items()}
         return load()
     # The run may have begun on a guess that would now be refused. Its fingerprint vouches for that.
     with suppress(UserError), taking_best_guesses():

@@ -22,7 +22,7 @@ FORMULA_TIMES, LONGEST_FORMULA = 5, 600
 # Some short lines come again in any text. This share of them means that records are there twice.
 SHORTEST_LINE, NOTABLE_LINES = 20, 0.3
 MOST_SHINGLES = 1_000_000  # of a longer validation text, a sample is looked up
-STORED_ONE_IN = 320  # of a text's shingles stand for it where the text itself can't
+STORED_ONE_IN = 640  # of a text's shingles stand for it where the text itself can't
 UNCOUNTED = "\"'`‘’“”_-–—.…"
 CHUNK, OVERLAP = 1 << 17, 1 << 11
 MOST_CORPUS_TOKENS = 20_000_000  # searched for copies, and counted for the baselines

@@ -1,6 +1,7 @@
 """Running text: predict each character from those before it."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -33,7 +34,8 @@ from chargpt.settings import Settings
 from chargpt.tasks.base import Task, fingerprint_of, stored_copies
 from chargpt.tasks.copies import MOST_CORPUS_TOKENS, Overlap, find_copies, within
 
-LONGER_SAMPLE, PROMPT_TOKENS = 400, 64  # tokens
+LONGER_SAMPLE = 400  # characters
+PROMPT_TOKENS = 64
 
 
 class TextTask(Task):
@@ -100,7 +102,7 @@ class TextTask(Task):
         return joined(stream_text(model, self.tokenizer, prompt, length, Sampling(), seed=seed))[0]
 
     def longer_sample(self, model: GPT) -> tuple[str, str]:
-        text = self.sample(model, LONGER_SAMPLE)
+        text = self.sample(model, math.ceil(LONGER_SAMPLE / self.characters_per_token))
         share = self.copy_finder().share([text])
         return text, f"{share:.0%} of this sample is copied from the training text."
 
