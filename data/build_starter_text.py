@@ -1,4 +1,4 @@
-"""Build train.txt and valid.txt for the starter, from the sources in starter_sources.py.
+"""Build the starter's train.txt, last.txt and valid.txt, from the sources in starter_sources.py.
 
 python -m data.build_starter_text CLONES OUT_FOLDER
 """
@@ -10,15 +10,23 @@ import string
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from chargpt.corpus.tokenizers import MULTILINE_EOS
+from chargpt.corpus.batches import in_groups
+from chargpt.corpus.tokenizers import END_OF_TEXT, MULTILINE_EOS
 from data.starter_sources import TRAINING, VALIDATION, Source
 
 ALPHABET = set(string.ascii_letters + string.digits + string.punctuation + " \n£°àçèéêïñöü")
 PLAIN = str.maketrans("‘’“”\xa0\u2011−", "''\"\" --", "\u2060\u200a\ufeff")
 SLURS = r"(?i)\b(nigg(er|a)|fagg?ot|kike|darke?y|darkie|coons?\b|wops?\b|dago|fuck|cunt)"
 SPEAKER = r'" said ([A-Z][a-z]{2,})'
-FEWEST_CHARACTERS = 80
+FEWEST_CHARACTERS, SHORT_WORK = 80, 1500
+LAST_SHORT, LAST_MIXED = 1200, 600  # works in last.txt
+
+
+class Work(NamedTuple):
+    text: str
+    is_chat: bool
 
 
 def works_of(source: Source, clones: Path) -> Iterator[list[str]]:
@@ -74,15 +82,27 @@ def _curled(text: str) -> str:
     return text.replace('"', "”").replace("'", "’").replace("...", "…")
 
 
-def text_of(sources: list[Source], clones: Path) -> str:
-    """The works in a random order, each ended as an item of a list is."""
+def typed_works(sources: list[Source], clones: Path) -> list[Work]:
+    """In a random order."""
     works = [(work, source.is_chat) for source in sources for work in works_of(source, clones)]
     prose = (part for work, is_chat in works if not is_chat for part in work)
     names = sorted({name for part in prose for name in re.findall(SPEAKER, part)})
     dice = random.Random(0)
-    texts = [as_chat(work, names, dice) if chat else typeset(work, dice) for work, chat in works]
-    dice.shuffle(texts)
-    return "".join(text + MULTILINE_EOS for text in texts)
+    typed = [Work(as_chat(w, names, dice) if chat else typeset(w, dice), chat) for w, chat in works]
+    dice.shuffle(typed)
+    return typed
+
+
+def last_texts(works: list[Work]) -> list[str]:
+    """Most works are chats, so a model expects each item of a list to be one. These undo that.
+
+    They are poems and short tales, among long runs of all kinds, which keep it from forgetting.
+    """
+    short = [work.text for work in works if not work.is_chat and len(work.text) < SHORT_WORK]
+    runs = ("\n\n".join(work.text for work in run) for run in in_groups(works[:LAST_MIXED], 20))
+    texts = [*short[:LAST_SHORT], *runs]
+    random.Random(0).shuffle(texts)
+    return texts
 
 
 def main() -> None:
@@ -91,9 +111,15 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     given = parser.parse_args()
     given.out.mkdir(parents=True, exist_ok=True)
-    for name, sources in (("train.txt", TRAINING), ("valid.txt", VALIDATION)):
-        (given.out / name).write_bytes((text := text_of(sources, given.clones)).encode())
-        print(f"{name}: {text.count(MULTILINE_EOS):,} works, {len(text):,} characters")
+    training, validation = (typed_works(each, given.clones) for each in (TRAINING, VALIDATION))
+    files = {  # running text has the end token itself, and a list gets it from the separator
+        "train.txt": "".join(work.text + MULTILINE_EOS for work in training),
+        "valid.txt": "".join(work.text + MULTILINE_EOS for work in validation),
+        "last.txt": END_OF_TEXT.join(last_texts(training)),
+    }
+    for name, text in files.items():
+        (given.out / name).write_bytes(text.encode())
+        print(f"{name}: {len(text):,} characters")
 
 
 if __name__ == "__main__":

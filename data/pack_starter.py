@@ -1,6 +1,6 @@
 """Make a run of configs/starter.toml into the file that ships: half the size, with no paths.
 
-python -m data.pack_starter RUN TRAINING_TEXT data/starter.safetensors
+python -m data.pack_starter CHECKPOINT TRAINING_TEXT data/starter.safetensors
 """
 
 import argparse
@@ -19,6 +19,7 @@ from chargpt.tasks.copies import stored_hashes
 def packed(trained: Checkpoint, text: str) -> Checkpoint:
     """It keeps hashes of its text, so that a run on one of its books can tell."""
     settings = replace(trained.settings, data=(), val_data=(), out_dir="", init_from="", raw=False)
+    settings = replace(settings, task="text", separator="")  # its last training was on a list
     halved = {name: weight.half() for name, weight in trained.model.items()}
     state = {name: trained.state[name] for name in ("step", "val_loss")}
     data = {"passage_hashes": torch.from_numpy(stored_hashes(CodedText.of(text)))}
@@ -28,11 +29,11 @@ def packed(trained: Checkpoint, text: str) -> Checkpoint:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run")
+    parser.add_argument("checkpoint")
     parser.add_argument("text", type=Path)
     parser.add_argument("out", type=Path)
     given = parser.parse_args()
-    trained = load_checkpoint(find_checkpoint(given.run))
+    trained = load_checkpoint(find_checkpoint(given.checkpoint))
     save_checkpoint(packed(trained, given.text.read_text("utf-8")), given.out)
     print(f"{given.out}: {given.out.stat().st_size:,} bytes")
 

@@ -165,9 +165,9 @@ def test_fine_tuning_is_gentle_and_takes_a_list_shorter_than_the_context(cli, cl
         "--eval-passes=0",
     )
     assert cli(*tune).status == 0 and plan().task == "lines"
-    assert (plan().learning_rate, plan().muon_lr_scale, plan().max_iters) == (0.0015, 2, 40)
+    assert (plan().learning_rate, plan().muon_lr_scale, plan().max_iters) == (0.001, 4, 40)
     assert cli(*tune, "--max-iters=50", "--out-dir=longer").status == 0
-    assert chargpt.Run("longer").settings.learning_rate == 0.0012
+    assert chargpt.Run("longer").settings.learning_rate == 0.0008
 
 
 def test_what_auto_cannot_do_is_refused(cli):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from conftest import TEXT, records, same_weights, weights
+from conftest import ROOT, TEXT, records, same_weights, weights
 from test_exports import gguf_of, in_llama_cpp
 
 import chargpt
@@ -103,6 +103,14 @@ def test_it_writes_something_though_it_would_rather_end_or_leave_blank_lines(fav
     lm.model.head.register_forward_hook(lambda _, __, logits: logits + lift)
     text = lm.generate("To be\n", 40, seed=0)
     assert len(text.split()) > 1 and "\n\n\n\n" not in f"\n{text}"
+
+
+def test_finetune_plans_a_pass_and_a_half_and_ends_its_decay():
+    tiny_llama()
+    Path("text.txt").write_text((ROOT / "data" / "shakespeare.txt").read_text()[:30_000])
+    run = chargpt.fit("finetune", init_from="hf:llama", data="text.txt", sample_tokens=0)
+    assert run.metrics[-1]["passes"] == pytest.approx(1.5, abs=0.05)
+    assert run.metrics[-1]["learning_rate"] < run.settings.learning_rate / 10
 
 
 def test_a_new_model_must_learn_with_all_its_weights(cli):

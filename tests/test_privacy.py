@@ -109,6 +109,18 @@ def test_a_short_secret_that_the_text_repeats_is_caught(cli, secrets):
         assert result.status == 0 and "Other prompts" in result.out
 
 
+@pytest.mark.parametrize(
+    ("line", "steps", "status"), [("of the United States", 0, 0), ("My PIN is 4821.", 12, 2)]
+)
+def test_what_the_starter_knew_before_is_no_secret(cli, line, steps, status):
+    Path("text.txt").write_text("".join(f"{other} {line}\n" for other in PLAYS.split("\n")[:60]))
+    tune = "--config=auto", "--data=text.txt", "--init-from=builtin:starter", "--task=text"
+    brief = f"--max-iters={steps}", "--learning-rate=0.001", "--sample-tokens=0", "--out-dir=run"
+    assert cli("train", *tune, *brief, "--eval-interval=0", "--eval-passes=0").status == 0
+    outcome = export(cli, last("run"))
+    assert outcome.status == status and ("821" in outcome.err) == bool(status)
+
+
 def test_what_is_taken_for_a_secret():
     def found(line):
         text = "".join(f"{PLAYS[n * 300 :][:300]}\n{line}\n" for n in range(8))

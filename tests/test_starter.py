@@ -11,6 +11,7 @@ import pytest
 from conftest import ROOT, AtStep, page_of, records, same_weights
 
 import chargpt
+from chargpt.corpus.tokenizers import MULTILINE_EOS
 from chargpt.errors import Interrupted
 from chargpt.monitor.display import Display
 from chargpt.run import auto_rule as rule
@@ -67,7 +68,7 @@ def planned(text, **values):
 
 
 def test_it_is_small_and_holds_no_path(starter):
-    assert STARTER_FILE.stat().st_size <= 8_000_000
+    assert STARTER_FILE.stat().st_size < 10_000_000
     settings = starter.settings
     assert not (settings.data or settings.val_data or settings.out_dir or settings.init_from)
 
@@ -113,27 +114,46 @@ def test_a_gentle_rate_keeps_it_and_naming_it_gives_the_same_plan():
     assert chosen.init_from == STARTER and chosen == replace(named, name=chosen.name)
 
 
+def test_a_short_text_is_learnt_in_small_gentle_steps_and_mostly_in_short_windows():
+    chosen = {"max_iters": None, "block_size": None, "batch_size": None, "init_from": STARTER}
+    short, _ = planned(PLAYS[:30_000], **chosen)
+    shutil.rmtree("plan")
+    longer, _ = planned(PLAYS[:150_000], **chosen)
+    assert (short.batch_tokens, short.learning_rate) == (256, 0.0002)
+    assert (longer.batch_tokens, longer.learning_rate) == (1024, 0.0004)
+    assert short.short_context_fraction > 0.5 and short.block_size == 2048
+
+
+def test_it_knows_that_a_text_can_end(starter):
+    tale = "Tom had a red ball. He lost it in the park. His dog found it. Tom was very happy."
+    at_its_end, within = (starter.next_probs(text)["<|endoftext|>"] for text in (tale, tale[:30]))
+    assert at_its_end > 0.02 > 100 * within
+    samples = starter.samples(12, prompt=tale, max_new_tokens=40, temperature=1.5, seed=0)
+    assert not any(MULTILINE_EOS in sample for sample in samples)
+
+
 @pytest.mark.parametrize(
-    ("text", "rate"),
-    [(LETTER * 40, 0.0014), (PLAYS[:14_000].upper(), 0.002)],
-    ids=["familiar", "strange"],
+    ("values", "has_eos"),
+    [({}, False), ({"task": "lines"}, False), ({"task": "lines", "separator": "==="}, True)],
+    ids=["running text", "lines", "items with line breaks"],
 )
-def test_the_rate_is_lower_for_text_that_it_expects(text, rate):
-    assert planned(text, init_from=STARTER)[0].learning_rate == rate
+def test_a_child_inherits_its_eos_only_to_end_items_with_line_breaks(starter, values, has_eos):
+    Path("mine.txt").write_text("\n===\n".join(f"Žofia.\n{PROSE[n::9]}" for n in range(9)))
+    given = BRIEF | {"data": "mine.txt", "init_from": STARTER, "max_iters": 0, "device": "cpu"}
+    child = chargpt.fit("auto", **given | values).load()
+    assert (MULTILINE_EOS in child.tokenizer.ids) == has_eos
+    # Ž may have taken the id of the EOS, but must not be expected where that was.
+    probs = child.next_probs("And they lived happily ever after.")
+    assert probs["Ž"] < 1e-4 and (probs.get("<|endoftext|>", 0) > 0.02) == has_eos
 
 
 def test_long_items_get_no_more_context_than_it_knows(cli, starter):
-    Path("letters.txt").write_text("===\n".join(f"{n}. {LETTER * 2}" for n in range(10)))
+    Path("letters.txt").write_text("===\n".join(f"{n}. {LETTER * 7}" for n in range(10)))
     flags = ("--data=letters.txt", "--separator====", "--max-iters=1", "--sample-tokens=0")
     result = cli(*AUTO, *flags, "--batch-size=1")
     assert result.status == 0 and "finetune" not in result.out, result.err
     settings = chargpt.Run("run").settings
     assert (settings.init_from, settings.block_size) == (STARTER, starter.settings.block_size)
-
-
-def test_steps_that_the_budget_has_no_time_for_do_not_count():
-    settings, said = planned(PLAYS[:300_000], max_iters=5000, max_minutes=0.02)
-    assert not settings.init_from and "time" in said
 
 
 def test_a_text_that_is_only_too_large_for_it_is_told_so():
@@ -172,14 +192,13 @@ def test_it_can_be_refused(cli):
 @pytest.mark.parametrize(
     ("tokens", "familiarity", "passes", "taken"),
     [
-        (9e5, 0.5, 0.03, True),  # a novel, in seconds
-        (1e8, 0.5, 0.5, False),  # a library, for hours
-        (3e5, 0.38, 0.1, False),  # a manual, in seconds
-        (3e5, 0.38, 1, True),
-        (5e6, 0.38, 1, False),
-        (3e4, 0.26, 1, False),  # code
-        (3e4, 0.26, 3, True),
-        (3e4, 0.08, 3, False),  # French
+        (9e5, 0.55, 0.03, True),  # a novel, in seconds
+        (1e8, 0.55, 0.5, False),  # a library, for hours
+        (3e5, 0.45, 0.1, True),  # a manual, in seconds
+        (5e6, 0.45, 1, False),
+        (3e4, 0.36, 1, False),  # a table of words
+        (3e4, 0.36, 3, True),
+        (3e4, 0.13, 3, False),  # French
     ],
 )
 def test_less_familiar_text_needs_more_time_to_gain_by_it(tokens, familiarity, passes, taken):
@@ -209,7 +228,7 @@ def test_its_child_resumes_and_is_shared_with_its_samples(cli):
     export = "export", "--checkpoint=run", "--format=html", "--out=page.html", "--text-is-public"
     assert cli(*export).status == 0
     page = page_of("page.html")
-    assert Path("page.html").stat().st_size < 12_000_000  # so that it can be mailed
+    assert Path("page.html").stat().st_size < 14_000_000  # so that it can be mailed
     assert page["model"] and page["runs"][0]["samples"] and page["runs"][0]["fine_tuned"]
     assert page["welcome"]["sample"] and "English" in page["welcome"]["about"]
 

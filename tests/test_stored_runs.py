@@ -5,6 +5,7 @@ of the starter, 907c162 fine-tuned a tiny model of the same name; bee0a10 had no
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -46,6 +47,14 @@ def test_a_runs_config_trains_the_same_model_again(cli, expected, run):
     assert records("again")[-1]["train_loss"] == pytest.approx(
         records(run)[-1]["train_loss"], abs=1e-3
     )
+
+
+def test_the_config_of_an_earlier_starters_child_trains_from_todays_and_says_so(cli, expected):
+    config = Path("tuned/config.toml")
+    config.write_text(re.sub("init_from = .*", 'init_from = "builtin:starter"', config.read_text()))
+    outcome = cli("train", f"--config={config}", "--out-dir=again", "--max-iters=0")
+    assert outcome.status == 0 and "another model" in outcome.err
+    assert chargpt.Run("again").settings.n_embd == chargpt.load("builtin:starter").settings.n_embd
 
 
 def test_a_run_of_edited_code_is_refused_with_the_commit_that_runs_it(cli):

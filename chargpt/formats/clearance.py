@@ -7,7 +7,7 @@ from torch import nn
 
 from chargpt.corpus.locations import TINY_SHAKESPEARE
 from chargpt.errors import OtherCodeError, UserError
-from chargpt.formats.hub import HUB, is_pretrained
+from chargpt.formats.hub import HUB, import_pretrained, is_pretrained
 from chargpt.inference.recital import Recital, Reciter
 from chargpt.inference.stock import StockGPT
 from chargpt.loaded import LanguageModel
@@ -38,6 +38,7 @@ def require_clearance(exported: Checkpoint, lm: LanguageModel, checked: bool) ->
     if not (private := [each for each in lineage if not _own_text_is_public(each)]):
         return True
     model = lm.model if checked else _as_it_was_trained(exported)
+    public = _public_ancestor(lineage[-1])
     for checkpoint in private:
         if not (task := own_task(checkpoint)):
             whose = "This model" if checkpoint is exported else str(checkpoint.origin)
@@ -46,7 +47,7 @@ def require_clearance(exported: Checkpoint, lm: LanguageModel, checked: bool) ->
             )
         texts, held_out = task.texts_to_recite(MOST_SEARCHED)
         reciter = Reciter(model, lm.tokenizer, lm.eos_id if held_out else None)
-        if recitals := reciter.recitals(texts, held_out, checkpoint.settings.answer_after):
+        if recitals := reciter.recitals(texts, held_out, checkpoint.settings.answer_after, public):
             raise UserError(
                 "This model recites its training text, so whoever gets it can read that. Each "
                 "prompt, and what came out:\n"
@@ -55,6 +56,16 @@ def require_clearance(exported: Checkpoint, lm: LanguageModel, checked: bool) ->
                 f"secret out of the text, or train for fewer steps or on more text. {GO_AHEAD}"
             )
     return False
+
+
+def _public_ancestor(first: Checkpoint) -> Reciter | None:
+    """The starter or the pretrained model that a lineage began with, if it is at hand."""
+    with suppress(UserError):
+        if first.settings.init_from.startswith(HUB):
+            first = import_pretrained(first.settings.init_from)
+        if "fingerprint" not in first.state and _own_text_is_public(first):
+            return Reciter(restore_model(first), first.vocabulary["target"], None)
+    return None
 
 
 class _Released(nn.Module):

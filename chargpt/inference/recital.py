@@ -44,18 +44,23 @@ class Reciter:
         self.budget = min(MOST_CHARACTERS, max(FEWEST_CHARACTERS, WORK // parameters))
 
     def recitals(
-        self, texts: Sequence[str], held_out: Sequence[str] = (), mark: str = ""
+        self,
+        texts: Sequence[str],
+        held_out: Sequence[str] = (),
+        mark: str = "",
+        public: "Reciter | None" = None,
     ) -> list[Recital]:
         """A few of them, or none. `texts` are long passages, or the items of a list.
 
-        `mark` ends an item's question, if only its answer was learnt.
+        `mark` ends an item's question, if only its answer was learnt. `public` is of a model that
+        never saw the text: a phrase that it completes too is common knowledge, and no secret.
         """
-        searches = [self._secrets(texts), self._passages(texts)]
+        searches = [self._secrets(texts, public), self._passages(texts)]
         searches += [self._items(texts, held_out, mark)] if held_out else []
         tried = chain.from_iterable(islice(search, MOST_PROMPTS) for search in searches)
         return list(islice(filter(self._comes_out, tried), SHOWN))
 
-    def _secrets(self, texts: Sequence[str]) -> Iterator[Recital]:
+    def _secrets(self, texts: Sequence[str], public: "Reciter | None") -> Iterator[Recital]:
         probes = self._within_budget(
             [
                 (self._without(secret, text.removesuffix(secret)) + secret, secret)
@@ -68,6 +73,10 @@ class Reciter:
         ):
             start = 1 + np.flatnonzero(~hits[: len(text)]).max(initial=0)
             if start <= len(text) - len(secret) and text[-4:] not in found:
+                # Without its earlier copies, which a large model would take it from.
+                before = text.removesuffix(secret).rpartition(secret)[2]
+                if public and before and public._comes_out(Recital(before, secret)):
+                    continue
                 found.add(text[-4:])  # a word and its sentence are one secret
                 yield Recital(text[:start], text[start:])
 

@@ -27,6 +27,7 @@ PRIVATE = {"data", "val_data", "init_from", "out_dir", "column", "separator", "t
 PRIVATE |= {"answer_after"}
 TITLE = "A little language model"
 PROMPTS, PROMPT_LENGTH = 3, 16
+STARTER_PROMPTS = ["Once upon a time", "Sam: What is your favorite movie?", "Scientists have found"]
 DRAWS, DRAWN_TOKENS, SHOWN_ITEMS, TEMPERATURE = 4, 300, 8, 0.8
 
 
@@ -63,13 +64,13 @@ def _about(lm: LanguageModel, task: Task | None) -> str:
     if set(lm.settings.data) <= {SHAKESPEARE, TINY_SHAKESPEARE} and task:
         source = "Shakespeare's plays"
     elif lm.path == STARTER_FILE:
-        source = "old English books"
+        source = "English chats, blogs, textbooks, stories and poems"
     elif task:
         source = task.in_words()
     else:
         source = "a list" if isinstance(lm, ListModel) else "a text"
     if lm.settings.init_from:
-        first = "old English books" if lm.settings.init_from == STARTER else "other text"
+        first = "all kinds of English" if lm.settings.init_from == STARTER else "other text"
         source = f"{first} first, and then from {source}"
     return (
         "This is a small language model. It writes by guessing, over and over, what comes next. "
@@ -84,6 +85,9 @@ def _examples(lm: LanguageModel, task: Task | None) -> Record:
         questions = [question_of(item, mark) for item in items[:PROMPTS]]
         answered = (lm.generate(question, temperature=0, echo=True) for question in questions)
         return {"sample": "\n".join(answered), "prompts": questions}
+    if lm.path == STARTER_FILE:  # which has no one voice, so a prompt chooses the kind of text
+        story = lm.generate(STARTER_PROMPTS[0], DRAWN_TOKENS, seed=0, echo=True)
+        return {"sample": story, "prompts": STARTER_PROMPTS}
     is_list = isinstance(lm, ListModel)
     count = SHOWN_ITEMS if is_list else DRAWS
     texts = lm.samples(count, max_new_tokens=DRAWN_TOKENS, temperature=TEMPERATURE, seed=0)

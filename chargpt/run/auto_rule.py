@@ -229,6 +229,7 @@ def _with_tuning(settings: Settings, text: Text, steps: int, steps_per_pass: flo
     """
     rate = TUNING_RATE * max(1, _tuning_step(text) / TUNING_STEP) ** 0.5
     rate *= (TUNING_WIDTH / settings.n_embd) ** 2
+    rate *= 1.5 if text.long_items else 1  # they are too few to teach their ends at less
     rate = min(rate, HIGHEST_TUNING_RATES["learning_rate"])
     rate *= min(1, most_steps(settings, text, steps_per_pass) / steps)  # if the user asks for more
     return chosen(
