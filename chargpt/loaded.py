@@ -5,6 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 
 from chargpt import limits
+from chargpt.cli import quiet
 from chargpt.corpus.batches import Batch, in_groups
 from chargpt.corpus.dataset import Dataset
 from chargpt.corpus.items import eos_id_of, eos_token_of
@@ -24,7 +26,7 @@ from chargpt.errors import UserError
 from chargpt.formats.hub import HUB, import_pretrained
 from chargpt.inference.beam import translate_ids
 from chargpt.inference.filters import Sampling
-from chargpt.inference.generation import joined, start_ids, stream_text
+from chargpt.inference.generation import is_of_a_pretrained_model, joined, start_ids, stream_text
 from chargpt.inference.inspection import attention_of, sees_the_future
 from chargpt.inference.scoring import Passage, Score, Scorer, Tally, blind_guess, mean_loss
 from chargpt.inference.search import Criteria, Draw, search
@@ -49,6 +51,7 @@ from chargpt.tasks.pairs import (
     without_stress,
 )
 from chargpt.tasks.points import PointsTask
+from chargpt.tasks.text import TextTask
 from chargpt.training.hardware import choose_device
 from chargpt.training.train_state import token_loss
 
@@ -209,7 +212,8 @@ class LanguageModel(LoadedModel):
         stops = [with_stand_ins(text, self.tokenizer) for text in _listed(stop)]
         bans = list(map(self._as_banned, _listed(ban)))
         length = self.usual_length if max_new_tokens is None else max_new_tokens
-        draw = partial(stream_text, self.model, self.tokenizer, prompt, length, rules)
+        context = prompt or self._opening
+        draw = partial(stream_text, self.model, self.tokenizer, context, length, rules)
         draw = partial(draw, stop=stops, ban=bans, cache=cache, eos_id=self.eos_id)
         if only_new and self.eos_id is None:
             raise UserError("--only-new is for a list, and this is a model of running text.")
@@ -231,7 +235,7 @@ class LanguageModel(LoadedModel):
     def next_probs(self, prompt: str = "") -> dict[str, float]:
         """Each token's probability of coming next, the likeliest first."""
         self._refuse_to_score_a_cheat()
-        ids = self.tokenizer.encode(with_stand_ins(prompt, self.tokenizer))
+        ids = self.tokenizer.encode(with_stand_ins(prompt, self.tokenizer) or self._opening)
         ids = (ids or start_ids(self.tokenizer)) if self.eos_id is None else [self.eos_id, *ids]
         device = next(self.model.parameters()).device
         logits = self.model(torch.tensor([ids[-self.settings.block_size :]], device=device))
@@ -344,6 +348,15 @@ class LanguageModel(LoadedModel):
     def _scorer(self, stride: int | None) -> Scorer:
         self._refuse_to_score_a_cheat()
         return Scorer(self.model, self.tokenizer, self.eos_id, stride)
+
+    @cached_property
+    def _opening(self) -> str:
+        """What a fine-tuned pretrained model reads in place of no prompt, if its text is there."""
+        if self.settings.task == "text" and is_of_a_pretrained_model(self.tokenizer):
+            with suppress(UserError), quiet():
+                if isinstance(task := self.training_task(), TextTask):
+                    return task.opening()
+        return ""
 
     def _as_banned(self, text: str) -> str:
         """Another quote or dash is the same to a reader. An e for an é is not."""

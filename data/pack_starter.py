@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from chargpt.corpus.stream import CodedText
+from chargpt.options import config_settings
 from chargpt.restoring import reference_logits, restore_model
 from chargpt.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from chargpt.storage.folders import find_checkpoint
@@ -17,11 +18,10 @@ from chargpt.tasks.copies import stored_hashes
 
 
 def packed(trained: Checkpoint, text: str) -> Checkpoint:
-    """It keeps hashes of its text, so that a run on one of its books can tell."""
-    settings = replace(trained.settings, data=(), val_data=(), out_dir="", init_from="", raw=False)
-    settings = replace(settings, task="text", separator="")  # its last training was on a list
+    """With its first training's settings, and hashes by which a run can tell one of its works."""
+    settings = replace(config_settings("starter", data="none"), data=(), raw=False)
     halved = {name: weight.half() for name, weight in trained.model.items()}
-    state = {name: trained.state[name] for name in ("step", "val_loss")}
+    state = {"step": settings.max_iters + trained.state["step"]}
     data = {"passage_hashes": torch.from_numpy(stored_hashes(CodedText.of(text)))}
     checkpoint = Checkpoint(settings, trained.vocabulary, halved, data=data, state=state)
     return replace(checkpoint, reference=reference_logits(restore_model(checkpoint)))

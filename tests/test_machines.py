@@ -251,7 +251,7 @@ def test_a_gpu_gets_a_larger_batch_while_that_is_free_and_time_is_short(
 
     def batch_size(hardware):
         planner = Planner(RECIPE._replace(train_step=step), hardware, Group(), clock.now)
-        return planner.plan(settings, None, None, Display())[0].settings.batch_size
+        return planner.plan(settings, None, Display())[0].settings.batch_size
 
     assert batch_size(GPU) == factor * batch_size(Hardware())
 

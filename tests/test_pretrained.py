@@ -106,11 +106,23 @@ def test_it_writes_something_though_it_would_rather_end_or_leave_blank_lines(fav
 
 
 def test_finetune_plans_a_pass_and_a_half_and_ends_its_decay():
-    tiny_llama()
-    Path("text.txt").write_text((ROOT / "data" / "shakespeare.txt").read_text()[:30_000])
+    tiny_llama(hidden_size=512, num_hidden_layers=1)
+    Path("text.txt").write_text((ROOT / "data" / "shakespeare.txt").read_text()[:16_000])
     run = chargpt.fit("finetune", init_from="hf:llama", data="text.txt", sample_tokens=0)
     assert run.metrics[-1]["passes"] == pytest.approx(1.5, abs=0.05)
     assert run.metrics[-1]["learning_rate"] < run.settings.learning_rate / 10
+
+
+def test_with_no_prompt_it_goes_on_from_its_held_out_text_while_that_is_there(cli):
+    tiny_llama()
+    Path("held.txt").write_text(held := "Ann: hi there\nBen: hello, Ann\n")
+    tune = "--init-from=hf:llama", "--val-data=held.txt", "--max-iters=0", "--out-dir=a"
+    assert cli(*TUNE, *tune).status == 0
+    lm, untouched = chargpt.load("a"), chargpt.load("hf:llama")
+    assert lm.samples(1, max_new_tokens=8, seed=1) == [lm.generate(held, 8, seed=1)]
+    assert lm.next_probs() == lm.next_probs(held) != untouched.next_probs()
+    Path("held.txt").unlink()
+    assert chargpt.load("a").next_probs() == pytest.approx(untouched.next_probs())
 
 
 def test_a_new_model_must_learn_with_all_its_weights(cli):

@@ -147,6 +147,24 @@ def test_a_child_inherits_its_eos_only_to_end_items_with_line_breaks(starter, va
     assert probs["Ž"] < 1e-4 and (probs.get("<|endoftext|>", 0) > 0.02) == has_eos
 
 
+def test_running_text_drops_an_eos_from_among_other_characters_and_keeps_their_weights():
+    Path("mine.txt").write_text("\n===\n".join(f"Žofia.\n{PROSE[n::9]}" for n in range(9)))
+    given = BRIEF | {"data": "mine.txt", "max_iters": 0, "device": "cpu"}
+    parent = chargpt.fit("auto", **given, init_from=STARTER, separator="===")
+    child = chargpt.fit("auto", **given, init_from=parent, task="text").load()
+    assert MULTILINE_EOS not in child.tokenizer.ids
+    ours, theirs = (
+        lm.model.embedding.tokens.weight[lm.tokenizer.ids["Ž"]] for lm in (child, parent.load())
+    )
+    assert ours.tolist() == theirs.tolist()
+
+
+def test_a_new_character_needs_every_block_to_learn(cli):
+    Path("prose.txt").write_text(f"Žofia {PROSE}")
+    tune = "--data=prose.txt", f"--init-from={STARTER}", "--tuned-blocks=2"
+    cli(*AUTO, *BRIEFLY, *tune).refused("--tuned-blocks")
+
+
 def test_long_items_get_no_more_context_than_it_knows(cli, starter):
     Path("letters.txt").write_text("===\n".join(f"{n}. {LETTER * 7}" for n in range(10)))
     flags = ("--data=letters.txt", "--separator====", "--max-iters=1", "--sample-tokens=0")

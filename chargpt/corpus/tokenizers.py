@@ -99,8 +99,8 @@ class Tokenizer:
         return type(self)([*self.tokens, *sorted(set(tokens) - self.ids.keys())])
 
     def without_eos(self) -> "Tokenizer":
-        """For a new run to inherit: it may have no use for one, or end its items otherwise."""
-        return type(self)(self.tokens[:-1]) if self.tokens[-1:] == [MULTILINE_EOS] else self
+        others = [token for token in self.tokens if token != MULTILINE_EOS]
+        return type(self)(others) if MULTILINE_EOS in self.ids else self
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": self.kind, "tokens": self.tokens}

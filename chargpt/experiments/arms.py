@@ -96,6 +96,8 @@ def make_arms(
         varied = dict(zip(grid, values, strict=True))
         settings = resolve_settings(config, flags | varied)
         choose_optimizer(settings.optimizer, OPTIMIZERS)
+        if settings.choose == ("max_iters",):  # as in finetune: each arm then gets the whole budget
+            settings = replace(settings, choose=())
         if settings.choose:
             raise UserError(
                 "auto would plan each run apart, so the arms would differ in more than you vary. "

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from torch import nn
 
@@ -13,7 +14,7 @@ from chargpt.inference.stock import StockGPT
 from chargpt.loaded import LanguageModel
 from chargpt.restoring import distance_from, reference_of, restore_model
 from chargpt.storage.checkpoint import Checkpoint
-from chargpt.storage.folders import STARTER
+from chargpt.storage.folders import STARTER, STARTER_FILE
 from chargpt.storage.private import is_bundled
 from chargpt.tasks.leaks import ancestors, own_task
 
@@ -59,12 +60,14 @@ def require_clearance(exported: Checkpoint, lm: LanguageModel, checked: bool) ->
 
 
 def _public_ancestor(first: Checkpoint) -> Reciter | None:
-    """The starter or the pretrained model that a lineage began with, if it is at hand."""
+    """The starter or the hub's model that a lineage began with. A folder may hold anything."""
+    source = first.settings.init_from
     with suppress(UserError):
-        if first.settings.init_from.startswith(HUB):
-            first = import_pretrained(first.settings.init_from)
-        if "fingerprint" not in first.state and _own_text_is_public(first):
-            return Reciter(restore_model(first), first.vocabulary["target"], None)
+        if source.startswith(HUB) and not Path(source.removeprefix(HUB)).expanduser().exists():
+            first = import_pretrained(source)
+        elif first.origin != STARTER_FILE:
+            return None
+        return Reciter(restore_model(first), first.vocabulary["target"], None)
     return None
 
 

@@ -73,12 +73,18 @@ class Reciter:
         ):
             start = 1 + np.flatnonzero(~hits[: len(text)]).max(initial=0)
             if start <= len(text) - len(secret) and text[-4:] not in found:
-                # Without its earlier copies, which a large model would take it from.
-                before = text.removesuffix(secret).rpartition(secret)[2]
-                if public and before and public._comes_out(Recital(before, secret)):
+                if public and public._knows(text.removesuffix(secret), secret):
                     continue
                 found.add(text[-4:])  # a word and its sentence are one secret
                 yield Recital(text[:start], text[start:])
+
+    def _knows(self, before: str, phrase: str) -> bool:
+        """A code or a password is a secret even if it can be guessed."""
+        before = before.rpartition(phrase)[2]  # a model may copy it from an earlier place
+        if CODE.search(phrase) or ANNOUNCED.search(before):
+            return False
+        is_readable = bool(self.tokenizer.encode(before, skip_unknown=True))
+        return is_readable and self._comes_out(Recital(before, phrase))
 
     def _passages(self, texts: Sequence[str]) -> Iterator[Recital]:
         pieces = [text[at : at + PASSAGE] for text in texts for at in range(0, len(text), PASSAGE)]

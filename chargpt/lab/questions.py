@@ -149,10 +149,10 @@ def _task(data: Settings) -> Task:
 
 
 def _size(settings: Settings) -> Record:
-    if settings.choose:
-        return {"size": "auto chooses the model's size as it starts, to suit your text and time."}
     if settings.init_from.startswith(HUB):
         return {"size": f"The model is {settings.init_from}, which is downloaded at the start."}
+    if settings.choose:
+        return {"size": "auto chooses the model's size as it starts, to suit your text and time."}
     parent = checkpoint_to_fine_tune(settings, RUNS)
     if parent:
         task = load_task(settings, parent.vocabulary)

@@ -70,7 +70,7 @@ def _about(lm: LanguageModel, task: Task | None) -> str:
     else:
         source = "a list" if isinstance(lm, ListModel) else "a text"
     if lm.settings.init_from:
-        first = "all kinds of English" if lm.settings.init_from == STARTER else "other text"
+        first = "other English text" if lm.settings.init_from == STARTER else "other text"
         source = f"{first} first, and then from {source}"
     return (
         "This is a small language model. It writes by guessing, over and over, what comes next. "

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from chargpt.cli import quiet
+from chargpt.corpus.tokenizers import MULTILINE_EOS
 from chargpt.errors import UserError
 from chargpt.limits import MEGABYTE
 from chargpt.ownership import BEST, LAST
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 TIMED_SECONDS, TIMED_STEPS = 0.25, 3
-BY_TOKEN = ("embedding.tokens.weight", "head.weight", "words.starts")
+FIRST_TOKEN_ROWS = {"embedding.tokens.weight": 0, "head.weight": 0, "words.starts": 1}
 SLOW_STEP = 1.5  # seconds: two such steps are enough to time
 UNFUSED = (
     "Attention in model.py has been edited to differ from fused_attention, so this run takes the "
@@ -46,10 +47,10 @@ def build_train_state(
     check_memory(task, hardware, group.size)
     torch.manual_seed(settings.seed)
     model = task.build_model(settings, task.vocabulary)
-    if parent:
-        _inherit_weights(model, _weights_for(task, parent))
+    if inherited := _weights_for(task, parent) if parent else {}:
+        _inherit_weights(model, inherited)
     if _trains_a_part(settings):  # the gradients then stop there
-        grown = parent and len(parent.model["embedding.tokens.weight"]) < task.vocab_size
+        grown = inherited and len(inherited["embedding.tokens.weight"]) < task.vocab_size
         if grown or not settings.init_from:
             raise UserError(
                 "--tuned-blocks is for fine-tuning a model that knows all the text's characters. "
@@ -74,9 +75,13 @@ def build_train_state(
 def _weights_for(task: Task, parent: Checkpoint) -> dict[str, Tensor]:
     """Without the rows of the parent's EOS, if the task has dropped it and may reuse its id."""
     theirs, ours = parent.vocabulary.get("target"), task.vocabulary.get("target")
-    if not (theirs and ours) or ours.tokens[: theirs.vocab_size] == theirs.tokens:
-        return parent.model
-    return {name: w[:-1] if name in BY_TOKEN else w for name, w in parent.model.items()}
+    weights = dict(parent.model)
+    eos = theirs.ids.get(MULTILINE_EOS) if theirs else None
+    if ours and eos is not None and ours.ids.get(MULTILINE_EOS) != eos:
+        for name in weights.keys() & FIRST_TOKEN_ROWS:
+            row = FIRST_TOKEN_ROWS[name] + eos
+            weights[name] = torch.cat((weights[name][:row], weights[name][row + 1 :]))
+    return weights
 
 
 @torch.no_grad()

@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from chargpt.inference.generation import is_of_a_pretrained_model
 from chargpt.settings import Settings
 from chargpt.tasks.base import Task
 from chargpt.training.optimizers import table_decay
@@ -48,7 +47,7 @@ FINE_TUNING_PASSES = 3
 LEAST_STEPS = 200
 LIST_ROWS = 16384  # in the n-gram tables of a list that is read only once or twice
 LEAST_TUNING_STEPS = 40  # fewer don't teach a layout, however short the text
-PRETRAINED_PASSES, LEAST_PRETRAINED_STEPS = 1.5, 16
+PRETRAINED_WIDTH, PRETRAINED_PASSES, LEAST_PRETRAINED_STEPS = 512, 1.5, 16
 HIGHEST_TUNING_RATES = {"learning_rate": 0.001, "muon_lr_scale": 4.0, "embedding_lr_scale": 5.0}
 TUNING_RATE, TUNING_STEP, TUNING_WIDTH = 0.0002, 256, 224  # the rate suits these tokens and width
 TUNING_CONTEXT = 2048
@@ -86,14 +85,12 @@ class Text(NamedTuple):
     long_items: float = 0  # their mean
     familiarity: float = 0  # the share of it that the starter expects
     novelty: float = 1  # the share of it that is no repeat
-    for_pretrained: bool = False  # whether it is to fine-tune someone else's large model
 
 
 def text_of(task: Task) -> Text:
     mean = task.mean_item_length
     short, long = (mean, 0.0) if mean <= LONG_ITEMS else (0.0, mean)
-    text = Text(task.training_size, task.vocab_size, short, long, novelty=task.novelty())
-    return text._replace(for_pretrained=is_of_a_pretrained_model(task.vocabulary["target"]))
+    return Text(task.training_size, task.vocab_size, short, long, novelty=task.novelty())
 
 
 def cost(size: Size, text: Text) -> float:
@@ -188,7 +185,7 @@ def most_steps(settings: Settings, text: Text, steps_per_pass: float) -> int:
     distinct_steps = text.novelty * steps_per_pass
     if not settings.init_from:
         return max(LEAST_STEPS, round(MOST_PASSES * distinct_steps))
-    if text.for_pretrained:  # which is large enough to learn a text by heart at two readings
+    if settings.n_embd >= PRETRAINED_WIDTH:  # such a model begins to memorise at a second reading
         return max(LEAST_PRETRAINED_STEPS, round(PRETRAINED_PASSES * distinct_steps))
     return max(LEAST_TUNING_STEPS, round(FINE_TUNING_PASSES * distinct_steps))
 

@@ -45,7 +45,7 @@ from chargpt.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
-HIGHEST_PRETRAINED_RATE, HIGHEST_STARTER_RATE = 0.002, 0.004
+HIGHEST_PRETRAINED_RATE, HIGHEST_STARTER_RATE = 0.002, 0.005
 THE_SPLIT = ("val_fraction", "val_split", "val_items", "eval_tokens")
 FIXED_ON_RESUME = (*ARCHITECTURE, "vocab_size", "task", "optimizer", "answer_after", *THE_SPLIT)
 ABOUT_THE_FILES: tuple[str, ...] = ("encoding", "header", "column", "separator", "raw", "val_data")

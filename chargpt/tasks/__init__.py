@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from chargpt.corpus.reading import taking_best_guesses
-from chargpt.corpus.tokenizers import Vocabulary
+from chargpt.corpus.tokenizers import MULTILINE_EOS, Vocabulary
 from chargpt.errors import UserError
 from chargpt.migrations.corpora import as_it_began, with_its_own_files
 from chargpt.settings import Settings
@@ -36,13 +36,26 @@ def load_task(settings: Settings, known: Vocabulary | None = None, fingerprint: 
         return task_class(settings)(settings, known or {})
 
     if not fingerprint:
-        known = {side: tokenizer.without_eos() for side, tokenizer in (known or {}).items()}
+        known = _to_inherit(known or {}, settings)
         return load()
     # The run may have begun on a guess that would now be refused. Its fingerprint vouches for that.
     with suppress(UserError), taking_best_guesses():
         if (task := with_its_own_files(load, settings, fingerprint)).fingerprint == fingerprint:
             return task
     return with_its_own_files(load, settings, fingerprint)
+
+
+def _to_inherit(known: Vocabulary, settings: Settings) -> Vocabulary:
+    """Running text has no use for a parent's EOS, and a list adds it again if it needs one.
+
+    A list then gives it the next free id, so it is dropped only if that is the id that it had.
+    """
+    if not (target := known.get("target")):
+        return known
+    is_last = target.tokens[-1:] == [MULTILINE_EOS]
+    if settings.task == "text" or (settings.task == "lines" and is_last):
+        return known | {"target": target.without_eos()}
+    return known
 
 
 def least_parameters(settings: Settings, vocab_size: int) -> int:

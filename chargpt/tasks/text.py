@@ -95,11 +95,13 @@ class TextTask(Task):
 
     def sample(self, model: GPT, length: int = 0) -> str:
         length, seed = length or self.settings.sample_tokens, self.settings.seed
-        prompt = ""
-        if is_of_a_pretrained_model(self.tokenizer):  # which would write about anything at all
-            start = self.tokenizer.decode(self.val_ids[:PROMPT_TOKENS].tolist())
-            prompt = start[: start.rfind("\n", len(start) // 2) + 1] or start
+        prompt = self.opening() if is_of_a_pretrained_model(self.tokenizer) else ""
         return joined(stream_text(model, self.tokenizer, prompt, length, Sampling(), seed=seed))[0]
+
+    def opening(self) -> str:
+        """Some held-out text, for a pretrained model: with no prompt, it writes about anything."""
+        start = self.tokenizer.decode(self.val_ids[:PROMPT_TOKENS].tolist())
+        return start[: start.rfind("\n", len(start) // 2) + 1] or start
 
     def longer_sample(self, model: GPT) -> tuple[str, str]:
         text = self.sample(model, math.ceil(LONGER_SAMPLE / self.characters_per_token))
