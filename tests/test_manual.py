@@ -26,6 +26,7 @@ SMALLER = {  # flags to add to a benchmark
     "speed": "--data my-book.txt --rows steps",
     "ablations": "--steps 2 --seeds 1 --without nothing",
     "auto": "--take 3000 --hold 500 --seconds 1 --rivals quick",
+    "starts": "--take 2000 --hold 300 --starts nothing --minutes 0.02",
     "error_rate": "--trials 100",
     "busy": "--data letters.txt --steps 1",
     "kills": "--kills 1",
