@@ -26,7 +26,7 @@ from chargpt.errors import UserError
 from chargpt.formats.hub import HUB, import_pretrained
 from chargpt.inference.beam import translate_ids
 from chargpt.inference.filters import Sampling
-from chargpt.inference.generation import is_of_a_pretrained_model, joined, start_ids, stream_text
+from chargpt.inference.generation import joined, start_ids, stream_text
 from chargpt.inference.inspection import attention_of, sees_the_future
 from chargpt.inference.scoring import Passage, Score, Scorer, Tally, blind_guess, mean_loss
 from chargpt.inference.search import Criteria, Draw, search
@@ -51,7 +51,7 @@ from chargpt.tasks.pairs import (
     without_stress,
 )
 from chargpt.tasks.points import PointsTask
-from chargpt.tasks.text import TextTask
+from chargpt.tasks.text import TextTask, needs_an_opening
 from chargpt.training.hardware import choose_device
 from chargpt.training.train_state import token_loss
 
@@ -351,8 +351,8 @@ class LanguageModel(LoadedModel):
 
     @cached_property
     def _opening(self) -> str:
-        """What a fine-tuned pretrained model reads in place of no prompt, if its text is there."""
-        if self.settings.task == "text" and is_of_a_pretrained_model(self.tokenizer):
+        """What a fine-tuned model may read in place of no prompt, if its text is there."""
+        if self.settings.task == "text" and needs_an_opening(self.settings, self.tokenizer):
             with suppress(UserError), quiet():
                 if isinstance(task := self.training_task(), TextTask):
                     return task.opening()

@@ -159,6 +159,14 @@ def test_running_text_drops_an_eos_from_among_other_characters_and_keeps_their_w
     assert ours.tolist() == theirs.tolist()
 
 
+def test_with_no_prompt_a_child_goes_on_from_its_held_out_text():
+    Path("prose.txt").write_text(PROSE), Path("letter.txt").write_text(LETTER)
+    given = BRIEF | {"data": "prose.txt", "val_data": "letter.txt", "device": "cpu"}
+    lm = chargpt.fit("auto", **given, init_from=STARTER).load()
+    assert lm.samples(1, max_new_tokens=20, seed=1) == [lm.generate(LETTER, 20, seed=1)]
+    assert lm.next_probs() != lm.next_probs("\n")
+
+
 def test_a_new_character_needs_every_block_to_learn(cli):
     Path("prose.txt").write_text(f"Žofia {PROSE}")
     tune = "--data=prose.txt", f"--init-from={STARTER}", "--tuned-blocks=2"

@@ -31,11 +31,17 @@ from chargpt.inference.generation import is_of_a_pretrained_model, joined, strea
 from chargpt.inference.scoring import Passage
 from chargpt.model import GPT
 from chargpt.settings import Settings
+from chargpt.storage.folders import STARTER
 from chargpt.tasks.base import Task, fingerprint_of, stored_copies
 from chargpt.tasks.copies import MOST_CORPUS_TOKENS, Overlap, find_copies, within
 
 LONGER_SAMPLE = 400  # characters
-PROMPT_TOKENS = 64
+OPENING, OPENING_SUBWORDS = 1024, 64
+
+
+def needs_an_opening(settings: Settings, tokenizer: Tokenizer) -> bool:
+    """A model that has learnt from all kinds of text writes any of them, if it has no context."""
+    return settings.init_from == STARTER or is_of_a_pretrained_model(tokenizer)
 
 
 class TextTask(Task):
@@ -95,12 +101,13 @@ class TextTask(Task):
 
     def sample(self, model: GPT, length: int = 0) -> str:
         length, seed = length or self.settings.sample_tokens, self.settings.seed
-        prompt = self.opening() if is_of_a_pretrained_model(self.tokenizer) else ""
+        prompt = self.opening() if needs_an_opening(self.settings, self.tokenizer) else ""
         return joined(stream_text(model, self.tokenizer, prompt, length, Sampling(), seed=seed))[0]
 
     def opening(self) -> str:
-        """Some held-out text, for a pretrained model: with no prompt, it writes about anything."""
-        start = self.tokenizer.decode(self.val_ids[:PROMPT_TOKENS].tolist())
+        """Some held-out text, to stand in for a prompt."""
+        ids = self.val_ids[: OPENING_SUBWORDS if self.tokenizer.kind == "bpe" else OPENING]
+        start = self.tokenizer.decode(ids.tolist())
         return start[: start.rfind("\n", len(start) // 2) + 1] or start
 
     def longer_sample(self, model: GPT) -> tuple[str, str]:
