@@ -123,6 +123,7 @@ def check_memory(task: Task, hardware: Hardware, processes: int) -> None:
     weights = 4 * parameters + 12 * trained
     if hardware.device.type == "cpu":  # a save makes two copies of all but the gradients
         weights += 2 * (4 * parameters + 8 * trained)
+        weights += 8 * parameters * bool(settings.init_from)  # loading a parent makes two more
     blocks = settings.tuned_blocks if _trains_a_part(settings) else settings.n_layer
     per_position = blocks * (10 * settings.n_embd + 2 * settings.hidden_dim)
     per_position += 3 * vocab_size
