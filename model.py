@@ -123,19 +123,18 @@ class Attention(nn.Module):
     def project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
         """[B, T, C] -> queries [B, H, T, D], and keys and values [B, H, S, D]."""
         B, T, _ = x.shape
-        heads = self.qkv(x).view(B, T, -1, self.head_dim)
-        counts = self.n_head, self.n_kv_head, self.n_kv_head
-        query, key, value = heads.split(counts, dim=2)  # [B, T, H, D]
+        # Each head attends alone, so heads go beside the batch: [B, 3 H, T, D].
+        heads = self.qkv(x).view(B, T, -1, self.head_dim).transpose(1, 2)
+        H, kv_heads = self.n_head, self.n_kv_head
+        query_and_key, value = heads.split_with_sizes([H + kv_heads, kv_heads], dim=1)
         if self.qk_norm is not None:
-            query, key = self.qk_norm(query), self.qk_norm(key)
+            query_and_key = self.qk_norm(query_and_key)
         if context.rotation:
-            query = apply_rotary(query, *context.rotation)
-            key = apply_rotary(key, *context.rotation)
-        # Each head attends alone, so heads go beside the batch: [B, H, T, D].
-        query, key, value = (part.transpose(1, 2).contiguous() for part in (query, key, value))
+            query_and_key = apply_rotary(query_and_key, *context.rotation)
+        query, key = query_and_key.split_with_sizes([H, kv_heads], dim=1)
         if context.cache is not None:
             key, value = context.cache.extend(self, key, value)
-        if (group := self.n_head // self.n_kv_head) > 1:  # as in Llama, to keep the cache small
+        if (group := H // kv_heads) > 1:  # as in Llama, to keep the cache small
             key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
         return query, key, value
 
@@ -243,7 +242,7 @@ def make_norm(config: LayerConfig, affine: bool = False) -> nn.Module:
 
 
 def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair of channels (i, i + D/2) of x [B, T, H, D] by its position's angle.
+    """Turn each pair of channels (i, i + D/2) of x [B, H, T, D] by its position's angle.
 
     The product of a query and a key then depends on how far apart the two stand.
     """
@@ -252,10 +251,10 @@ def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def rotations(config: LayerConfig, length: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Cosines and sines [length, 1, D] of each position's angles: one for each pair of channels."""
+    """Cosines and sines [length, D] of each position's angles: one for each pair of channels."""
     half = config.n_embd // config.n_head // 2
     inv_freq = config.rotary_base ** torch.linspace(0, 1 / half - 1, half, device=like.device)
-    angle = torch.arange(length, device=like.device)[:, None, None] * inv_freq
+    angle = torch.arange(length, device=like.device)[:, None] * inv_freq
     cos, sin = angle.cos().type_as(like), angle.sin().type_as(like)
     return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
 
@@ -384,6 +383,7 @@ class Words(nn.Module):
     """
 
     starts: Tensor
+    counts: Tensor
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
@@ -392,11 +392,12 @@ class Words(nn.Module):
         # By id + 1, and saved with the weights: 1 where a word starts, as it does before the text.
         self.register_buffer("starts", torch.zeros(1 + config.vocab_size))
         self.starts[[0, *(token + 1 for token in config.word_starts)]] = 1
+        self.register_buffer("counts", torch.tensor([[1.0], [2.0]]), persistent=False)  # of words
 
     def forward(self, recent: Recent, context: Context) -> Tensor:
         starts_passed = self.starts[recent.ids[..., :-1]].cumsum(-1)  # going back from a position
         # How far back this word begins, and the one before: [B, T, 2].
-        back = torch.stack((starts_passed < 1, starts_passed < 2), -2).sum(-1)
+        back = (starts_passed.unsqueeze(-2) < self.counts).sum(-1)
         return self.tables(recent.hashes.gather(-1, back))[..., : self.width]
 
 
@@ -421,14 +422,11 @@ class Copier(nn.Module):
 
     def forward(self, recent: Recent, context: Context) -> Tensor:
         """[B, T, C]: tells the blocks how good the guesses look, and keeps them for `boost`."""
-        ngrams = recent.hashes.index_select(-1, self.columns).mT  # [B, K, T]
-        text, count = recent.ids[..., :1].mT, ngrams.size(-1)  # [B, 1, T]
-        if context.cache is not None:  # it keeps them as it does keys and values
-            ngrams, text = context.cache.extend(self, ngrams, text)
-        text = F.pad(text[..., 1:], (1, 0)).expand_as(ngrams)  # place 0 stands for nowhere
-        last, before = (text.gather(-1, place) for place in after_last_two(ngrams, count))
-        context.guesses = last.mT - 1
-        evidence = torch.cat((last, before, before * (before == last)), 1).mT > 0  # [B, T, 3 K]
+        text, ngrams = recent.ids[..., 0], recent.hashes.index_select(-1, self.columns)
+        followers = context.cache.followers if context.cache else followers_by_sorting
+        last, before = followers(text, ngrams)  # each [B, T, K]: an id plus 1, or 0 for none
+        context.guesses = last - 1
+        evidence = torch.cat((last, before, before * (before == last)), -1) > 0  # [B, T, 3 K]
         return evidence.type_as(self.evidence) @ self.evidence
 
     def boost(self, logits: Tensor, x: Tensor, context: Context) -> Tensor:
@@ -441,23 +439,38 @@ class Copier(nn.Module):
         return logits.scatter_add(-1, tokens, (boosts * has_guess).type_as(logits))
 
 
-def after_last_two(ngrams: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Where the text went on, the last two times that each of its last `count` n-grams came up.
+@dataclass
+class Followers:
+    """For one text: the token that followed each n-gram last time, and the time before."""
 
-    In a b a c a, the final a gives 3 and 1. [B, K, S] -> [B, K, count] twice, with 0 for nowhere.
-    """
-    S = ngrams.size(-1)
-    places = torch.arange(S, device=ngrams.device)
-    if count == 1:  # as in sampling, where comparing is quicker than sorting
-        after = places * (ngrams == ngrams[..., -1:]).roll(1, -1)  # its own match lands on 0
-        last = after.amax(-1, keepdim=True)
-        return last, (after * (after < last)).amax(-1, keepdim=True)
-    _, order = (ngrams * S + places).sort()  # equal ones become neighbours, in the text's order
+    last: dict[int, int] = field(default_factory=dict)
+    before: dict[int, int] = field(default_factory=dict)
+    latest: list[int] = field(default_factory=list)  # the n-grams that end the text so far
+
+    def add(self, token: int, hashes: list[int]) -> list[int]:
+        """Note one more token, and look up the K n-grams that end with it in both tables."""
+        for ngram in self.latest:
+            self.before[ngram], self.last[ngram] = self.last.get(ngram, 0), token
+        # Near the start of a text, n-grams of two lengths have one hash, so k keeps them apart.
+        self.latest = [number + k * Hashes.PRIME for k, number in enumerate(hashes)]
+        return [table.get(ngram, 0) for table in (self.last, self.before) for ngram in self.latest]
+
+    def copy(self) -> Followers:
+        return Followers(dict(self.last), dict(self.before), self.latest)
+
+
+def followers_by_sorting(text: Tensor, ngrams: Tensor) -> tuple[Tensor, ...]:
+    """What Followers finds, at all positions at once: [B, T] and [B, T, K] -> [B, T, K] twice."""
+    ngrams, T = ngrams.mT, text.size(1)  # [B, K, T]
+    places = torch.arange(T, device=ngrams.device)
+    _, order = (ngrams * T + places).sort()  # equal ones become neighbours, in the text's order
     ordered = ngrams.gather(-1, order)
     repeated = ordered[..., 1:] == ordered[..., :-1]
+    # Where the text went on: in a b a c a, the final a has 3 for `last` and 1 for `before`.
     last = torch.zeros_like(order).scatter(-1, order[..., 1:], (order[..., :-1] + 1) * repeated)
     before = F.pad(last, (1, 0)).gather(-1, last)  # the last one's last one
-    return last[..., -count:], before[..., -count:]
+    text = F.pad(text[:, None, 1:], (1, 0)).expand_as(ngrams)  # place 0 stands for nowhere
+    return text.gather(-1, last).mT, text.gather(-1, before).mT
 
 
 class HashTables(nn.Embedding):
@@ -494,9 +507,9 @@ def attend_in_stretches(
     # The first stretch may have none before it, so it goes alone, and takes any remainder too.
     alone = min(T, window + T % window)
     near = slice(max(0, S - T + 1 - window), S - T + alone)  # its keys
-    mixed = attend(query[:, :, :alone], key[:, :, near], value[:, :, near], context)
     if alone == T:
-        return mixed
+        return attend(query, key[:, :, near], value[:, :, near], context)
+    mixed = attend(query[:, :, :alone], key[:, :, near], value[:, :, near], context)
 
     def stretches(x: Tensor, start: int) -> Tensor:
         """[B, H, S, D] -> [B, stretches, H, window, D]"""
@@ -528,6 +541,7 @@ class KVCache:
         self.capacity, self.length = capacity, 0
         self.stored: dict[nn.Module, tuple[Tensor, ...]] = {}
         self.rotation: tuple[Tensor, Tensor] | None = None
+        self.texts: list[Followers] = []  # for the Copier
 
     def rotations(self, config: LayerConfig, like: Tensor) -> tuple[Tensor, Tensor]:
         """Those of every position that fits, computed once."""
@@ -553,10 +567,19 @@ class KVCache:
         self.stored[owner] = (history.narrow(1, -count, count),)
         return history
 
+    def followers(self, text: Tensor, ngrams: Tensor) -> tuple[Tensor, ...]:
+        """As followers_by_sorting, without going over the earlier positions again."""
+        self.texts = self.texts or [Followers() for _ in range(text.size(0))]
+        rows = zip(self.texts, text.tolist(), ngrams.tolist(), strict=True)
+        found = [list(map(each.add, tokens, hashes)) for each, tokens, hashes in rows]
+        return text.new_tensor(found).chunk(2, -1)
+
     def select(self, rows: Tensor) -> None:
         """Keep these rows of the batch, in this order."""
         for owner, tensors in self.stored.items():
             self.stored[owner] = tuple(tensor[rows] for tensor in tensors)
+        if self.texts:
+            self.texts = [self.texts[row].copy() for row in rows.tolist()]
 
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:

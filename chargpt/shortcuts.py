@@ -21,6 +21,7 @@ from chargpt.model import GPT, Attention, KVCache
 LONGEST_PLAIN_ATTENTION = 512  # on a CPU; beyond it the [T, S] scores take too much memory
 MOST_QUERIES = 1024  # in one pass of a trial of plain attention, whose memory is their square
 SMALL_MATRIX = 1 << 18  # up to this size, one row times a copy by columns is faster
+NEGLIGIBLE = 1e-5  # an epsilon that is under this share of a mean square is lost in rounding
 
 
 def fusing_pays(model: Any, device: torch.device) -> bool:
@@ -129,15 +130,28 @@ def lean_twin(module: nn.Module) -> Any:
         return lambda x: x
     if type(module) is nn.RMSNorm and module.weight is None and len(module.normalized_shape) == 1:
         return _fast_rms_norm(module)
-    twin: Any = object.__new__(_directly_callable(type(module), type(module).forward))  # type: ignore[arg-type]
+    forward = _fast_linear if _is_small_linear(module) else type(module).forward
+    twin: Any = object.__new__(_directly_callable(type(module), forward))  # type: ignore[arg-type]
     children = {name: child and lean_twin(child) for name, child in module._modules.items()}
     vars(twin).update(vars(module), **module._parameters, **module._buffers, **children)
     vars(twin)["_modules"] = children
-    if type(module) is nn.Linear and module.weight.is_cpu and module.weight.numel() <= SMALL_MATRIX:
-        vars(twin)["weight"] = module.weight.detach().T.contiguous().T
+    if forward is _fast_linear:
+        columns = twin.weight.detach().T.contiguous()
+        vars(twin).update(weight=columns.T, columns=columns[None])
     if vars(twin).get("activation") is F.gelu:
         twin.activation = _fast_gelu
     return twin
+
+
+def _is_small_linear(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.numel() <= SMALL_MATRIX
+
+
+def _fast_linear(layer: Any, x: Tensor) -> Tensor:
+    """For one row, F.linear spends longer on reshaping than on the product."""
+    if layer.bias is None and x.shape == (1, 1, layer.in_features):
+        return torch.bmm(x, layer.columns)
+    return F.linear(x, layer.weight, layer.bias)
 
 
 def _fast_rms_norm(norm: nn.RMSNorm) -> Callable[[Tensor], Tensor]:
@@ -147,10 +161,15 @@ def _fast_rms_norm(norm: nn.RMSNorm) -> Callable[[Tensor], Tensor]:
     (width,) = norm.normalized_shape
     root = width**0.5
     zero, floor = torch.zeros(()), torch.tensor(root * norm.eps**0.5)
+    wanted, shortest = torch.full((1, 1, 1), root), root * (norm.eps / NEGLIGIBLE) ** 0.5
 
     def normalise(x: Tensor) -> Tensor:
         if not x.is_cpu or x.dtype != torch.float32:
             return norm(x)
+        if x.shape == (1, 1, width):  # weight normalisation is one call, but has no epsilon
+            normalised, length = torch._weight_norm_interface(x.contiguous(), wanted, 0)
+            if length.item() > shortest:
+                return normalised
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(floor)
         return torch.addcdiv(zero, x, length, value=root)  # root * x / length
 

@@ -58,6 +58,19 @@ def test_any_way_of_cutting_a_text_gives_the_logits_of_the_whole(text, window, c
     assert fuse_attention(model) and defect(model(ids), whole) < 1e-4
 
 
+@given(texts, texts, st.lists(st.integers(0, 1), min_size=1, max_size=3))
+@torch.no_grad()
+def test_rows_that_are_kept_of_a_cache_go_on_by_themselves(one, other, rows):
+    """As in a beam search, where one text may have several continuations."""
+    model, cache = randomised(GPT(config(word_starts=(0,), **EXTRAS))), KVCache(60)
+    starts = torch.tensor([(one * 20)[:20], (other * 20)[:20]])
+    ends = torch.randint(3, (len(rows), 10))
+    model(starts, cache)
+    cache.select(torch.tensor(rows))
+    whole = model(torch.cat((starts[rows], ends), 1))
+    assert defect(model(ends, cache), whole[:, 20:]) < 1e-4
+
+
 @pytest.mark.parametrize("length", [5, 8, 23])
 def test_attention_sees_its_window_and_no_further(length):
     model = randomised(GPT(config(n_layer=1, token_shift=False, attention_window=4)))

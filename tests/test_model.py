@@ -192,8 +192,8 @@ def test_sinusoids_are_the_papers():
 
 
 def test_rotary_positions_multiply_by_a_complex_number():
-    x = torch.randn(1, 12, 2, 8)
-    angle = torch.arange(12.0)[:, None, None] * 1000 ** (-torch.arange(4) / 4)
+    x = torch.randn(1, 2, 12, 8)
+    angle = torch.arange(12.0)[:, None] * 1000 ** (-torch.arange(4) / 4)
     turned = torch.complex(x[..., :4], x[..., 4:]) * torch.exp(1j * angle)
     expected = torch.cat((turned.real, turned.imag), -1)
     assert defect(apply_rotary(x, *rotations(config(), 12, x)), expected) < 1e-5

@@ -113,7 +113,22 @@ def test_samplings_own_rms_norm_is_torchs():
     norm, x = torch.nn.RMSNorm(8, 1e-4, elementwise_affine=False), torch.randn(3, 2, 8)
     x[0], x[1] = 0, x[1] / 100  # where epsilon counts
     assert not isinstance(lean_twin(norm), torch.nn.Module)
-    assert chargpt.defect(lean_twin(norm)(x), norm(x)) < 1e-6
+    for rows in (x, x[:1, :1], x[1:2, :1], x[2:, :1]):
+        assert chargpt.defect(lean_twin(norm)(rows), norm(rows)) < 1e-6
+
+
+def test_samplings_own_rms_norm_is_torchs_at_any_scale():
+    norm, row = torch.nn.RMSNorm(8, 1e-10, elementwise_affine=False), torch.randn(1, 1, 16)
+    for power in range(-8, 4):
+        x = (row * 10.0**power)[..., ::2]
+        assert chargpt.defect(lean_twin(norm)(x), norm(x)) < 2e-5
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1, 8), (1, 8), (8,), (3, 1, 8), (1, 3, 8)])
+def test_samplings_own_linear_layer_is_torchs(bias, shape):
+    layer, x = torch.nn.Linear(8, 5, bias), torch.randn(shape)
+    assert chargpt.defect(lean_twin(layer)(x), layer(x)) < 1e-6
 
 
 def test_samplings_own_gelu_is_torchs():

@@ -58,20 +58,20 @@ class Decoder:
         logits = self.feed(ids).cpu().float()
         if not math.isfinite(logits.max()):
             raise DivergedError("This model's logits are not finite: its training diverged.")
-        return logits[:, None]
+        return logits
 
     @torch.inference_mode()
     def feed(self, ids: Tensor) -> Tensor:
-        """[B, T] -> [B, V]"""
+        """[B, T] -> [B, 1, V]"""
         self.context.append(ids)
         if self.cache.length + ids.size(1) > self.block_size:
             keep = min(self.block_size, max(ids.size(1), self.block_size // 2))
             ids = torch.cat(self.context, dim=1)[:, -keep:]
             self.context, self.cache = [ids], KVCache(self.block_size)
         if self.cached:
-            return self.model(ids.to(self.device), self.cache)[:, -1]
+            return self.model(ids.to(self.device), self.cache)[:, -1:]
         self.cache.length += ids.size(1)  # it only counts
-        return self.model(torch.cat(self.context, dim=1).to(self.device))[:, -1]
+        return self.model(torch.cat(self.context, dim=1).to(self.device))[:, -1:]
 
 
 def start_ids(tokenizer: Tokenizer) -> list[int]:

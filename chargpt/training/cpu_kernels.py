@@ -16,9 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from chargpt.shortcuts import NEGLIGIBLE
+
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 LARGE_VOCABULARY = 512
-NEGLIGIBLE = 1e-5  # an epsilon that is under this share of a mean square is lost in rounding
 TINY_EPSILON = 1e-8  # a larger one is seldom negligible
 
 
