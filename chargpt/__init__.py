@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from chargpt.startup import OneModel, guard_scripts
 
-__version__ = "0.8.0"
+__version__ = "0.8.1"
 
 # The wheel has model.py, train.py and sample.py in the package. A checkout has them one folder up.
 if not Path(__file__).with_name("model.py").exists():

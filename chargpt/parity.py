@@ -19,8 +19,8 @@ from chargpt.model import KVCache, LayerConfig
 # Tolerances are shares of the largest logit.
 ROUNDING = 1e-3  # machines round float32 differently, by far less
 FINE_ROUNDING = 5e-5  # between two float32 kernels on one CPU
-COARSE_ROUNDING = {torch.float16: 0.05, torch.bfloat16: 0.1}
-COARSE_ROUNDING[torch.float32] = 0.02  # a GPU may have been told to use TF32 for it
+# A GPU may have been told to use TF32 for float32.
+COARSE_ROUNDING = {torch.float32: 0.02, torch.float16: 0.05, torch.bfloat16: 0.1}
 QUICK_WORK, SHORTEST_TRIAL = 5e9, 48  # multiplications; and tokens, however large the model
 
 Module = TypeVar("Module", bound=nn.Module)

@@ -182,6 +182,15 @@ def test_long_items_get_no_more_context_than_it_knows(cli, starter):
     assert (settings.init_from, settings.block_size) == (STARTER, starter.settings.block_size)
 
 
+@pytest.mark.parametrize(("minutes", "taken"), [(0, True), (0.02, False)])
+def test_steps_that_the_budget_has_no_time_for_do_not_count(minutes, taken):
+    draw, words = random.Random(0), PROSE.split()
+    lines = (" ".join(words[at : at + 3]) for at in range(0, len(words), 3))
+    log = "".join(f"{draw.randrange(999)} {line}\n" for line in lines)  # half familiar
+    settings, said = planned(log, task="text", max_iters=5000, max_minutes=minutes)
+    assert bool(settings.init_from) == taken and (taken or "in this time" in said)
+
+
 def test_a_text_that_is_only_too_large_for_it_is_told_so():
     settings, said = planned(PLAYS[:2_100_000], val_fraction=0.001)
     assert not settings.init_from and "much text" in said

@@ -99,8 +99,9 @@ class Tokenizer:
         return type(self)([*self.tokens, *sorted(set(tokens) - self.ids.keys())])
 
     def without_eos(self) -> "Tokenizer":
-        others = [token for token in self.tokens if token != MULTILINE_EOS]
-        return type(self)(others) if MULTILINE_EOS in self.ids else self
+        if MULTILINE_EOS not in self.ids:
+            return self
+        return type(self)([token for token in self.tokens if token != MULTILINE_EOS])
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": self.kind, "tokens": self.tokens}

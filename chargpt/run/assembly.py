@@ -47,7 +47,8 @@ def build_train_state(
     check_memory(task, hardware, group.size)
     torch.manual_seed(settings.seed)
     model = task.build_model(settings, task.vocabulary)
-    if inherited := _weights_for(task, parent) if parent else {}:
+    inherited = _weights_for(task, parent) if parent else {}
+    if inherited:
         _inherit_weights(model, inherited)
     if _trains_a_part(settings):  # the gradients then stop there
         grown = inherited and len(inherited["embedding.tokens.weight"]) < task.vocab_size

@@ -222,7 +222,7 @@ def with_training(settings: Settings, text: Text, steps: int, steps_per_pass: fl
 def _with_tuning(settings: Settings, text: Text, steps: int, steps_per_pass: float) -> Settings:
     """In a long window, a model tells the kind of text from the context, and need not change.
 
-    A sample starts with no context. Short windows teach it to begin with this text's voice.
+    A page's sample has no context. Short windows teach it to begin with this text's voice.
     """
     rate = TUNING_RATE * max(1, _tuning_step(text) / TUNING_STEP) ** 0.5
     rate *= (TUNING_WIDTH / settings.n_embd) ** 2
