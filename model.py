@@ -123,9 +123,10 @@ class Attention(nn.Module):
     def project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
         """[B, T, C] -> queries [B, H, T, D], and keys and values [B, H, S, D]."""
         B, T, _ = x.shape
-        # Each head attends alone, so heads go beside the batch: [B, 3 H, T, D].
+        H, kv_heads = self.n_head, self.n_kv_head  # the same, unless heads share keys and values
+        # Each head attends alone, so heads go beside the batch: [B, H + 2 kv_heads, T, D].
         heads = self.qkv(x).view(B, T, -1, self.head_dim).transpose(1, 2)
-        H, kv_heads = self.n_head, self.n_kv_head
+        # Queries and keys are treated alike, so they are parted only afterwards.
         query_and_key, value = heads.split_with_sizes([H + kv_heads, kv_heads], dim=1)
         if self.qk_norm is not None:
             query_and_key = self.qk_norm(query_and_key)
@@ -383,7 +384,7 @@ class Words(nn.Module):
     """
 
     starts: Tensor
-    counts: Tensor
+    words_back: Tensor
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
@@ -392,12 +393,12 @@ class Words(nn.Module):
         # By id + 1, and saved with the weights: 1 where a word starts, as it does before the text.
         self.register_buffer("starts", torch.zeros(1 + config.vocab_size))
         self.starts[[0, *(token + 1 for token in config.word_starts)]] = 1
-        self.register_buffer("counts", torch.tensor([[1.0], [2.0]]), persistent=False)  # of words
+        self.register_buffer("words_back", torch.tensor([[1.0], [2.0]]), persistent=False)  # [2, 1]
 
     def forward(self, recent: Recent, context: Context) -> Tensor:
         starts_passed = self.starts[recent.ids[..., :-1]].cumsum(-1)  # going back from a position
         # How far back this word begins, and the one before: [B, T, 2].
-        back = (starts_passed.unsqueeze(-2) < self.counts).sum(-1)
+        back = (starts_passed.unsqueeze(-2) < self.words_back).sum(-1)
         return self.tables(recent.hashes.gather(-1, back))[..., : self.width]
 
 
@@ -423,7 +424,7 @@ class Copier(nn.Module):
     def forward(self, recent: Recent, context: Context) -> Tensor:
         """[B, T, C]: tells the blocks how good the guesses look, and keeps them for `boost`."""
         text, ngrams = recent.ids[..., 0], recent.hashes.index_select(-1, self.columns)
-        followers = context.cache.followers if context.cache else followers_by_sorting
+        followers = context.cache.add_followers if context.cache else followers_by_sorting
         last, before = followers(text, ngrams)  # each [B, T, K]: an id plus 1, or 0 for none
         context.guesses = last - 1
         evidence = torch.cat((last, before, before * (before == last)), -1) > 0  # [B, T, 3 K]
@@ -441,16 +442,20 @@ class Copier(nn.Module):
 
 @dataclass
 class Followers:
-    """For one text: the token that followed each n-gram last time, and the time before."""
+    """For one text: the token that followed each n-gram last time, and the time before.
+
+    A token is its id plus 1, and 0 is none.
+    """
 
     last: dict[int, int] = field(default_factory=dict)
     before: dict[int, int] = field(default_factory=dict)
     latest: list[int] = field(default_factory=list)  # the n-grams that end the text so far
 
     def add(self, token: int, hashes: list[int]) -> list[int]:
-        """Note one more token, and look up the K n-grams that end with it in both tables."""
+        """Note one more token. For the K n-grams that end with it: K of `last`, K of `before`."""
         for ngram in self.latest:
-            self.before[ngram], self.last[ngram] = self.last.get(ngram, 0), token
+            self.before[ngram] = self.last.get(ngram, 0)
+            self.last[ngram] = token
         # Near the start of a text, n-grams of two lengths have one hash, so k keeps them apart.
         self.latest = [number + k * Hashes.PRIME for k, number in enumerate(hashes)]
         return [table.get(ngram, 0) for table in (self.last, self.before) for ngram in self.latest]
@@ -507,7 +512,7 @@ def attend_in_stretches(
     # The first stretch may have none before it, so it goes alone, and takes any remainder too.
     alone = min(T, window + T % window)
     near = slice(max(0, S - T + 1 - window), S - T + alone)  # its keys
-    if alone == T:
+    if alone == T:  # as in sampling
         return attend(query, key[:, :, near], value[:, :, near], context)
     mixed = attend(query[:, :, :alone], key[:, :, near], value[:, :, near], context)
 
@@ -541,7 +546,7 @@ class KVCache:
         self.capacity, self.length = capacity, 0
         self.stored: dict[nn.Module, tuple[Tensor, ...]] = {}
         self.rotation: tuple[Tensor, Tensor] | None = None
-        self.texts: list[Followers] = []  # for the Copier
+        self.followers: list[Followers] = []  # for the Copier: one for each text
 
     def rotations(self, config: LayerConfig, like: Tensor) -> tuple[Tensor, Tensor]:
         """Those of every position that fits, computed once."""
@@ -567,19 +572,20 @@ class KVCache:
         self.stored[owner] = (history.narrow(1, -count, count),)
         return history
 
-    def followers(self, text: Tensor, ngrams: Tensor) -> tuple[Tensor, ...]:
+    def add_followers(self, text: Tensor, ngrams: Tensor) -> tuple[Tensor, ...]:
         """As followers_by_sorting, without going over the earlier positions again."""
-        self.texts = self.texts or [Followers() for _ in range(text.size(0))]
-        rows = zip(self.texts, text.tolist(), ngrams.tolist(), strict=True)
-        found = [list(map(each.add, tokens, hashes)) for each, tokens, hashes in rows]
+        self.followers = self.followers or [Followers() for _ in range(text.size(0))]
+        rows = zip(self.followers, text.tolist(), ngrams.tolist(), strict=True)
+        found = [list(map(row.add, tokens, hashes)) for row, tokens, hashes in rows]  # [B, T, 2 K]
         return text.new_tensor(found).chunk(2, -1)
 
     def select(self, rows: Tensor) -> None:
         """Keep these rows of the batch, in this order."""
         for owner, tensors in self.stored.items():
             self.stored[owner] = tuple(tensor[rows] for tensor in tensors)
-        if self.texts:
-            self.texts = [self.texts[row].copy() for row in rows.tolist()]
+        if self.followers:
+            kept = torch.arange(len(self.followers))[rows.cpu()]  # `rows` may be a mask
+            self.followers = [self.followers[row].copy() for row in kept.tolist()]
 
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:

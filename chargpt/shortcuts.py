@@ -21,7 +21,7 @@ from chargpt.model import GPT, Attention, KVCache
 LONGEST_PLAIN_ATTENTION = 512  # on a CPU; beyond it the [T, S] scores take too much memory
 MOST_QUERIES = 1024  # in one pass of a trial of plain attention, whose memory is their square
 SMALL_MATRIX = 1 << 18  # up to this size, one row times a copy by columns is faster
-NEGLIGIBLE = 1e-5  # an epsilon that is under this share of a mean square is lost in rounding
+NEGLIGIBLE = 1e-5  # an epsilon that is under this share of a mean square can be left out
 
 
 def fusing_pays(model: Any, device: torch.device) -> bool:

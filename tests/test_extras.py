@@ -58,16 +58,19 @@ def test_any_way_of_cutting_a_text_gives_the_logits_of_the_whole(text, window, c
     assert fuse_attention(model) and defect(model(ids), whole) < 1e-4
 
 
-@given(texts, texts, st.lists(st.integers(0, 1), min_size=1, max_size=3))
+@pytest.mark.parametrize("rows", [[1], [1, 0, 1], [True, True], [False, True]])
+@settings(max_examples=10)
+@given(texts, texts)
 @torch.no_grad()
-def test_rows_that_are_kept_of_a_cache_go_on_by_themselves(one, other, rows):
+def test_rows_that_are_kept_of_a_cache_go_on_by_themselves(rows, one, other):
     """As in a beam search, where one text may have several continuations."""
     model, cache = randomised(GPT(config(word_starts=(0,), **EXTRAS))), KVCache(60)
     starts = torch.tensor([(one * 20)[:20], (other * 20)[:20]])
-    ends = torch.randint(3, (len(rows), 10))
+    kept = starts[torch.tensor(rows)]
+    ends = torch.randint(3, (len(kept), 10))
     model(starts, cache)
     cache.select(torch.tensor(rows))
-    whole = model(torch.cat((starts[rows], ends), 1))
+    whole = model(torch.cat((kept, ends), 1))
     assert defect(model(ends, cache), whole[:, 20:]) < 1e-4
 
 

@@ -124,7 +124,7 @@ def refuse_stale_code() -> None:
 # The three files as they were released, by which a run knows that its code has been edited --------
 
 RELEASED = {
-    "model.py": "e52e22c00b5e1a6c2dba07a09067bb36fa8f50857d443f1705e7cff3bb6a57b1",
+    "model.py": "29b047da985e145eb96e6ef924f1b0b8a9be1d4055401ab54ce00670388cea34",
     "train.py": "abfe0dcc34efb11279599322cc51bc95e49178fe55d41f07469c6570a6ef0962",
     "sample.py": "32e61d7575c6a7911d158ad9c10118cba7b754000e10c66e8505ae99284fb399",
 }
