@@ -121,8 +121,8 @@ def lean_twin(module: nn.Module) -> Any:
     """A twin that runs the same `forward` on the same weights, without nn.Module's bookkeeping.
 
     That is nearly all of the cost of sampling from a small model. Calls skip the search for hooks,
-    and weights and sub-modules are plain attributes. A module that has hooks, or a `forward` of
-    its own, is left as it is.
+    and weights and sub-modules are plain attributes. Torch's small linear layers, RMSNorm and GELU
+    get quicker equivalents. A module that has hooks, or a `forward` of its own, is left as it is.
     """
     if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
         return module
