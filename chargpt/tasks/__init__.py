@@ -1,7 +1,6 @@
 """For each kind of task: settings to model, loss, batches, validation and samples."""
 
 from contextlib import suppress
-from functools import partial
 
 from chargpt.corpus.reading import taking_best_guesses
 from chargpt.corpus.tokenizers import MULTILINE_EOS, Vocabulary
@@ -32,10 +31,13 @@ def load_task(settings: Settings, known: Vocabulary | None = None, fingerprint: 
 
     `fingerprint` is that of a stored run's data.
     """
-    kind, known = task_class(settings), known or {}
     if not fingerprint:
-        return kind(settings, _to_inherit(known, settings))
-    load = partial(kind, settings, known)
+        return task_class(settings)(settings, _to_inherit(known or {}, settings))
+
+    def load() -> Task:
+        # The class is chosen at each call, since it depends on the files that are being skipped.
+        return task_class(settings)(settings, known or {})
+
     # The run may have begun on a guess that would now be refused. Its fingerprint vouches for that.
     with suppress(UserError), taking_best_guesses():
         if (task := with_its_own_files(load, settings, fingerprint)).fingerprint == fingerprint:
