@@ -6,7 +6,7 @@ from pathlib import Path
 from chargpt.cli import Parser, command_line, say
 from chargpt.errors import DivergedError, UserError
 from chargpt.files import as_private_as, refuse_to_replace
-from chargpt.formats.hub import HUB, import_pretrained
+from chargpt.formats.hub import HUB, import_pretrained, name_or_folder
 from chargpt.formats.imported import import_nanogpt
 from chargpt.formats.mllm import import_mllm, vocabulary_path
 from chargpt.ownership import refuse_to_replace_input
@@ -27,7 +27,7 @@ def make_parser() -> Parser:
 def main(argv: Sequence[str]) -> None:
     arguments = make_parser().parse_args(argv)
 
-    source = Path(arguments.file.removeprefix(HUB)).expanduser()
+    source = Path(name_or_folder(arguments.file))
     if not arguments.file.startswith(HUB):
         checkpoint = _read_file(source, arguments.meta)
         out = arguments.out or source.with_suffix(".safetensors")

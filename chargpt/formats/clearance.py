@@ -8,7 +8,7 @@ from torch import nn
 
 from chargpt.corpus.locations import TINY_SHAKESPEARE
 from chargpt.errors import OtherCodeError, UserError
-from chargpt.formats.hub import HUB, import_pretrained, is_pretrained
+from chargpt.formats.hub import HUB, import_pretrained, is_pretrained, name_or_folder
 from chargpt.inference.recital import Recital, Reciter
 from chargpt.inference.stock import StockGPT
 from chargpt.loaded import LanguageModel
@@ -63,7 +63,7 @@ def _public_ancestor(first: Checkpoint) -> Reciter | None:
     """The starter or the hub's model that a lineage began with. A folder may hold anything."""
     source = first.settings.init_from
     with suppress(UserError):
-        if source.startswith(HUB) and not Path(source.removeprefix(HUB)).expanduser().exists():
+        if source.startswith(HUB) and not Path(name_or_folder(source)).exists():
             first = import_pretrained(source)
         elif first.origin != STARTER_FILE:
             return None

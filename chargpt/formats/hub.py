@@ -37,6 +37,10 @@ def is_pretrained(settings: Settings) -> bool:
     return (settings.name, settings.tokenizer) == ("imported", "bpe")
 
 
+def name_or_folder(source: str) -> str:
+    return os.path.expanduser(source.removeprefix(HUB))
+
+
 def pretrained_settings(source: str) -> Settings:
     """From its config alone, so that what can't be run is refused before it is downloaded."""
     with _transformers(source) as (transformers, name):
@@ -146,7 +150,7 @@ def _transformers(source: str) -> Iterator[tuple[Any, str]]:
     with needs_extra("hf", source):
         import transformers
     try:
-        yield transformers, os.path.expanduser(source.removeprefix(HUB))
+        yield transformers, name_or_folder(source)
     except UserError:
         raise
     except Exception as error:  # the hub and a damaged file raise errors of many kinds
