@@ -211,6 +211,23 @@ def endless_run(page, hand):
     expect(card(page, "run-2")).to_contain_text("Training:")
 
 
+def test_typing_stays_in_its_field_when_the_check_of_a_tweak_is_slow(visit):
+    train()
+    with lab() as (_, address):
+        ready(page := visit(address))
+        held = []
+        page.route(re.compile(r"/check\?"), lambda route: held.append(route), times=1)
+        button(card(page, "run"), "Tweak").click()
+        expect(setting(page, "n_embd")).to_have_value("16")
+        setting(page, "max_iters").fill("1")
+        while not held:
+            page.wait_for_timeout(50)
+        held[0].continue_()
+        ready(page)
+        page.keyboard.type("2")
+        expect(setting(page, "max_iters")).to_have_value("12")
+
+
 @pytest.mark.parametrize(("kind", "screen"), [(Pointer, PHONE), (Keyboard, LAPTOP)])
 def test_runs_wait_their_turn_and_can_be_stopped_and_resumed(visit, kind, screen):
     train(log_interval=100)

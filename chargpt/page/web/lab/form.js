@@ -153,8 +153,11 @@ export class Form {
 
   /** @param {string} card */
   async tweak(card) {
-    await this.startFrom({ preset: "", card });
+    const checked = this.startFrom({ preset: "", card });
+    // The focus moves as the fields appear: by the end of their check, the user may be typing.
+    await Promise.allSettled([this.loaded]);
     this.fields.find((field) => this.inSight.contains(field.element))?.input.focus();
+    await checked;
   }
 
   /**
